@@ -1,0 +1,29 @@
+"""M- and Z-estimation on JAX: write a function of one observation, get estimates and uncertainty."""
+
+from mest_jax.api import fit
+from mest_jax.bootstrap import Bootstrap
+from mest_jax.errors import EstimationError, InputError
+from mest_jax.problem.model import equations, loglik
+from mest_jax.result import Diagnosis, Estimate, Result
+from mest_jax.solvers.gradient_descent import GradientDescent
+from mest_jax.solvers.lbfgs import LBFGS
+from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.newton import Newton
+from mest_jax.solvers.optax_optimiser import Optax
+
+__all__ = [
+    "LBFGS",
+    "Bootstrap",
+    "Diagnosis",
+    "Estimate",
+    "EstimationError",
+    "GradientDescent",
+    "InputError",
+    "Newton",
+    "Optax",
+    "Result",
+    "Trace",
+    "equations",
+    "fit",
+    "loglik",
+]

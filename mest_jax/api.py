@@ -1,0 +1,94 @@
+"""The entry point."""
+
+from typing import Any
+
+from mest_jax.engine import faults
+from mest_jax.engine.program import trace
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.runtime import default_device, float64
+from mest_jax.errors import EstimationError
+from mest_jax.inference.covariance import covariance, read_kind
+from mest_jax.inference.estimates import estimates, parameters_of
+from mest_jax.inference.fitted import Fitted
+from mest_jax.problem.data import read_data
+from mest_jax.problem.function import RowFunction
+from mest_jax.problem.model import as_model, sign_of
+from mest_jax.problem.parameters import read_parameters
+from mest_jax.problem.sample import read_sample
+from mest_jax.resample.schemes import read_seed
+from mest_jax.result import Result
+from mest_jax.solvers.first_order import read_solver
+from mest_jax.solvers.solve import solve
+from mest_jax.solvers.starts import read_starts
+
+
+@float64()
+def fit(
+    model: Any,
+    init: Any,
+    data: Any = None,
+    *,
+    weights: Any = None,
+    freq_weights: Any = None,
+    cluster: Any = None,
+    cov: Any = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    names: Any = None,
+    missing: str = "raise",
+    solver: Any = None,
+    starts: Any = None,
+    seed: int = 0,
+) -> Result:
+    """Solve `sum_i w_i psi(theta, row_i) = 0`, and estimate the covariance `A^-1 B A^-T / n`.
+
+    psi is the gradient of a loss or log-likelihood, or the estimating equations themselves;
+    A is minus its mean Jacobian and B its mean outer product.
+
+    Args:
+        model: A function `(params, row)` of one observation, written with jax.numpy. A bare
+            function is a loss to minimise; see also `loglik` and `equations`.
+        init: Start values: a number, a list of numbers, an array, or a pytree of them.
+        data: An array, a pytree of arrays with one leading length, or a pandas, Polars or
+            Arrow table. A table's row is read as `row["age"]` or `row[["age", "income"]]`.
+        weights: Sampling weights, or their column's name. Their scale changes nothing.
+        freq_weights: Counts, or their column's name: the same as repeating rows.
+        cluster: Labels of any type, or their column's name.
+        cov: "HC0" (the default) or "HC1"; with clusters "CR0", "CR1" (the default) or "CR1S";
+            for a likelihood also "model" or "opg".
+        bounds: `(low, high)` for all parameters, or `{name: (low, high)}`; None is open.
+        fixed: `{name: value}`. For equations, those in the same positions are left out.
+        names: A name for each parameter, or `{leaf: names}`.
+        missing: "raise", "drop" (the row leaves every array) or "pass" (NaN reaches `model`).
+        solver: `Newton()` (the default), `GradientDescent()`, `LBFGS()` or an optax optimiser.
+        starts: How many start points to try, or a list of points besides `init`.
+        seed: Seeds the random start points.
+
+    Raises:
+        InputError: If an argument cannot be used.
+        EstimationError: If no solution was verified to 1e-6 standard errors.
+
+    Example:
+        >>> import mest_jax as mx
+        >>> res = mx.fit(lambda mean, y: (y - mean) ** 2, 0.0, [1, 2, 4, 9])
+        >>> print(f"{res.params:.3f} +- {res.se:.3f}")
+        4.000 +- 1.541
+    """
+    model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
+    source = read_data(data)
+    parameters = read_parameters(init, names, bounds, fixed)
+    starts = read_starts(starts, parameters)
+    traced = trace(RowFunction(model, parameters.layout, source))
+    design = {"weights": weights, "freq_weights": freq_weights, "cluster": cluster}
+    sample, columns = read_sample(source, traced.dtypes, missing=missing, **design)
+    kind = read_kind(cov, model.kind, sample)
+    faults.check_reads_its_row(traced, columns, source.n_rows)
+    rows = Rows(traced.program, traced.consts, columns, sample, default_device())
+    try:
+        solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
+    except EstimationError as error:
+        error.trace = error.trace.as_written(sign_of(model.kind))
+        raise
+    fitted = Fitted(model.kind, parameters, solution)
+    chosen = covariance(fitted, kind)
+    return Result(fitted, chosen, estimates(fitted, parameters_of(fitted), chosen))

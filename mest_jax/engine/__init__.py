@@ -1,0 +1,1 @@
+"""Compiled, weighted sums of derivatives over rows. No other layer touches rows."""

@@ -1,0 +1,106 @@
+"""Reading and re-running jaxprs: the part of JAX outside its compatibility policy."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+Rule = Callable[[Any, list[Any]], list[Any]]
+
+_JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
+
+
+def bind(eqn: Any, inputs: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to new inputs, with some parameters changed."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    with eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*inputs, **params)
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def evaluate(
+    closed: Any,
+    inputs: Sequence[Any],
+    rule: Rule = bind,
+    wanted: Sequence[Any] | None = None,
+    consts: Sequence[Any] | None = None,
+) -> list[Any]:
+    """Run a jaxpr, applying each equation by `rule`. Returns its outputs or `wanted` variables."""
+    jaxpr = closed.jaxpr
+    values = dict(zip(jaxpr.constvars, closed.consts if consts is None else consts, strict=True))
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if is_literal(atom) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, rule(eqn, [read(v) for v in eqn.invars]), strict=True))
+    return [read(v) for v in (jaxpr.outvars if wanted is None else wanted)]
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, Literal)
+
+
+def as_closed(jaxpr: Any) -> Any:
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, [])
+
+
+def shapes_of(atoms: Iterable[Any]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+
+
+def prune(closed: Any, keep: Sequence[bool]) -> tuple[Any, list[bool]]:
+    """Remove dead code and unread inputs, except those in `keep`. Says which inputs remain."""
+    jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=keep)
+    return ClosedJaxpr(jaxpr, closed.consts), list(used)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def dependents(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
+    """The top-level variables computed from any of `sources`."""
+    reached = set(sources)
+    for eqn in jaxpr.eqns:
+        if any(not is_literal(v) and v in reached for v in eqn.invars):
+            reached.update(eqn.outvars)
+    return reached
+
+
+def calls_user_code(eqn: Any) -> bool:
+    """True if the equation holds a function that is not one of JAX's own."""
+    inner = list(jaxprs_in_params(eqn.params))
+    if eqn.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
+        return any(_JAX_SOURCE not in (j.debug_info.func_src_info or "") for j in inner)
+    # Loops and branches hide the body's source behind JAX's wrappers.
+    return bool(inner)
+
+
+def nested_constants(jaxpr: Any) -> Iterator[Any]:
+    """The arrays that a jaxpr embeds below its top level, which its text leaves out."""
+    for eqn in equations(jaxpr):
+        yield from (v.val for v in eqn.invars if is_literal(v) and v.aval.shape)
+        for param in eqn.params.values():
+            for item in param if isinstance(param, tuple) else (param,):
+                yield from getattr(item, "consts", ())
+
+
+def fingerprint(closed: Any, constants: Iterable[Any] = ()) -> bytes:
+    """A digest of what a jaxpr computes from its inputs and top-level constants."""
+    digest = hashlib.blake2b(str(closed.jaxpr).encode())
+    for value in (*nested_constants(closed.jaxpr), *constants):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        digest.update(np.ascontiguousarray(value).tobytes())
+    return digest.digest()

@@ -1,0 +1,144 @@
+"""What the engine computes on one tile. `Rows.sum` and `Rows.map` extend it to all rows.
+
+With psi the estimating function (the gradient, for an objective), derivatives are taken in a
+frame: parameters move along the columns of `right`, and equations are combined by the rows of
+`left`. Sums taken in a frame that makes the Jacobian nearly the identity lose digits in
+proportion to the condition number of the design, not its square.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mest_jax.engine.tile import Tile
+
+
+class Slope(NamedTuple):
+    """Weighted means at one point. `value` and `size` are 0 for equations.
+
+    Attributes:
+        value: The objective.
+        size: The mean absolute objective, which sets its rounding error.
+        score: The mean of psi, in the parameters' own coordinates.
+    """
+
+    value: Any
+    size: Any
+    score: Any
+
+
+class Local(NamedTuple):
+    """A `Slope` and the second-order terms, in a frame.
+
+    Attributes:
+        jacobian: `left @ d score / d theta @ right`.
+        meat: The variance of `left @ score` for independent observations, not centred.
+        spread: For equations, the mean square of each one, in its own units.
+    """
+
+    value: Any
+    size: Any
+    score: Any
+    jacobian: Any
+    meat: Any
+    spread: Any
+
+
+def score(tile: Tile, theta: jax.Array) -> jax.Array:
+    return tile.score(theta)
+
+
+def slope(tile: Tile, theta: jax.Array) -> Slope:
+    if not tile.program.is_objective:
+        return Slope(jnp.zeros(()), jnp.zeros(()), tile.score(theta))
+    values = tile.outputs(theta)
+    return Slope(tile.total(values), tile.total(jnp.abs(values)), tile.score(theta))
+
+
+def absolute_score(tile: Tile, theta: jax.Array) -> jax.Array:
+    return tile.total(jnp.abs(tile.scores(theta)))
+
+
+def weighted_score_gradient(tile: Tile, theta: jax.Array, weights: jax.Array) -> jax.Array:
+    """The gradient of `weights @ score`."""
+    gradient = jax.jacfwd if tile.program.careful else jax.grad
+    return gradient(lambda t: weights @ tile.score(t))(theta)
+
+
+def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    return left @ tile.derivatives(tile.score, theta, right.T).T
+
+
+def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
+    objective = tile.program.is_objective
+    scores = tile.masked(tile.projected_scores(theta, right.T if objective else left))
+    scores *= tile.unit_weight * jnp.sqrt(tile.count)
+    spread = jnp.zeros_like(theta) if objective else tile.total(tile.outputs(theta) ** 2)
+    return Local(*slope(tile, theta), jacobian(tile, theta, left, right), scores @ scores.T, spread)
+
+
+def gauss_newton(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
+    """`local` for a non-negative loss f, as the square of a residual that is taken as linear.
+
+    The Hessian becomes the mean of `grad f grad f' / 2f`, which is never indefinite.
+    """
+    scores, values = tile.masked(tile.projected_scores(theta, right.T)), tile.outputs(theta)
+    residual_slopes = scores * jnp.where(values > 0, jnp.sqrt(tile.weight / (2 * values)), 0.0)
+    scores *= tile.unit_weight * jnp.sqrt(tile.count)
+    curvature = residual_slopes @ residual_slopes.T
+    return Local(*slope(tile, theta), curvature, scores @ scores.T, jnp.zeros_like(theta))
+
+
+def jacobian_derivatives(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, directions: jax.Array
+) -> jax.Array:
+    """The derivative of `jacobian` along each row of `directions`."""
+
+    def along(direction: jax.Array) -> jax.Array:
+        return jax.jvp(lambda t: jacobian(tile, t, left, right), (theta,), (direction,))[1]
+
+    return jax.lax.map(along, directions)
+
+
+def row_outputs(tile: Tile, theta: jax.Array) -> jax.Array:
+    return tile.outputs(theta)
+
+
+def row_scores(tile: Tile, theta: jax.Array) -> jax.Array:
+    return tile.scores(theta)
+
+
+def row_projected_scores(tile: Tile, theta: jax.Array, left: jax.Array) -> jax.Array:
+    return tile.projected_scores(theta, left)
+
+
+def row_jacobians(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Each row's own Jacobian in the frame, unweighted: q by q by rows."""
+    changes = tile.each_direction(
+        lambda d: jax.jvp(lambda t: tile.projected_scores(t, left), (theta,), (d,))[1],
+        right.T,
+        width=len(left),
+    )
+    return changes.swapaxes(0, 1)
+
+
+def row_expansions(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, entries: jax.Array
+) -> jax.Array:
+    """Each row's score in the frame, followed by some entries of its flattened Jacobian."""
+    jacobians = row_jacobians(tile, theta, left, right).reshape(len(left) ** 2, -1)
+    return jnp.concatenate([tile.projected_scores(theta, left), jacobians[entries]])
+
+
+def row_leverages(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """The absolute diagonal of each row's Jacobian in the frame, summed and unweighted."""
+
+    def diagonal(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        combination, direction = pair
+        return jax.jvp(
+            lambda t: tile.projected_scores(t, combination[None])[0], (theta,), (direction,)
+        )[1]
+
+    width = 1 if tile.program.is_objective else len(theta)
+    return jnp.abs(tile.each_direction(diagonal, (left, right.T), width)).sum(0)

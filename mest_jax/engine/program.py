@@ -1,0 +1,167 @@
+"""A user's function as a frozen program, shared between fits that compute the same thing."""
+
+import copy
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from threading import Lock
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine.totals import Total
+from mest_jax.errors import InputError
+from mest_jax.problem.function import RowFunction
+
+_CACHED_PROGRAMS = 64
+
+_programs: OrderedDict[bytes, "Program"] = OrderedDict()
+_programs_lock = Lock()
+_trace_context = jax.make_user_context(0)
+_trace_numbers = itertools.count(1)
+_true_float32: set[int] = set()
+
+
+class Program:
+    """The function `(consts, theta, *row)` as a jaxpr, and the kernels compiled for it.
+
+    Attributes:
+        reads: Which of the traced columns it takes.
+        is_objective: True if it returns a value to minimise, False for equations.
+        careful: Whether to differentiate each row in forward mode, and mask rows of weight
+            zero. That is slower, but finite where `where` hides a NaN, and it handles loops.
+    """
+
+    def __init__(self, traced: Any) -> None:
+        consts, inputs = map(jaxprs.shapes_of, (traced.jaxpr.constvars, traced.jaxpr.invars))
+        flat = jax.make_jaxpr(partial(rewrite.simplify, traced))(consts, inputs)
+        self.n_consts = len(consts)
+        keep = [k <= self.n_consts for k in range(len(consts) + len(inputs))]
+        self.closed, used = jaxprs.prune(flat, keep)
+        self.reads = used[self.n_consts + 1 :]
+        self.size: int = inputs[0].shape[0]
+        self.is_objective = not self.closed.jaxpr.outvars[0].aval.shape
+        self.primitives = {eqn.primitive.name for eqn in jaxprs.equations(self.closed.jaxpr)}
+        self.careful = "while" in self.primitives
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    @cached_property
+    def carefully(self) -> "Program":
+        twin = copy.copy(self)
+        twin.careful, twin._compiled = True, {}
+        return twin
+
+    @cached_property
+    def total(self) -> Total:
+        return Total(self.closed.jaxpr)
+
+    @cached_property
+    def width(self) -> int:
+        """The size of the largest array that must be held for each row and each direction."""
+        jaxpr = self.closed.jaxpr
+        theta, *row = jaxpr.invars[self.n_consts :]
+        varying = jaxprs.dependents(jaxpr, [theta]) & jaxprs.dependents(jaxpr, row)
+        needed = jaxpr.outvars if self.is_objective else self.total.needs
+        live = {v for v in needed if not jaxprs.is_literal(v)}
+        width = 1
+        for eqn in reversed(jaxpr.eqns):
+            if live.intersection(eqn.outvars):
+                live.update(v for v in eqn.invars if not jaxprs.is_literal(v))
+                sizes = [math.prod(v.aval.shape) for v in eqn.outvars if v in varying]
+                width = max(width, eqn.params.get("length", 1) * sum(sizes))
+        return width
+
+    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        """`jit` of `function(self, *static, ...)`, kept for as long as this program is."""
+        key = (function, *static)
+        if key not in self._compiled:
+            self._compiled.setdefault(key, jax.jit(partial(function, self, *static)))
+        return self._compiled[key]
+
+
+class Traced(NamedTuple):
+    """A program with the values that its closure held, and the columns that it reads."""
+
+    program: Program
+    consts: list[Any]
+    dtypes: dict[Hashable, np.dtype]
+
+
+def trace(function: RowFunction) -> Traced:
+    """Trace `function` afresh, and find the program that computes the same, or make it."""
+    with _fresh_trace(function.trace) as (closed, dtypes):
+        program = _program(closed)
+        consts = [rewrite.snapshot(value) for value in closed.consts]
+    return Traced(program, consts, dict(itertools.compress(dtypes.items(), program.reads)))
+
+
+def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callable[[Any], jax.Array]:
+    """A function of one vector as it is now: in float64, and deaf to later changes of globals."""
+    with _fresh_trace(lambda: (jax.make_jaxpr(lambda x: function(x))(example),)) as (closed,):
+        consts = [rewrite.snapshot(value) for value in closed.consts]
+        flat = jax.make_jaxpr(lambda x: rewrite.simplify(closed, consts, [x]))(example)
+    return lambda x: jaxprs.evaluate(flat, [x])[0]
+
+
+@contextmanager
+def _fresh_trace(make: Callable[[], Any]) -> Iterator[Any]:
+    """Yield `make()`, a tuple that starts with a jaxpr, with nothing stale from JAX's caches."""
+    made = make()
+    if any(isinstance(value, jax.core.Tracer) for value in made[0].consts):
+        raise InputError("The function reads a traced value; fit cannot run under jit or grad.")
+    # A NumPy array that a live float32 `jit` has captured comes back from JAX rounded.
+    if not _true_float32.issuperset(_float32_constants(made[0])):
+        del made
+        jax.clear_caches()
+        made = make()
+        _true_float32.update(_float32_constants(made[0]))
+    if not any(map(jaxprs.calls_user_code, jaxprs.equations(made[0].jaxpr))):
+        yield made
+        return
+    # JAX caches the user's own jitted helpers and loop bodies, with the globals that they saw.
+    with _trace_context(next(_trace_numbers)):
+        made = make()
+        yield made
+    if any(isinstance(value, np.ndarray) for value in jaxprs.nested_constants(made[0].jaxpr)):
+        # Those caches now hold the user's arrays as float64, which would break their own jit.
+        jax.clear_caches()
+
+
+def _program(closed: Any) -> Program:
+    eqns = list(jaxprs.equations(closed.jaxpr))
+    if any("callback" in eqn.primitive.name for eqn in eqns):
+        return Program(closed)  # A callback's text says nothing about what it does.
+    key = jaxprs.fingerprint(closed)
+    if any(map(rewrite.has_user_rule, eqns)):
+        key += _fingerprint_of_rules(closed)
+    with _programs_lock:
+        program = _programs.pop(key, None) or Program(closed)
+        _programs[key] = program
+        if len(_programs) > _CACHED_PROGRAMS:
+            _programs.popitem(last=False)
+    return program
+
+
+def _fingerprint_of_rules(closed: Any) -> bytes:
+    """Custom derivative rules show only in the text of a derivative."""
+
+    def function(*inputs: Any) -> jax.Array:
+        return jnp.sum(rewrite.simplify(closed, closed.consts, inputs)[0])
+
+    inputs = jaxprs.shapes_of(closed.jaxpr.invars)
+    derivative = jax.make_jaxpr(jax.jacfwd(jax.jacfwd(function)))(*inputs)
+    return jaxprs.fingerprint(derivative, derivative.consts)
+
+
+def _float32_constants(closed: Any) -> list[int]:
+    return [
+        hash(value.tobytes())
+        for value in (*closed.consts, *jaxprs.nested_constants(closed.jaxpr))
+        if isinstance(value, np.ndarray) and value.dtype == np.float32
+    ]

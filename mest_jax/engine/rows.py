@@ -1,0 +1,290 @@
+"""The data on a device, and the one loop that runs a kernel over them.
+
+Rows are cut into tiles, which a compiled loop walks through, and tiles are grouped into chunks,
+which threads share out. Sizes come from a short ladder, so that a similar n reuses the same
+compiled code. Padding repeats a real row with count zero, because zero times NaN is NaN.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.program import Program
+from mest_jax.engine.runtime import in_parallel
+from mest_jax.engine.tile import Tile
+from mest_jax.problem.sample import Sample
+
+Kernel = Callable[..., Any]
+
+# XLA's CPU backend uses host memory in place when it starts on such a boundary.
+_ALIGNMENT = 64
+_TABLE_CHUNK_SIZE = 2**20
+
+
+class Chunk(NamedTuple):
+    """Arrays with leading axes (tiles, rows in a tile). Only the first `live` tiles hold rows."""
+
+    columns: tuple[jax.Array, ...]
+    unit_weight: jax.Array
+    count: jax.Array
+    live: jax.Array
+    first_row: jax.Array
+
+
+class Rows:
+    """A private copy of the data, bound to a program and its constants."""
+
+    def __init__(
+        self,
+        program: Program,
+        consts: Sequence[Any],
+        columns: Sequence[np.ndarray],
+        sample: Sample,
+        device: Any,
+        shape: tuple[int, int] | None = None,
+    ) -> None:
+        self.program = program
+        self.consts = jax.device_put(list(consts), device)
+        self.sample = sample
+        self.device = device
+        widths = [math.prod(column.shape[1:]) for column in columns]
+        self.shape = shape or _chunk_shape(
+            sample.n_rows, max(program.size, program.width, sum(widths)), device
+        )
+        self._chunk_rows = math.prod(self.shape)
+        dtypes = [v.aval.dtype for v in program.closed.jaxpr.invars[program.n_consts + 1 :]]
+        self.chunks = self._upload(columns, dtypes)
+
+    @property
+    def padded_rows(self) -> int:
+        return len(self.chunks) * self._chunk_rows
+
+    def carefully(self) -> "Rows":
+        """The same rows, differentiated the slow and safe way. See `Program.careful`."""
+        twin = copy.copy(self)
+        twin.program = self.program.carefully
+        return twin
+
+    def in_one_chunk(self) -> "Rows":
+        """The same rows in a form that one compiled program can loop over many times."""
+        if len(self.chunks) == 1:
+            return self
+        shape = (self.shape[0] * _power_of_two(len(self.chunks)), self.shape[1])
+        return self.take(np.arange(self.sample.n_rows), shape)
+
+    def take(self, rows: np.ndarray, shape: tuple[int, int] | None = None) -> "Rows":
+        """Some of the rows, in increasing order, as a sample of their own."""
+        columns, sample = self._columns_at(rows), self.sample.take(rows)
+        return Rows(self.program, self.consts, columns, sample, self.device, shape)
+
+    def typical_values(self) -> np.ndarray:
+        """About a hundred numbers from the data, spread over rows and columns."""
+        chosen = np.unique(np.linspace(0, self.sample.n_rows - 1, 64).astype(np.int64))
+        values = np.unique(np.concatenate([c.ravel() for c in self._columns_at(chosen)]))
+        values = values[np.isfinite(values)].astype(float)
+        return values[:: len(values) // 128 + 1] if len(values) else np.zeros(1)
+
+    def sum(self, kernel: Kernel, *args: Any) -> Any:
+        """The sum of `kernel(tile, *args)` over all tiles, as NumPy."""
+        compiled = self.program.compiled(sum_chunk, kernel)
+        return self._add_up(lambda chunk: compiled(self.consts, chunk, *args))
+
+    def sum_batch(self, kernel: Kernel, counts: Any, *args: Any) -> Any:
+        """`sum` for a batch: each argument has a leading axis of members.
+
+        `counts`, members by `padded_rows`, replaces the rows' own counts unless it is None.
+        """
+        compiled = self.program.compiled(_sum_chunk_batch, kernel)
+        return self._add_up(lambda chunk: compiled(self.consts, chunk, counts, *args))
+
+    def map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield a span of rows and the kernel's output for them, with rows on the last axis."""
+        compiled = self.program.compiled(_map_chunk, kernel)
+
+        def run(item: tuple[int, Chunk]) -> tuple[slice, np.ndarray]:
+            start, chunk = item
+            stop = min(start + self._chunk_rows, self.sample.n_rows)
+            output = np.asarray(compiled(self.consts, chunk, *args))
+            return slice(start, stop), output[..., : stop - start]
+
+        return in_parallel(run, zip(self._starts(), self.chunks, strict=True), self.device)
+
+    def map(self, kernel: Kernel, *args: Any) -> np.ndarray:
+        """The kernel's output for every row, with rows on the first axis."""
+        output = np.empty(0)
+        for span, piece in self.map_chunks(kernel, *args):
+            if span.start == 0:
+                output = np.empty((self.sample.n_rows, *piece.shape[:-1]), piece.dtype)
+            output[span] = np.moveaxis(piece, -1, 0)
+        return output
+
+    def unit_sums(self, kernel: Kernel, *args: Any) -> np.ndarray:
+        """A per-row kernel, weighted as in the mean and summed over each cluster.
+
+        Without clusters, each row's entry is that of one of its observations.
+        """
+        return self._unit_sums(self, np.arange(self.sample.n_rows), kernel, *args)
+
+    def unit_table(self, kernel: Kernel, units: Any, row_size: int, *args: Any) -> np.ndarray:
+        """`unit_sums` for some units, or all, of a kernel that needs `row_size` numbers a row."""
+        rows = np.arange(self.sample.n_rows)
+        if units is not None:
+            clusters = self.sample.clusters
+            rows = units if clusters is None else rows[np.isin(clusters, units)]
+        chunk_rows = max(_power_of_two(_TABLE_CHUNK_SIZE / row_size), 8)
+        if units is None and self._chunk_rows <= chunk_rows:
+            return self._unit_sums(self, rows, kernel, *args)
+        shape = (1, min(chunk_rows, self.shape[1]))
+        if not len(rows):
+            return self._unit_sums(self.take(np.arange(1), shape), np.arange(1), kernel, *args)[:0]
+        return self._unit_sums(self.take(rows, shape), rows, kernel, *args)
+
+    def put(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.device)
+
+    def _unit_sums(self, part: "Rows", rows: np.ndarray, kernel: Kernel, *args: Any) -> np.ndarray:
+        sample, clusters = self.sample, part.sample.clusters
+        weights = np.ones(len(rows)) if sample.weights is None else sample.weights[rows]
+        weights = weights / sample.n_obs
+        if clusters is None:
+            values = part.map(kernel, *args)
+            np.multiply(values.T, weights, out=values.T)
+            return values
+        weights *= 1.0 if sample.counts is None else sample.counts[rows]
+        totals = np.empty(0)
+        for span, piece in part.map_chunks(kernel, *args):
+            if span.start == 0:
+                totals = np.zeros((part.sample.n_units, *piece.shape[:-1]))
+            order = np.argsort(clusters[span], kind="stable")
+            present, starts = np.unique(clusters[span][order], return_index=True)
+            totals[present] += np.add.reduceat((piece * weights[span]).T[order], starts)
+        return totals
+
+    def _add_up(self, run: Callable[[Chunk], Any]) -> Any:
+        def fetched(chunk: Chunk) -> Any:
+            return jax.tree.map(np.asarray, run(chunk))
+
+        if len(self.chunks) == 1:
+            return fetched(self.chunks[0])
+        parts = in_parallel(fetched, self.chunks, self.device)
+        return reduce(lambda total, part: jax.tree.map(np.add, total, part), parts)
+
+    def _columns_at(self, rows: np.ndarray) -> list[np.ndarray]:
+        pieces = np.split(rows, np.searchsorted(rows, self._starts()[1:]))
+
+        def gather(item: tuple[Chunk, np.ndarray]) -> list[np.ndarray]:
+            chunk, piece = item
+            return [
+                np.asarray(tiles).reshape(-1, *tiles.shape[2:]).take(piece % self._chunk_rows, 0)
+                for tiles in chunk.columns
+            ]
+
+        parts = in_parallel(gather, zip(self.chunks, pieces, strict=True), self.device)
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+    def _starts(self) -> range:
+        return range(0, self.sample.n_rows, self._chunk_rows)
+
+    def _upload(self, columns: Sequence[np.ndarray], dtypes: Sequence[Any]) -> list[Chunk]:
+        sample, (_, tile_rows) = self.sample, self.shape
+        weights = 1 / sample.n_obs if sample.weights is None else sample.weights / sample.n_obs
+        counts = 1.0 if sample.counts is None else sample.counts
+        sources = [*columns, *(np.broadcast_to(a, sample.n_rows) for a in (weights, counts))]
+        # One allocation for each column, which lets the system use huge pages.
+        buffers = [
+            _aligned((len(self._starts()), self._chunk_rows, *source.shape[1:]), dtype)
+            for source, dtype in zip(sources, [*dtypes, float, float], strict=True)
+        ]
+
+        def fill(start: int) -> Chunk:
+            filled = min(self._chunk_rows, sample.n_rows - start)
+            pieces = [buffer[start // self._chunk_rows] for buffer in buffers]
+            for piece, source in zip(pieces, sources, strict=True):
+                piece[:filled] = source[start : start + filled]
+                piece[filled:] = source[start]
+            pieces[-1][filled:] = 0
+            *data, weight, count = (p.reshape(*self.shape, *p.shape[1:]) for p in pieces)
+            live = np.int64(-(-filled // tile_rows))
+            chunk: Any = (tuple(data), weight, count, live, np.int64(start))
+            return Chunk(*jax.device_put(chunk, self.device, may_alias=True))
+
+        if len(self._starts()) == 1:
+            return [fill(0)]
+        return list(in_parallel(fill, self._starts(), self.device))
+
+
+def sum_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
+    """The sum of a kernel over one chunk. Traceable."""
+    return _over_tiles(chunk, lambda k: kernel(_tile(program, consts, chunk, k), *args))
+
+
+def _sum_chunk_batch(
+    program: Program, kernel: Kernel, consts: Any, chunk: Chunk, counts: Any, *args: Any
+) -> Any:
+    tile_rows = chunk.count.shape[1]
+
+    def on_tile(k: Any) -> Any:
+        def member(count: Any, *own: Any) -> Any:
+            return kernel(_tile(program, consts, chunk, k, count), *own)
+
+        if counts is None:
+            return jax.vmap(member)(None, *args)
+        start = chunk.first_row + k * tile_rows
+        count = jax.lax.dynamic_slice_in_dim(counts, start, tile_rows, axis=1)
+        return jax.vmap(member)(count.astype(float), *args)
+
+    return _over_tiles(chunk, on_tile)
+
+
+def _map_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
+    tiles = jnp.arange(len(chunk.count))
+    output = jax.lax.map(lambda k: kernel(_tile(program, consts, chunk, k), *args), tiles)
+    return jnp.moveaxis(output, 0, -2).reshape(*output.shape[1:-1], -1)
+
+
+def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:
+    if len(chunk.count) == 1:
+        return on_tile(0)
+    on_tile = jax.jit(on_tile)  # So that finding the shape and the loop share one trace.
+    shapes = jax.eval_shape(on_tile, chunk.live)
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    return jax.lax.fori_loop(
+        np.int64(0), chunk.live, lambda k, total: jax.tree.map(jnp.add, total, on_tile(k)), zeros
+    )
+
+
+def _tile(program: Program, consts: Any, chunk: Chunk, k: Any, count: Any = None) -> Tile:
+    columns, weight, own_count = jax.tree.map(
+        lambda tiles: jax.lax.dynamic_index_in_dim(tiles, k, keepdims=False), chunk[:3]
+    )
+    return Tile(program, consts, columns, weight, own_count if count is None else count)
+
+
+def _chunk_shape(n_rows: int, width: int, device: Any) -> tuple[int, int]:
+    """How many tiles a chunk has, and how many rows a tile."""
+    if device.platform == "cpu":
+        tile_rows = min(max(_power_of_two(2**14 / width), 512), 1024)
+        tiles = min(max(_power_of_two(n_rows / tile_rows / 16), 4), 64)
+    else:
+        tile_rows = min(max(_power_of_two(2**21 / width), 512), 2**15)
+        tiles = min(_power_of_two(n_rows / tile_rows), 64)
+    if n_rows <= tile_rows:
+        return 1, max(_power_of_two(n_rows), 64)
+    return tiles, tile_rows
+
+
+def _power_of_two(at_least: float) -> int:
+    return 2 ** max(math.ceil(math.log2(at_least)), 0)
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return memory[offset : offset + size].view(dtype).reshape(shape)

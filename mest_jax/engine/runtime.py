@@ -1,0 +1,82 @@
+"""The JAX settings, device and threads under which our code runs."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import local
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Past this many, threads mostly wait for Python's interpreter lock.
+_THREADS = min(CORES, 16)
+_CPU_WORKING_BYTES = 2**29
+
+_thread = local()
+_pool = ThreadPoolExecutor(_THREADS, "mest_jax", lambda: setattr(_thread, "is_worker", True))
+
+
+@contextmanager
+def float64() -> Iterator[None]:
+    """Run in double precision, whatever the caller has set. Also a decorator.
+
+    These settings are per thread, and restored on exit. NaN is an ordinary value here: it is
+    how a solver learns that a step left the function's domain.
+    """
+    with (
+        jax.enable_x64(True),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.threefry_partitionable(True),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+def default_device() -> Any:
+    """The device that JAX would use now, following `jax.default_device`."""
+    return jax.device_put(np.int32(0)).device
+
+
+def workers(device: Any) -> int:
+    """How many calls to keep running on `device` at once."""
+    # XLA's CPU backend hardly parallelises within one small call; an accelerator does.
+    return _THREADS if device.platform == "cpu" else 1
+
+
+def working_bytes(device: Any) -> int:
+    """The memory that one worker may use for temporaries."""
+    if device.platform == "cpu":
+        return _CPU_WORKING_BYTES // workers(device)
+    memory = device.memory_stats()
+    return (memory["bytes_limit"] - memory["bytes_in_use"]) // 4
+
+
+def in_parallel(
+    work: Callable[[Item], Output], items: Iterable[Item], device: Any
+) -> Iterator[Output]:
+    """Yield `work(item)` in order, with few results waiting at any time."""
+
+    def scoped(item: Item) -> Output:
+        with float64(), jax.default_device(device):
+            return work(item)
+
+    if workers(device) == 1 or getattr(_thread, "is_worker", False):
+        yield from map(scoped, items)
+        return
+    waiting: deque[Future[Output]] = deque()
+    for item in items:
+        waiting.append(_pool.submit(scoped, item))
+        if len(waiting) > 2 * _THREADS:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()

@@ -1,0 +1,96 @@
+"""A tile: a few hundred rows and the function on them, small enough to stay in cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mest_jax.engine import jaxprs
+from mest_jax.engine.program import Program
+
+# The most numbers in one temporary when differentiating in many directions at once.
+_TEMPORARY_SIZE = 2**23
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The view that kernels have of the data. Exists only under a trace.
+
+    Attributes:
+        unit_weight: The weight of one observation in each row; all observations sum to 1.
+        count: The observations in each row: 0 for padding, or a replicate's draws.
+    """
+
+    program: Program
+    consts: Sequence[jax.Array]
+    columns: Sequence[jax.Array]
+    unit_weight: jax.Array
+    count: jax.Array
+
+    @property
+    def weight(self) -> jax.Array:
+        return self.unit_weight * self.count
+
+    def function(self, theta: jax.Array, *row: jax.Array, **options: Any) -> Any:
+        """The program's output for one row."""
+        return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], **options)[0]
+
+    def outputs(self, theta: jax.Array) -> jax.Array:
+        """The function's value in each row, with rows along the last axis."""
+        return self.each_row(lambda *row: self.function(theta, *row))
+
+    def scores(self, theta: jax.Array) -> jax.Array:
+        """psi in each row, p by rows."""
+        if not self.program.is_objective:
+            return self.outputs(theta)
+        gradient = jax.jacfwd if self.program.careful else jax.grad
+        return self.each_row(lambda *row: gradient(self.function)(theta, *row))
+
+    def projected_scores(self, theta: jax.Array, left: jax.Array) -> jax.Array:
+        """`left @ scores`. Forward mode shares its matrix product with the Hessian's."""
+        if self.program.is_objective:
+            return self.derivatives(self.outputs, theta, left)
+        return left @ self.outputs(theta)
+
+    def total(self, values: jax.Array) -> jax.Array:
+        """The weighted sum over the last axis."""
+        return self.masked(values) @ self.weight
+
+    def masked(self, values: jax.Array) -> jax.Array:
+        return jnp.where(self.count > 0, values, 0.0) if self.program.careful else values
+
+    def score(self, theta: jax.Array) -> jax.Array:
+        """This tile's share of the mean of psi."""
+        if self.program.careful:
+            return self.total(self.scores(theta))
+        if self.program.is_objective:
+            return jax.grad(lambda t: jnp.sum(self.weight * self.outputs(t)))(theta)
+        plan = self.program.total
+
+        def needed(*row: jax.Array) -> list[jax.Array]:
+            inputs = [*self.consts, theta, *row]
+            return jaxprs.evaluate(self.program.closed, inputs, wanted=plan.needs)
+
+        return plan(self.each_row(needed, axis=0), self.weight)
+
+    def derivatives(
+        self, function: Callable[[jax.Array], jax.Array], theta: jax.Array, directions: jax.Array
+    ) -> jax.Array:
+        """The derivative of `function` along each row of `directions`."""
+        return self.each_direction(lambda d: jax.jvp(function, (theta,), (d,))[1], directions)
+
+    def each_direction(
+        self, function: Callable[[Any], Any], directions: Any, width: int = 1
+    ) -> Any:
+        """Map over directions, as many at a time as memory allows."""
+        width *= self.program.width * (self.program.size if self.program.careful else 1)
+        at_once = max(1, _TEMPORARY_SIZE // (len(self.count) * width))
+        if at_once >= len(jax.tree.leaves(directions)[0]):
+            return jax.vmap(function)(directions)
+        return jax.lax.map(function, directions, batch_size=at_once)
+
+    def each_row(self, function: Callable[..., Any], axis: int = -1) -> Any:
+        mapped = jax.vmap(lambda row: function(*row), out_axes=axis, axis_size=len(self.count))
+        return mapped(self.columns)

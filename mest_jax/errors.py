@@ -1,0 +1,34 @@
+"""The two errors that mest_jax raises, and wording that their messages share."""
+
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+
+class InputError(ValueError):
+    """Something that the caller passed cannot be used."""
+
+
+class EstimationError(RuntimeError):
+    """No solution was verified.
+
+    Attributes:
+        estimate: The last iterate as a flat vector. It is not a solution.
+        trace: The solver's path.
+    """
+
+    def __init__(self, message: str, estimate: Any = None, trace: Any = None) -> None:
+        super().__init__(message)
+        self.estimate = estimate
+        self.trace = trace
+
+
+def listing(items: Collection[Any], limit: int = 8) -> str:
+    """Join the first few items and count the rest."""
+    shown = ", ".join(str(item) for item in islice(items, limit))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def rows_named(positions: Collection[Any]) -> str:
+    """Name rows by position: "row 1" or "rows 1, 5"."""
+    return f"row{'s' * (len(positions) > 1)} {listing(positions)} (counting from 0)"

@@ -1,0 +1,1 @@
+"""Covariances, intervals and diagnostics of a solution."""

@@ -1,0 +1,133 @@
+"""How well a fit meets the conditions under which its standard errors hold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.inference.estimates import Estimates, flat_directions
+from mest_jax.inference.fitted import Fitted
+
+# Third derivatives and the quadratic are examined along at most this many parameters' paths.
+_MAX_PATHS = 32
+_LISTED_ROWS = 5
+
+NEAR_BOUND = 2.0
+MAX_THIRD_DERIVATIVE = 0.5
+MAX_ROW_SHARE = 0.25
+MAX_DEPARTURE = 0.25
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """The figures behind the regularity conditions. None depends on units.
+
+    A parameter's path is the line on which it moves by its standard error while the others
+    follow by their covariance with it. Arrays over parameters are NaN where not defined.
+
+    Attributes:
+        bound_distance: M1. From each estimate to its nearer bound, in standard errors.
+        scaled_gradient: M2. The Newton step that remained, in standard errors.
+        n_optima: M2. Distinct solutions among the starts; 1 without `starts=`.
+        eigenvalues: M3. Of the Hessian scaled to a unit diagonal, increasing; for equations,
+            singular values of the Jacobian scaled to unit rows and columns.
+        flat_directions: M3. Changes of parameters that leave the fit as it is.
+        third_derivative: M4. The relative change of the Hessian over one standard error along
+            each parameter's path, in the operator norm.
+        dominant_rows: M4. The rows with the largest share of some parameter's variance.
+        dominant_shares: M4. Those shares.
+        quadratic_departure: The relative error of the quadratic approximation at two standard
+            errors either way along each path; for equations, of the linear one.
+    """
+
+    names: tuple[str, ...]
+    bound_distance: np.ndarray
+    scaled_gradient: float
+    n_optima: int
+    eigenvalues: np.ndarray
+    flat_directions: list[dict[str, float]]
+    third_derivative: np.ndarray
+    dominant_rows: np.ndarray
+    dominant_shares: np.ndarray
+    quadratic_departure: np.ndarray
+
+    @property
+    def conditions(self) -> dict[str, bool]:
+        """Whether each condition looks met, by the thresholds of this module."""
+        return {
+            "M1": not (self.bound_distance < NEAR_BOUND).any(),
+            "M2": self.n_optima == 1,
+            "M3": not self.flat_directions,
+            "M4": not (self.third_derivative > MAX_THIRD_DERIVATIVE).any()
+            and not (self.dominant_shares > MAX_ROW_SHARE).any(),
+            "quadratic": not (self.quadratic_departure > MAX_DEPARTURE).any(),
+        }
+
+    @property
+    def ok(self) -> bool:
+        return all(self.conditions.values())
+
+
+def diagnose(fitted: Fitted, estimates: Estimates, meat: np.ndarray) -> Diagnostics:
+    solution, parameters, se = fitted.solution, fitted.parameters, estimates.se
+    room = np.minimum(solution.estimate - parameters.lower, parameters.upper - solution.estimate)
+    third, departure = np.full((2, len(se)), np.nan)
+    usable = np.flatnonzero(se > 0)
+    for j in usable[:: len(usable) // _MAX_PATHS + 1]:
+        step = meat @ solution.right[j] / se[j]
+        third[j], departure[j] = _along(fitted, step)
+    return Diagnostics(
+        parameters.layout.names,
+        np.where(solution.on_bound, 0.0, np.where(parameters.free, room / se, np.nan)),
+        float(solution.attempt.gap.distance),
+        max(len(solution.optima), 1),
+        _eigenvalues(fitted),
+        flat_directions(fitted),
+        third,
+        *_dominant_rows(fitted, usable),
+        departure,
+    )
+
+
+def _along(fitted: Fitted, step: np.ndarray) -> tuple[float, float]:
+    """The third derivative and the departure along `step`, given in the solution's frame."""
+    solution, rows, theta = fitted.solution, fitted.rows, fitted.theta
+    move = solution.right @ step
+    frame = solution.left, solution.right
+    change = rows.sum(kernels.jacobian_derivatives, theta, *frame, move[None])[0]
+    errors = []
+    for distance in (-2.0, 2.0):
+        there = rows.sum(kernels.slope, theta + distance * move)
+        if fitted.kind == "equations":
+            miss = np.linalg.norm(solution.left @ there.score - distance * step)
+            errors.append(miss / np.linalg.norm(distance * step))
+        else:
+            rise = there.value - solution.attempt.local.value
+            errors.append(abs(rise / (distance**2 * step @ step / 2) - 1))
+    third = np.linalg.norm(change, 2) if np.isfinite(change).all() else np.inf
+    return float(third), float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+
+
+def _eigenvalues(fitted: Fitted) -> np.ndarray:
+    # From the frame, in which small eigenvalues keep their digits.
+    diagonal = fitted.solution.attempt.diagonal
+    moves = ~diagonal.pinned
+    factor = diagonal.right_inverse[moves] * np.sqrt(diagonal.curvature[moves])[:, None]
+    if fitted.kind == "equations":
+        factor = np.linalg.solve(
+            diagonal.left, diagonal.curvature[:, None] * diagonal.right_inverse
+        )
+        factor /= diagonal.equation_scale[:, None]
+    norms = np.linalg.norm(factor, axis=0)
+    values = np.linalg.svd(factor / np.where(norms > 0, norms, 1.0), compute_uv=False)
+    held = fitted.parameters.free.sum() - len(moves)
+    return np.r_[np.zeros(held), values[::-1] ** (1 if fitted.kind == "equations" else 2)]
+
+
+def _dominant_rows(fitted: Fitted, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    squares = fitted.influence(fitted.solution.right[usable]) ** 2
+    counts = fitted.sample.counts
+    totals = squares.sum(0) if counts is None else counts @ squares
+    shares = np.nan_to_num(squares / totals).max(1, initial=0.0)
+    top = np.argsort(-shares, kind="stable")[:_LISTED_ROWS]
+    return fitted.sample.positions[top], shares[top]

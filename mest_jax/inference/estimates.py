@@ -1,0 +1,158 @@
+"""Named estimates with a covariance: the parameters themselves, or a function of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.program import freeze
+from mest_jax.errors import InputError, listing
+from mest_jax.inference.covariance import Covariance
+from mest_jax.inference.fitted import Fitted, symmetric
+from mest_jax.problem.function import explain
+from mest_jax.problem.parameters import Layout
+from mest_jax.problem.tree import flatten
+from mest_jax.solvers.solution import is_real_change
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is being estimated: a smooth function of the parameters, linearised at the estimate.
+
+    Attributes:
+        function: From all parameters to the flat target; None for the parameters themselves.
+        right: Its derivative along each direction of the solution's frame.
+        constant: Entries that depend on fixed parameters only.
+    """
+
+    layout: Layout
+    estimate: np.ndarray
+    right: np.ndarray
+    unidentified: np.ndarray
+    on_bound: np.ndarray
+    constant: np.ndarray
+    function: Callable[[Any], Any] | None = None
+
+    @property
+    def status(self) -> str:
+        if self.unidentified.any():
+            return "singular"
+        return "boundary" if self.on_bound.any() else "regular"
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self.unidentified.any():
+            notes.append(
+                f"Not identified: {self.named(self.unidentified)}. Other values fit equally well, "
+                "so these estimates are arbitrary and have no standard error."
+            )
+        if self.on_bound.any():
+            verb = "On a bound" if self.function is None else "Depends on a parameter on a bound"
+            notes.append(
+                f"{verb}: {self.named(self.on_bound)}. Neither a standard error nor the "
+                "bootstrap is valid there."
+            )
+        return notes
+
+    def named(self, mask: np.ndarray) -> str:
+        return listing([self.layout.names[j] for j in np.flatnonzero(mask)])
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """`notes` explain every NaN in `cov`."""
+
+    target: Target
+    cov: np.ndarray
+    df: float
+    notes: tuple[str, ...]
+
+    @property
+    def se(self) -> np.ndarray:
+        return np.sqrt(np.diag(self.cov))
+
+
+def parameters_of(fitted: Fitted) -> Target:
+    solution, parameters = fitted.solution, fitted.parameters
+    masks = solution.unidentified, solution.on_bound, ~parameters.free
+    return Target(parameters.layout, solution.estimate, solution.right, *masks)
+
+
+def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: Any) -> Target:
+    """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
+    solution, layouts = fitted.solution, []
+
+    def flat(theta: Any) -> jax.Array:
+        values = theta if inner.function is None else inner.function(theta)
+        tree = flatten(g(inner.layout.unflatten(values)), "g", _is_list_of_scalars)
+        if not tree.leaves:
+            raise InputError("The function given to transform returned nothing.")
+        leaves = [jnp.asarray(leaf, float) for leaf in tree.leaves]
+        layouts.append(Layout(tree, [leaf.shape for leaf in leaves], names))
+        return jnp.concatenate([leaf.ravel() for leaf in leaves])
+
+    try:
+        function = freeze(flat, fitted.theta)
+    except (TypeError, IndexError) as error:
+        if (advice := explain(error)) is None:
+            raise
+        raise InputError(advice) from error
+    evaluate = jax.jit(lambda theta: (function(theta), jax.jacfwd(function)(theta)))
+    estimate, slopes = map(np.array, evaluate(solution.estimate))
+    right = slopes @ solution.right
+    unidentified = np.zeros(len(estimate), bool)
+    if (ridge := solution.ridge) is not None:
+        tangents = ridge.directions * ridge.moves()
+        unidentified = (np.abs(slopes @ tangents) > 1e-6 * np.abs(slopes) @ np.abs(tangents)).any(1)
+        change = np.asarray(evaluate(ridge.witness)[0]) - estimate
+        unidentified |= is_real_change(change, estimate, right, solution.meat)
+    on_bound = (slopes[:, solution.on_bound] != 0).any(1)
+    free = fitted.parameters.free
+    constant = slopes[:, ~free].any(1) & ~slopes[:, free].any(1)
+    return Target(layouts[0], estimate, right, unidentified, on_bound, constant, function)
+
+
+def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimates:
+    """The delta method, with NaN wherever normal theory is known not to hold."""
+    right, solution = target.right, fitted.solution
+    cov = symmetric(right @ covariance.meat @ right.T)
+    irregular = target.unidentified | target.on_bound
+    # What is left of a variance of zero after rounding, in the meat or in the scores.
+    gross = np.sum(np.abs(right) @ np.abs(solution.meat) * np.abs(right), axis=1)
+    noise = 1e-14 * gross + np.sum((right * solution.rounding) ** 2, axis=1)
+    degenerate = ~(np.diag(cov) > noise) & ~irregular & ~target.constant
+    unknown = irregular | degenerate
+    cov[unknown] = cov[:, unknown] = np.nan
+
+    notes = target.notes
+    if covariance.problem is not None:
+        notes.append(f"No standard errors: {covariance.problem}")
+    if degenerate.any() and covariance.problem is None:
+        cause = "" if target.function is None else ", or the function's slope is zero or undefined"
+        notes.append(
+            f"No standard error for {target.named(degenerate)}: the sample shows no variation. "
+            f"The fit is exact, or rests on a single row or cluster{cause}."
+        )
+    return Estimates(target, cov, covariance.df, tuple(notes))
+
+
+def flat_directions(fitted: Fitted) -> list[dict[str, float]]:
+    """The changes of parameters that leave the fit as it is, each scaled to a largest entry 1."""
+    ridge, names = fitted.solution.ridge, fitted.parameters.layout.names
+    if ridge is None:
+        return []
+    result = []
+    for direction, moves in zip(ridge.directions.T, ridge.moves().T, strict=True):
+        entries = direction[moves] / np.abs(direction[moves]).max() * np.sign(direction[moves][0])
+        result.append(
+            dict(zip((names[j] for j in np.flatnonzero(moves)), entries.tolist(), strict=True))
+        )
+    return result
+
+
+def _is_list_of_scalars(node: Any) -> bool:
+    return isinstance(node, list) and all(getattr(item, "shape", None) == () for item in node)

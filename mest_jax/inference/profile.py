@@ -1,0 +1,131 @@
+"""Profile intervals: the values of one parameter at which the best fit is not much worse.
+
+With f the mean objective, minimised over the other parameters, the interval for parameter j is
+`{t: 2 n (f(t) - f(estimate)) <= c_j q^2}`, where q is the normal or t quantile. For a
+likelihood of independent observations c_j = 1. Otherwise c_j is the ratio of the sandwich
+variance to the inverse Hessian's, which gives the statistic its chi-square limit.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.errors import InputError
+from mest_jax.inference.covariance import unit_totals
+from mest_jax.inference.estimates import Estimates
+from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.wald import critical_value
+from mest_jax.solvers.attempt import attempt
+from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.starts import batch_size
+
+_MAX_ROUNDS = 60
+_MAX_STEPS = 200
+
+
+def is_default(fitted: Fitted) -> bool:
+    """Next to a bound, Wald intervals mislead for the other parameters too."""
+    solution = fitted.solution
+    return fitted.kind != "equations" and solution.ridge is None and bool(solution.on_bound.any())
+
+
+def trusts_likelihood(fitted: Fitted) -> bool:
+    sample = fitted.sample
+    return fitted.kind == "loglik" and sample.clusters is None and sample.weights is None
+
+
+def interval(fitted: Fitted, estimates: Estimates, level: float) -> np.ndarray:
+    """p by 2. An end is infinite, or on a bound, if the objective never rises enough."""
+    if fitted.kind == "equations":
+        raise InputError("A profile interval needs an objective, and equations have none.")
+    solution = fitted.solution
+    quantile = critical_value(level, estimates.df)
+    calibration, first_step = _calibrate(fitted, estimates, quantile)
+    result = np.where(fitted.parameters.free, np.nan, solution.estimate)[:, None].repeat(2, axis=1)
+    wanted = np.flatnonzero(fitted.parameters.free & ~solution.unidentified & (calibration > 0))
+    ends = np.array([(j, side) for j in wanted for side in (0, 1)]).reshape(-1, 2)
+    size = batch_size(solution.attempt.system, min(max(2 * len(ends) - 1, 1), 64))
+    for begin in range(0, len(ends), size):
+        which, side = np.resize(ends[begin : begin + size], (size, 2)).T
+        rise = calibration[which] * quantile**2 / (2 * fitted.sample.n_obs)
+        result[which, side] = _find_ends(fitted, which, 2.0 * side - 1, rise, first_step[which])
+    return result
+
+
+def _calibrate(
+    fitted: Fitted, estimates: Estimates, quantile: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """c_j, and a guess at the distance from the estimate to each end."""
+    solution, n = fitted.solution, fitted.sample.n_obs
+    model_variance = np.sum(solution.right**2, axis=1) / n
+    calibration = estimates.se**2 / model_variance
+    slope = np.zeros(len(calibration))
+    for j in np.flatnonzero(solution.on_bound):
+        calibration[j], slope[j] = _calibrate_on_bound(fitted, j)
+    if fitted.kind == "loglik":
+        calibration = np.where(trusts_likelihood(fitted) | ~(calibration > 0), 1.0, calibration)
+    by_curvature = quantile * np.sqrt(calibration * model_variance)
+    by_slope = calibration * quantile**2 / (2 * n * np.abs(slope))
+    step = np.where(by_curvature > 0, by_curvature, by_slope)
+    return calibration, np.where(np.isfinite(step), step, 1.0)
+
+
+def _calibrate_on_bound(fitted: Fitted, j: int) -> tuple[float, float]:
+    """c_j from the score along the profile, and the objective's slope there."""
+    solution, sample, theta = fitted.solution, fitted.sample, fitted.theta
+    others = solution.right * (np.arange(len(theta)) != j)[:, None]
+    frame = np.column_stack([others, np.arange(len(theta)) == j])
+    local = fitted.rows.sum(kernels.local, theta, frame.T, frame)
+    hessian = np.nan_to_num(local.jacobian)
+    path = np.append(-np.linalg.lstsq(hessian[:-1, :-1], hessian[:-1, -1])[0], 1.0)
+    totals = unit_totals(fitted, (frame @ path)[None])[:, 0]
+    repeats = sample.counts if sample.clusters is None else None
+    square = np.average(totals**2, weights=repeats)
+    variance = square - np.average(totals, weights=repeats) ** 2
+    # When every row agrees, as with a coin that shows only heads, their size is all there is.
+    variance = variance if variance > 1e-10 * square or fitted.kind == "loglik" else square
+    curvature = path @ hessian @ path
+    units = sample.n_clusters or sample.n_obs
+    usable = curvature > 0 and variance > 1e-10 * square and units > 1
+    return (sample.n_obs * units * variance / curvature if usable else np.nan), local.score[j]
+
+
+def _find_ends(
+    fitted: Fitted, which: np.ndarray, side: np.ndarray, rise: np.ndarray, distance: np.ndarray
+) -> np.ndarray:
+    """Bracketed Newton steps on the root of the profile's rise, for a batch of ends."""
+    solved, theta = fitted.solution.attempt, fitted.theta
+    system, members = solved.system, np.arange(len(which))
+    is_pinned = np.arange(len(theta)) == which[:, None]
+    room = np.abs(np.where(side > 0, system.upper[which], system.lower[which]) - theta[which])
+    inside, outside = np.zeros(len(which)), np.full(len(which), np.inf)
+    starts, done = np.tile(solved.estimate, (len(which), 1)), room == 0
+    distance = np.minimum(distance, room)
+    for _ in range(_MAX_ROUNDS):
+        value = (theta[which] + side * distance)[:, None]
+        lower, upper = (np.where(is_pinned, value, b) for b in (system.lower, system.upper))
+        found = attempt(
+            replace(system, lower=lower, upper=upper), starts, _MAX_STEPS, confirm=False
+        )
+        root = np.sqrt(np.maximum(found.local.value - solved.local.value, 0.0) / rise)
+        root = np.where(
+            (found.stop == Stop.NOT_FINITE) | (found.stop == Stop.RUNNING), np.inf, root
+        )
+        is_inside = root < 1
+        inside = np.where(is_inside, distance, inside)
+        outside = np.where(is_inside, outside, distance)
+        starts = np.where(is_inside[:, None], found.theta, starts)
+        slope = side * found.local.score[members, np.searchsorted(system.free, which)]
+        guess = distance + (1 - root) * 2 * root * rise / slope
+        fallback = np.where(np.isinf(outside), 4 * distance, (inside + outside) / 2)
+        usable = (inside <= guess) & (guess <= np.minimum(outside, 10 * distance))
+        following = np.minimum(np.where(usable, guess, fallback), room)
+        arrived = (np.abs(root - 1) < 1e-6) | (np.abs(following - distance) <= 1e-10 * distance)
+        distance = np.where(done, distance, following)
+        done |= arrived
+        if done.all():
+            break
+    limit = np.where(side > 0, fitted.parameters.upper[which], fitted.parameters.lower[which])
+    reaches_limit = (distance >= room) | (~done & np.isinf(outside))
+    return np.where(reaches_limit, limit, np.where(done, theta[which] + side * distance, np.nan))

@@ -1,0 +1,1 @@
+"""What the caller passed, checked: model kinds, parameters and data."""

@@ -1,0 +1,91 @@
+"""One array or series of the caller's, read as numbers or as labels."""
+
+import numbers
+from decimal import Decimal
+from typing import Any
+
+import jax
+import numpy as np
+
+from mest_jax.errors import InputError
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """A NumPy view or copy of `value`, in which anything missing is NaN or None."""
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(f"{name} is being traced; fit cannot run under jit, vmap or grad.")
+    if isinstance(value, np.ma.MaskedArray):
+        return _with_gaps(value.data, np.ma.getmaskarray(value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return np.asarray(value)
+    if hasattr(value, "toarray"):
+        raise InputError(f"{name} is a sparse matrix. Pass a dense one: matrix.toarray().")
+    if isinstance(value, list | tuple | range):
+        return _from_sequence(value, name)
+
+    import narwhals as nw
+
+    wrapped = nw.from_native(value, allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.Series):
+        return _with_gaps(wrapped.to_numpy(), wrapped.is_null().to_numpy())
+    if isinstance(wrapped, nw.DataFrame):
+        return np.column_stack([as_numbers(wrapped[c], f"Column {c!r}") for c in wrapped.columns])
+    return np.asarray(value)
+
+
+def as_numbers(value: Any, name: str) -> np.ndarray:
+    """`value` as a boolean, integer or floating array; NaN marks what is missing."""
+    array = as_array(value, name)
+    if array.dtype.kind in "biuf":
+        return array
+    if array.dtype.kind in "mM":
+        raise InputError(
+            f"{name} holds dates or durations. Convert it to numbers in the unit that you want."
+        )
+    if array.dtype != object:
+        example = array.flat[0].item() if array.size else array.dtype
+    else:
+        allowed = (numbers.Real, Decimal, np.bool_, type(None))
+        strange = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, allowed)}
+        if not strange:
+            return array.astype(np.float64)
+        example = next(item for item in array.flat if type(item) in strange)
+    raise InputError(
+        f"{name} holds values that are not real numbers, such as {example!r}. "
+        "Convert it first: categories to indicator columns or to codes counted from 0."
+    )
+
+
+def as_codes(value: Any, name: str) -> np.ndarray:
+    """Labels of any type as integers that follow their sorted order; -1 where missing."""
+    labels = as_array(value, name)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise InputError(f"{name} must hold one label for each row; its shape is {labels.shape}.")
+    if labels.dtype != object:
+        codes = np.unique(labels, return_inverse=True)[1]
+        return np.where(labels != labels, -1, codes)
+    present = [label for label in dict.fromkeys(labels) if label is not None and label == label]
+    present.sort(key=lambda x: (0, x, "") if isinstance(x, int | float) else (1, 0, str(x)))
+    code_of = {label: code for code, label in enumerate(present)}
+    return np.array([code_of.get(label, -1) for label in labels], dtype=np.int64)
+
+
+def _from_sequence(values: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} has entries of unequal length.") from error
+    # NumPy would turn a NaN among strings into the text "nan".
+    return np.array(values, dtype=object) if array.dtype.kind in "US" else array
+
+
+def _with_gaps(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    if not missing.any():
+        return values
+    if values.dtype.kind in "mM":
+        return np.where(missing, values.dtype.type("NaT"), values)
+    if values.dtype.kind in "biuf":
+        return np.where(missing, np.nan, values)
+    return np.where(missing, np.array(None), values)

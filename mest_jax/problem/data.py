@@ -1,0 +1,207 @@
+"""The caller's data: its columns on demand, and the `row` that the function receives."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn, Protocol
+
+import jax
+import numpy as np
+
+from mest_jax.errors import InputError, listing
+from mest_jax.problem.columns import as_numbers
+from mest_jax.problem.tree import flatten, is_list_of_numbers
+
+Reader = Callable[[Hashable], Any]
+
+
+class Data(Protocol):
+    """Rows of data, split into columns that are converted only when they are read."""
+
+    n_rows: int
+    indexes: dict[str, Any]
+
+    def column(self, key: Hashable) -> np.ndarray:
+        """The numbers under `key`, with rows along the first axis."""
+
+    def describe(self, key: Hashable, where: np.ndarray | None = None) -> str:
+        """The column's name in a message; `where` marks the entries of a row at fault."""
+
+    def lookup(self, name: str) -> Any:
+        """The unconverted column that the caller named."""
+
+    def known_keys(self) -> list[Hashable]:
+        """The keys that every row holds, whatever the function reads."""
+
+    def row(self, read: Reader) -> Any:
+        """One row, whose entries come from `read(key)`."""
+
+
+def read_data(data: Any) -> Data:
+    """Wrap an array, a pytree of arrays or a table."""
+    if data is None:
+        raise InputError("There are no data. The order is fit(model, init, data).")
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    source: Data
+    if isinstance(data, np.ndarray | jax.Array | tuple | list | dict):
+        source = Arrays(data)
+    else:
+        import narwhals as nw
+
+        try:
+            frame = nw.from_native(data, pass_through=True)
+        except nw.exceptions.DuplicateError as error:
+            raise InputError(f"The table has repeated column names. {error}") from error
+        if isinstance(frame, nw.LazyFrame):
+            raise InputError("data is a lazy table. Pass data.collect().")
+        source = Table(frame) if isinstance(frame, nw.DataFrame) else Arrays(data)
+    if source.n_rows == 0:
+        raise InputError("The data have no rows.")
+    return source
+
+
+def row_labels(value: Any) -> Any:
+    """The index of a pandas object, or None."""
+    index = getattr(value, "index", None)
+    return index if hasattr(index, "equals") else None
+
+
+class Arrays:
+    """An array, or a pytree of arrays with one leading length."""
+
+    def __init__(self, data: Any) -> None:
+        self._tree = flatten(data, "data", _is_column)
+        named = dict(zip(self._tree.names, self._tree.leaves, strict=True))
+        self.indexes = {name: row_labels(leaf) for name, leaf in named.items()}
+        lengths = {name: _length(leaf, name) for name, leaf in named.items()}
+        if len(set(lengths.values())) > 1:
+            found = listing([f"{name} has {length}" for name, length in lengths.items()])
+            raise InputError(f"The arrays in data must have the same number of rows: {found}.")
+        self.n_rows = next(iter(lengths.values()), 0)
+        self._columns: dict[Any, np.ndarray] = {}
+        self._unreadable: dict[int, _Unreadable] = {}
+        for key, leaf in enumerate(self._tree.leaves):
+            try:
+                self._columns[key] = as_numbers(leaf, self.describe(key))
+            except InputError as error:
+                self._unreadable[key] = _Unreadable(error)
+        if self._unreadable and not self._columns:
+            self._unreadable[0].refuse()
+
+    def column(self, key: Hashable) -> np.ndarray:
+        return self._columns[key]
+
+    def describe(self, key: Any, where: np.ndarray | None = None) -> str:
+        name = self._tree.names[key]
+        if where is None or where.ndim != 1:
+            return name
+        return f"{name} (column {listing(np.flatnonzero(where))})"
+
+    def lookup(self, name: str) -> Any:
+        if name not in self._tree.names:
+            raise _no_such_column(name, self._tree.names)
+        return self._tree.leaves[self._tree.names.index(name)]
+
+    def known_keys(self) -> list[Hashable]:
+        return list(self._columns)
+
+    def row(self, read: Reader) -> Any:
+        keys = range(len(self._tree.leaves))
+        return self._tree.rebuild(self._unreadable.get(key) or read(key) for key in keys)
+
+
+class Table:
+    """A pandas, Polars or Arrow table. A key is a column name or a tuple of them."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self._names = list(frame.columns)
+        self._columns: dict[Hashable, np.ndarray] = {}
+        self.n_rows = len(frame)
+        self.indexes = {"data": row_labels(frame.to_native())}
+
+    def column(self, key: Any) -> np.ndarray:
+        if key not in self._columns:
+            self._columns[key] = (
+                np.column_stack([self.column(name) for name in key])
+                if isinstance(key, tuple)
+                else as_numbers(self.lookup(key), self.describe(key))
+            )
+        return self._columns[key]
+
+    def describe(self, key: Hashable, where: np.ndarray | None = None) -> str:
+        if not isinstance(key, tuple):
+            return f"Column {key!r}"
+        names = key if where is None else [key[j] for j in np.flatnonzero(where)]
+        return f"Column {listing([repr(name) for name in names])}"
+
+    def lookup(self, name: str) -> Any:
+        if name not in self._names:
+            raise _no_such_column(name, self._names)
+        return self._frame.get_column(name)
+
+    def known_keys(self) -> list[Hashable]:
+        return []
+
+    def row(self, read: Reader) -> Any:
+        return Row(read, self._names)
+
+
+# Static, so that a row can be handed to the user's own jitted helpers.
+@jax.tree_util.register_static
+class Row:
+    """One row of a table: `row["age"]` is a number and `row[["age", "income"]]` a vector."""
+
+    def __init__(self, read: Reader, names: list[str]) -> None:
+        self._read = read
+        self._names = names
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._read(key if np.isscalar(key) else tuple(key))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> NoReturn:
+        raise InputError('A table\'s row is read by name: row["y"], or row[["x1", "x2"]].')
+
+    def __repr__(self) -> str:
+        return f'a table\'s row, read as row["name"], with columns {listing(self._names)}'
+
+
+@jax.tree_util.register_static
+class _Unreadable:
+    """Stands in a row for an array that is not numeric, and objects only if it is used."""
+
+    def __init__(self, error: InputError) -> None:
+        self._message = str(error)
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise InputError(self._message)
+
+    __eq__ = __ne__ = __getitem__ = __index__ = refuse
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<{self._message}>"
+
+
+def _is_column(node: Any) -> bool:
+    if type(node) is tuple:
+        return bool(node) and all(item is None or np.isscalar(item) for item in node)
+    return is_list_of_numbers(node)
+
+
+def _length(leaf: Any, name: str) -> int:
+    shape = getattr(leaf, "shape", None)
+    if shape is not None and len(shape):
+        return int(shape[0])
+    if shape is not None or isinstance(leaf, str) or not hasattr(leaf, "__len__"):
+        raise InputError(
+            f"{name} is a single value, but everything in data needs one entry for each row. "
+            "Let the function read constants from its closure."
+        )
+    return len(leaf)
+
+
+def _no_such_column(name: Any, names: list[str]) -> InputError:
+    return InputError(f"The data have no column {name!r}. They have {listing(names, 20)}.")

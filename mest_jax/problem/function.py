@@ -1,0 +1,166 @@
+"""Tracing the user's function on one row, and saying what is wrong when that fails."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.errors import InputError
+from mest_jax.problem.data import Data
+from mest_jax.problem.model import Model
+from mest_jax.problem.parameters import Layout
+from mest_jax.problem.tree import flatten, in_order_of
+
+FLOAT, INT, BOOL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
+_TRACING_ERRORS = (TypeError, ValueError, LookupError, AttributeError)
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """The model as a function `(theta, *columns)` of flat arrays, in the form to minimise."""
+
+    model: Model
+    layout: Layout
+    data: Data
+
+    def trace(self) -> tuple[Any, dict[Hashable, np.dtype]]:
+        """Return the jaxpr, and the key and type of each column that it takes.
+
+        Columns are float64, so that integer arithmetic cannot wrap or overflow. One stays
+        discrete only if the function needs that, as for an index or a logical operator.
+        """
+        try:
+            return self._trace_as(lambda key: FLOAT)
+        except InputError:
+            raise
+        except _TRACING_ERRORS as error:
+            failure = error
+        for boolean in (BOOL, INT):
+            try:
+                return self._trace_discrete(boolean)
+            except InputError:
+                raise
+            except _TRACING_ERRORS as error:
+                failure = error
+        raise InputError(explain(failure) or self._explain_shapes(failure)) from failure
+
+    def flat(self, keys: list[Hashable], on_new_key: Any = None) -> Callable[..., jax.Array]:
+        """A new function object on each call, which JAX therefore cannot have cached."""
+
+        def function(theta: jax.Array, *columns: jax.Array) -> jax.Array:
+            given = dict(zip(keys, columns, strict=True))
+            row = self.data.row(lambda key: given[key] if key in given else on_new_key(key))
+            params = self.layout.unflatten(theta)
+            return self._checked(self.model(params, row), params)
+
+        return function
+
+    def _trace_as(
+        self, dtype_of: Callable[[Hashable], np.dtype]
+    ) -> tuple[Any, dict[Hashable, np.dtype]]:
+        dtypes = {key: dtype_of(key) for key in self.data.known_keys()}
+
+        def placeholder(key: Hashable) -> jax.Array:
+            dtypes[key] = dtype_of(key)
+            return jnp.zeros(self.data.column(key).shape[1:], dtypes[key])
+
+        # A table's columns become known by being read, and are arguments of the next trace.
+        while True:
+            keys = list(dtypes)
+            row = [jax.ShapeDtypeStruct(self.data.column(k).shape[1:], dtypes[k]) for k in keys]
+            theta = jax.ShapeDtypeStruct((self.layout.size,), FLOAT)
+            jaxpr = jax.make_jaxpr(self.flat(keys, placeholder))(theta, *row)
+            if len(dtypes) == len(keys):
+                return jaxpr, dtypes
+
+    def _trace_discrete(self, boolean: np.dtype) -> tuple[Any, dict[Hashable, np.dtype]]:
+        def narrowest(key: Hashable) -> np.dtype:
+            column = self.data.column(key)
+            if column.dtype.kind == "f":
+                return FLOAT if ((column > np.floor(column)) | np.isinf(column)).any() else INT
+            return boolean if column.dtype.kind == "b" else INT
+
+        def logical(key: Hashable) -> np.dtype:
+            # On integers, ~ would give -1 and -2. So 0/1 columns are boolean where that traces.
+            column = self.data.column(key)
+            return BOOL if ((column == 0) | (column == 1) | (column != column)).all() else INT
+
+        jaxpr, dtypes = self._trace_as(narrowest)
+        for key in [key for key, dtype in dtypes.items() if dtype != FLOAT]:
+            for better in (FLOAT, logical(key)):
+                try:
+                    jaxpr, dtypes = self._trace_as({**dtypes, key: better}.__getitem__)
+                    break
+                except _TRACING_ERRORS:
+                    continue
+        return jaxpr, dtypes
+
+    def _checked(self, output: Any, params: Any) -> jax.Array:
+        if isinstance(output, dict) and isinstance(params, dict) and output.keys() != params.keys():
+            raise InputError(
+                f"The function returned the keys {list(output)}, but init has {list(params)}."
+            )
+        leaves = flatten(in_order_of(output, params), "", lambda _: False).leaves
+        parts = [jnp.asarray(leaf) for leaf in leaves]
+        size = sum(part.size for part in parts)
+        if not parts:
+            raise InputError("The function returned nothing. Is its return statement missing?")
+        if any(jnp.iscomplexobj(part) for part in parts):
+            raise InputError("The function returned complex numbers; it must return real ones.")
+        whole_data = (
+            " It should use only the row that it is given, not the whole data set."
+            if size % self.data.n_rows == 0
+            else ""
+        )
+        if self.model.kind == "equations":
+            if size != self.layout.size:
+                raise InputError(
+                    f"The function returned {size} equations for {self.layout.size} parameters; "
+                    f"there must be as many of each.{whole_data}"
+                )
+            return jnp.concatenate([part.astype(FLOAT).ravel() for part in parts])
+        if size != 1:
+            raise InputError(
+                f"The function returned {size} values, but a {self.model.kind} is one scalar "
+                f"for one row.{whole_data} For estimating equations, wrap it in mx.equations."
+            )
+        value = parts[0].astype(FLOAT).reshape(())
+        return -value if self.model.kind == "loglik" else value
+
+    def _explain_shapes(self, error: Exception) -> str:
+        def shape(array: np.ndarray) -> str:
+            return f"array{np.shape(array)}" if np.ndim(array) else "number"
+
+        params = jax.tree.map(shape, self.layout.unflatten(np.zeros(self.layout.size)))
+        row = self.data.row(lambda key: shape(self.data.column(key)[0]))
+        return (
+            f"The function failed on one row, with {type(error).__name__}: {error}\n"
+            f"It is called as f(params, row), where params is {params} and row is {row}."
+        )
+
+
+def explain(error: Exception) -> str | None:
+    """How to rewrite a function that JAX cannot trace, if `error` is of that kind."""
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return (
+            "The function uses Python's `if`, `and`, `or`, `max` or `min` on a parameter or a "
+            "data value. Write jnp.where(condition, a, b), `&`, `|` or jnp.maximum instead."
+        )
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return (
+            "The function passes a parameter or a data value to NumPy or SciPy. Use jax.numpy "
+            "and jax.scipy instead (jnp.exp for np.exp), and index with jnp.asarray(table)[i]."
+        )
+    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+        return "The function indexes with a boolean mask. Write jnp.where(mask, x, 0) instead."
+    if isinstance(
+        error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError
+    ):
+        return (
+            "The function turns a parameter or a data value into a Python number, as float(), "
+            "int(), range(), the math module and list indexing do. Use jax.numpy instead."
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Text, HTML and data-frame views of results. Nothing is computed here."""

@@ -1,0 +1,169 @@
+"""The reports on a fit, a bootstrap and a diagnosis."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import listing
+from mest_jax.inference import profile
+from mest_jax.inference.covariance import Covariance
+from mest_jax.inference.diagnostics import Diagnostics
+from mest_jax.inference.estimates import Target, flat_directions
+from mest_jax.inference.fitted import Fitted
+from mest_jax.report.summary import Summary, summary
+from mest_jax.resample.draws import Draws
+
+_TITLES = {
+    "loss": "M-estimate (minimised loss)",
+    "loglik": "Maximum likelihood estimate",
+    "equations": "Z-estimate (estimating equations)",
+}
+_COVARIANCES = {"model": "inverse information", "opg": "outer product of scores"}
+
+
+def title(fitted: Fitted, target: Target) -> str:
+    return _TITLES[fitted.kind] + ("" if target.function is None else ", by the delta method")
+
+
+def sample_facts(fitted: Fitted) -> dict[str, str]:
+    sample = fitted.sample
+    details = [f"{sample.n_obs:,}"]
+    if sample.counts is not None:
+        details.append(f"counted from {sample.n_rows:,} rows")
+    if sample.clusters is not None:
+        details.append(f"in {sample.n_clusters:,} cluster{'s' * (sample.n_units > 1)}")
+    if sample.weights is not None:
+        details.append("with sampling weights")
+    if sample.n_left_out:
+        details.append(f"({sample.n_left_out:,} left out: missing or of weight zero)")
+    return {"Observations": " ".join(details)}
+
+
+def fit_facts(fitted: Fitted, target: Target, covariance: Covariance) -> dict[str, str]:
+    quantiles = "normal" if math.isinf(covariance.df) else f"t({covariance.df:g})"
+    described = _COVARIANCES.get(covariance.kind, "sandwich")
+    facts = {
+        **sample_facts(fitted),
+        "Covariance": f"{covariance.kind} ({described}), {quantiles} quantiles",
+        "Status": target.status,
+    }
+    if fitted.kind == "loglik":
+        facts["Log-likelihood"] = f"{fitted.objective * fitted.sample.n_obs:.10g}"
+    if fitted.kind == "loss":
+        facts["Mean loss"] = f"{fitted.objective:.8g}"
+    return facts
+
+
+def directions_note(directions: Sequence[Mapping[str, float]]) -> str:
+    def terms(direction: Mapping[str, float]) -> str:
+        if len(direction) == 1:
+            return next(iter(direction))
+        return f"({listing([f'{name} {value:+.3g}' for name, value in direction.items()])})"
+
+    return f"Flat directions: {listing([terms(direction) for direction in directions], 5)}."
+
+
+def solution_notes(fitted: Fitted) -> list[str]:
+    notes, optima = [], fitted.solution.optima
+    if fitted.solution.ridge is not None:
+        advice = "Fix or remove a parameter in each, or transform() to what is identified."
+        notes.append(f"{directions_note(flat_directions(fitted))} {advice}")
+    if profile.is_default(fitted):
+        basis = "the likelihood as correct" if profile.trusts_likelihood(fitted) else "the sandwich"
+        notes.append(
+            f"The intervals are profile intervals, calibrated by taking {basis}. "
+            "Standard errors treat the parameters on a bound as known."
+        )
+    if len(optima) > 1:
+        reached = listing([str(optimum.starts) for optimum in optima])
+        notes.append(
+            f"The starts led to {len(optima)} distinct solutions ({reached} times). The "
+            f"{'first' if fitted.kind == 'equations' else 'best'} is shown; optima holds them all."
+        )
+    return notes
+
+
+def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
+    units = "observations" if draws.fitted.sample.clusters is None else "clusters"
+    return {
+        **sample_facts(draws.fitted),
+        "Scheme": f"multinomial over {units}, seed {draws.seed}",
+        "Replicates": f"{len(draws.ok):,}, of which {(~draws.ok).sum():,} failed",
+        "Intervals": method,
+    }
+
+
+def coefficients(
+    target: Target, columns: Mapping[str, np.ndarray], level: float, df: float
+) -> list[list[str]]:
+    """A header and one row for each estimate."""
+    labels = {
+        "statistic": "z" if math.isinf(df) else "t",
+        "pvalue": "p-value",
+        "lower": f"[{50 * (1 - level):g}%",
+        "upper": f"{50 * (1 + level):g}%]",
+    }
+    table = [["", *(labels.get(key, key) for key in columns)]]
+    for j, name in enumerate(target.layout.names):
+        cells = [_cell(key, values[j], columns["se"][j]) for key, values in columns.items()]
+        if target.constant[j]:
+            cells[1:] = ["fixed", *[""] * (len(cells) - 2)]
+        table.append([name, *cells])
+    return table
+
+
+def frame(target: Target, columns: Mapping[str, np.ndarray]) -> Any:
+    import pandas
+
+    return pandas.DataFrame(dict(columns), index=list(target.layout.names))
+
+
+def diagnosis(figures: Diagnostics) -> Summary:
+    def worst(values: np.ndarray, pick: Any, text: str) -> str:
+        if np.isnan(values).all():
+            return "not defined"
+        j = pick(values)
+        return f"{text.format(values[j])} ({figures.names[j]})"
+
+    eigenvalues = figures.eigenvalues if len(figures.eigenvalues) else [np.nan]
+    shares = zip(figures.dominant_rows[:3], figures.dominant_shares, strict=False)
+    findings = {
+        "M1": [
+            "no bounds"
+            if not np.isfinite(figures.bound_distance).any()
+            else worst(figures.bound_distance, np.nanargmin, "nearest bound {:.3g} SE away")
+        ],
+        "M2": [
+            f"scaled gradient {figures.scaled_gradient:.1e} SE",
+            f"{figures.n_optima} solution{'s' * (figures.n_optima > 1)} found",
+        ],
+        "M3": [f"scaled eigenvalues {eigenvalues[0]:.3g} to {eigenvalues[-1]:.3g}"],
+        "M4": [
+            worst(figures.third_derivative, np.nanargmax, "curvature changes {:.1%} per SE"),
+            "share of a variance: " + ", ".join(f"row {i} {share:.0%}" for i, share in shares),
+        ],
+        "quadratic": [worst(figures.quadratic_departure, np.nanargmax, "off by {:.1%} at 2 SE")],
+    }
+    labels = ["M1 interior", "M2 unique", "M3 invertible", "M4 smooth, light tails", "Quadratic"]
+    table = [["Condition", "Verdict", "Figures"]]
+    for label, (key, holds) in zip(labels, figures.conditions.items(), strict=True):
+        first, *rest = findings[key]
+        table += [[label, "ok" if holds else "doubtful", first], *(["", "", r] for r in rest)]
+    notes = [directions_note(figures.flat_directions)] if figures.flat_directions else []
+    if not figures.conditions["M4"] or not figures.conditions["quadratic"]:
+        notes.append("Wald intervals may be off. Compare them with a profile or bootstrap one.")
+    return summary("Regularity conditions", {}, table, notes, numeric=False)
+
+
+def _cell(column: str, value: float, se: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else str(value)
+    if column == "statistic":
+        return f"{value:.2f}" if abs(value) < 1e5 else f"{value:.2e}"
+    if column == "pvalue":
+        return f"{value:.4f}" if value >= 1e-4 else "<0.0001"
+    # Enough digits to tell the estimate from the ends of its interval.
+    extra = math.log10(abs(value) / se) if se > 0 and abs(value) > se else 0
+    return f"{value:.{min(max(5, int(extra) + 3), 15)}g}"

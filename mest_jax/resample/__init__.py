@@ -1,0 +1,1 @@
+"""The bootstrap: weight schemes, replicate solving and intervals."""

@@ -1,0 +1,111 @@
+"""Where each replicate's solution lies, predicted from derivatives at the estimate.
+
+In the solution's frame, a replicate's score g and Jacobian H are linear in its counts, so one
+matrix product gives them for a whole batch. With the sample's second derivatives T, the root
+of `g + H z + T[z, z] / 2` is within O(1/n) standard errors of the replicate's own.
+
+H also shows which replicates are singular. With many parameters it is too costly for all
+units, and is kept only for those of high leverage: a direction that rests on others has at
+least twenty of them, and a replicate misses them all with probability below 1e-8.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.inference.fitted import Fitted
+from mest_jax.resample.schemes import Multinomial
+from mest_jax.solvers import secant
+from mest_jax.solvers.loop import all_finite
+
+_HIGH_LEVERAGE = 1 / 20
+_MAX_TABLE_ENTRIES = 2**24
+# About what two more gradient passes cost, in table entries for each row.
+_WORTHWHILE_ENTRIES_PER_ROW = 320
+_MAX_THIRD_ORDER_SIZE = 32
+# A replicate with a tenth of the sample's curvature is left to the safeguarded solver.
+_MAX_INVERSE = 10.0
+
+
+class Predictor(NamedTuple):
+    """`counts[:, units] @ table - offset` holds g, then the entries of H minus the identity.
+
+    Attributes:
+        units: The units in the table, or None for all of them. Then it also holds scores.
+        entry: Which of the table's Jacobian columns gives each entry of H.
+    """
+
+    units: Any
+    table: Any
+    offset: Any
+    entry: Any
+    second_derivatives: Any
+
+
+def build(fitted: Fitted, scheme: Multinomial) -> Predictor | None:
+    """None if even the units of high leverage are too many to tabulate."""
+    rows, solution, sample = fitted.rows, fitted.solution, fitted.sample
+    arguments = fitted.theta, solution.left, solution.right
+    size = len(solution.left)
+    if rows.program.is_objective:
+        upper = np.triu_indices(size)
+        entry = np.zeros((size, size), np.int64)
+        entry[upper] = entry.T[upper] = np.arange(len(upper[0]))
+    else:
+        entry = np.arange(size**2).reshape(size, size)
+    kept = np.unique(entry, return_index=True)[1]
+    budget = min(_MAX_TABLE_ENTRIES, _WORTHWHILE_ENTRIES_PER_ROW * sample.n_rows)
+
+    units = None
+    if sample.n_units * len(kept) > budget:
+        units = np.flatnonzero(rows.unit_sums(kernels.row_leverages, *arguments) > _HIGH_LEVERAGE)
+        if len(units) * len(kept) > 2 * _MAX_TABLE_ENTRIES:
+            return None
+    table = rows.unit_table(kernels.row_expansions, units, size**2, *arguments, kept)
+    expected = scheme.expected if units is None else scheme.expected[units]
+    offset = expected @ table
+    second = None
+    if units is None:
+        offset[:size] = 0
+        table = np.pad(table, ((0, scheme.width - len(table)), (0, 0)))
+        if size <= _MAX_THIRD_ORDER_SIZE:
+            second = rows.sum(kernels.jacobian_derivatives, *arguments, solution.right.T)
+    return jax.device_put(Predictor(units, table, offset, entry, second), rows.device)
+
+
+@partial(jax.jit, static_argnums=0)
+def predict(
+    is_objective: bool, predictor: Predictor, chart: secant.Chart, unit_counts: jax.Array
+) -> secant.State:
+    """Start states for a batch of replicates."""
+    size = len(predictor.entry)
+    counts = unit_counts if predictor.units is None else unit_counts[:, predictor.units]
+
+    def one(sums: jax.Array) -> secant.State:
+        score, jacobian = sums[:size], jnp.eye(size) + sums[size:][predictor.entry]
+        inverse = jnp.linalg.inv(jacobian)
+        usable = jnp.abs(inverse).max() < _MAX_INVERSE
+        if is_objective:
+            usable &= all_finite(jnp.linalg.cholesky(jacobian))
+        z = -inverse @ score if predictor.units is None else jnp.zeros(size)
+        if predictor.second_derivatives is None:
+            known = score if predictor.units is None else score * jnp.nan
+            return secant.init(chart, z, inverse, known, usable)
+        change = jnp.tensordot(z, predictor.second_derivatives, 1)
+        bent = jnp.linalg.inv(jacobian + change)
+        correction = -bent @ (change @ z) / 2
+        # Far from the estimate the cubic misleads, and the plain Newton step is safer.
+        is_small = (jnp.abs(bent).max() < _MAX_INVERSE) & (correction @ correction < z @ z / 4)
+        return secant.init(
+            chart,
+            jnp.where(is_small, z + correction, z),
+            jnp.where(is_small, bent, inverse),
+            jnp.where(is_small, jnp.nan, score),
+            usable,
+        )
+
+    return jax.vmap(one)(counts.astype(float) @ predictor.table - predictor.offset)

@@ -1,0 +1,134 @@
+"""Resampling as counts: how often each unit is drawn in each replicate.
+
+A unit is a cluster if there are clusters, and otherwise an observation. Replicate b's counts
+come from a counter-based generator keyed by the seed and b, in integer arithmetic, so they are
+the same in any batch and on any device.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.rows import Rows
+from mest_jax.errors import InputError
+
+# Past this many observations per row, it is cheaper to split totals than to draw one by one.
+_MAX_DRAWS_PER_ROW = 16
+
+
+def read_seed(seed: Any) -> int:
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+        raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
+    return int(seed)
+
+
+class Multinomial:
+    """Draw as many units as there are, with replacement.
+
+    Attributes:
+        expected: The mean count of each unit, or of each row of repeated observations.
+        width: The length of a vector of counts, padding included.
+    """
+
+    def __init__(self, rows: Rows, seed: int) -> None:
+        sample = rows.sample
+        self._seed = np.int64(seed)
+        self._clusters: Any = None
+        self._row_of_observation: Any = None
+        if sample.clusters is not None:
+            self.expected = np.ones(sample.n_units)
+            self.width = _rounded_up(sample.n_units)
+            repeats = np.ones(sample.n_rows) if sample.counts is None else sample.counts
+            padding = (0, rows.padded_rows - sample.n_rows)
+            self._clusters = jax.device_put(
+                (np.pad(sample.clusters, padding), np.pad(repeats, padding)), rows.device
+            )
+        else:
+            self.expected = np.ones(sample.n_rows) if sample.counts is None else sample.counts
+            self.width = rows.padded_rows
+        self._n_draws = int(self.expected.sum())
+        self._splits = self._n_draws > _MAX_DRAWS_PER_ROW * len(self.expected)
+        if self._n_draws > len(self.expected) and not self._splits:
+            repeated = np.repeat(np.arange(sample.n_rows), self.expected.astype(np.int64))
+            self._row_of_observation = jax.device_put(repeated.astype(np.int32), rows.device)
+
+    @property
+    def bytes_per_replicate(self) -> int:
+        return 32 * self.width if self._splits else 12 * (self._n_draws + self.width)
+
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        """Replicates by `width`."""
+        if self._splits:
+            return _split(self._seed, replicates, self.expected, self.width)
+        sizes = _rounded_up(self._n_draws) // 2, self.width
+        return _draw(self._seed, replicates, self._n_draws, self._row_of_observation, *sizes)
+
+    def row_counts(self, unit_counts: jax.Array) -> jax.Array:
+        """Replicates by padded rows: the observations that each row stands for."""
+        return unit_counts if self._clusters is None else _by_row(unit_counts, *self._clusters)
+
+
+def _keys(seed: Any, replicates: Any) -> jax.Array:
+    root = jax.random.key(seed, impl="threefry2x32")
+    return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _draw(seed: Any, replicates: Any, n: Any, row_of: Any, words: int, width: int) -> jax.Array:
+    def leading_digit(fraction: jax.Array) -> jax.Array:
+        """floor(n * fraction / 2^64)."""
+        high, low = fraction >> 32, fraction & 0xFFFFFFFF
+        return ((high * size + ((low * size) >> 32)) >> 32).astype(jnp.int32)
+
+    def one(key: jax.Array) -> jax.Array:
+        # Each 64-bit word gives two draws, its first two digits in base n: even to n^2 / 2^64.
+        bits = jax.random.bits(key, (words,), jnp.uint64)
+        counts = jnp.zeros(width, jnp.int32)
+        for parity, fraction in enumerate((bits, bits * size)):
+            drawn = leading_digit(fraction)
+            drawn = drawn if row_of is None else row_of[drawn]
+            is_wanted = 2 * jnp.arange(words) + parity < n
+            counts = counts.at[drawn].add(is_wanted.astype(jnp.int32), mode="promise_in_bounds")
+        return counts
+
+    size = jnp.uint64(n)
+    return jax.vmap(one)(_keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=3)
+def _split(seed: Any, replicates: Any, expected: Any, width: int) -> jax.Array:
+    """A multinomial draw by halving: each level shares out its parents' totals binomially."""
+    levels = (len(expected) - 1).bit_length()
+    size = 2**levels
+    cumulative = jnp.cumsum(jnp.pad(expected, (1, size - len(expected))))
+    nodes = jnp.arange(max(size // 2, 1))
+
+    def one(key: jax.Array) -> jax.Array:
+        def halve(level: Any, totals: jax.Array) -> jax.Array:
+            span = size >> level
+            edges = (jnp.minimum(nodes * span + k * span // 2, size) for k in range(3))
+            start, middle, end = (cumulative[edge] for edge in edges)
+            share = (middle - start) / jnp.maximum(end - start, 1)
+            parents = totals[: len(nodes)]
+            left = jax.random.binomial(jax.random.fold_in(key, level), parents, share)
+            return jnp.stack([left, parents - left], axis=1).ravel()
+
+        totals = jnp.zeros(2 * len(nodes)).at[0].set(cumulative[-1])
+        counts = jax.lax.fori_loop(0, levels, halve, totals)[: len(expected)]
+        return jnp.pad(counts, (0, width - len(expected)))
+
+    return jax.vmap(one)(_keys(seed, replicates))
+
+
+@jax.jit
+def _by_row(unit_counts: jax.Array, clusters: jax.Array, repeats: jax.Array) -> jax.Array:
+    return unit_counts[:, clusters] * repeats
+
+
+def _rounded_up(size: int) -> int:
+    """An even number at most a sixteenth larger, shared by similar sizes."""
+    step = max(2 ** (size.bit_length() - 5), 16)
+    return int(-(-size // step) * step)

@@ -1,0 +1,143 @@
+"""One run of Newton's method, and the check that decides whether it found a solution."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from mest_jax.engine.kernels import Local
+from mest_jax.solvers import loop, newton
+from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.loop import Progress, Stop, Trace
+from mest_jax.solvers.newton import Gap, Settings, Watch
+from mest_jax.solvers.system import System
+
+# Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
+_PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
+_PROBE_ERROR = 0.05
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """Where Newton's method ended. In a batch, each array has a leading axis of members.
+
+    Attributes:
+        theta: The last point evaluated, over the system's free parameters.
+        local: The evaluation there.
+        regular: Whether the point is verified as an isolated solution.
+        suspect: The frame's directions in which the verification failed.
+        earlier: The path that led to this attempt's start.
+    """
+
+    system: System
+    theta: np.ndarray
+    local: Local
+    stop: Any
+    regular: Any
+    suspect: np.ndarray
+    diagonal: Diagonal
+    gap: Gap
+    watch: Watch
+    history: Progress
+    earlier: tuple[Trace, ...] = ()
+
+    @property
+    def estimate(self) -> np.ndarray:
+        """`theta` after the last, negligible, Newton step."""
+        stepped = self.system.clip(self.theta + np.matvec(self.diagonal.right, self.gap.step))
+        return np.where(self.regular[..., None], stepped, self.theta)
+
+    @property
+    def badness(self) -> Any:
+        """The objective; for equations, their squared size relative to their spread."""
+        if self.system.is_objective:
+            value = self.local.value
+        else:
+            value = np.sum(self.local.score**2 / np.maximum(self.local.spread, 1e-300), axis=-1)
+        return np.where(self.stop == Stop.NOT_FINITE, np.inf, value)
+
+    @property
+    def resolution(self) -> Any:
+        """Differences in `badness` below this mean nothing."""
+        if not self.system.is_objective:
+            return 1e-12 / self.system.rows.sample.n_obs
+        grain = np.max(self.gap.rounding**2 * np.abs(self.diagonal.curvature), axis=-1)
+        return 1e-11 * self.local.size + np.nan_to_num(8 * np.sqrt(self.local.size * grain) + grain)
+
+    @property
+    def trace(self) -> Trace:
+        return Trace.join([*self.earlier, self.system.trace(self.history)])
+
+    def after(self, *earlier: Trace) -> "Attempt":
+        return replace(self, earlier=(*earlier, *self.earlier))
+
+
+def attempt(
+    system: System,
+    start: np.ndarray,
+    max_steps: int,
+    *,
+    tolerance: float = newton.TOLERANCE,
+    boldness: float = 1.0,
+    like: Diagonal | None = None,
+    confirm: bool = True,
+) -> Attempt:
+    """Run Newton's method from `start`, or from each row of it."""
+    step = newton.step_one if start.ndim == 1 else newton.step_batch
+    settings = Settings(tolerance, boldness)
+
+    def advance(state: newton.State) -> tuple[newton.State, Progress]:
+        local = system.local(state.search.trial, state.diagonal.left, state.diagonal.right)
+        return step(system.is_objective, state, local, system.bounds, settings)
+
+    state, history = loop.run(advance, newton.init(system.clip(start), like), max_steps)
+    local, diagonal, gap, watch = jax.tree.map(
+        np.asarray, (state.point.local, state.diagonal, state.gap, state.watch)
+    )
+    theta, stop = history.theta[-1], history.stop[-1]
+    candidates = np.asarray(stop == Stop.CONVERGED)
+    suspect = _unconfirmed(system, theta, diagonal, gap, candidates & confirm)
+    regular = np.asarray(candidates & ~suspect.any(-1))
+    return Attempt(system, theta, local, stop, regular, suspect, diagonal, gap, watch, history)
+
+
+def inspect(system: System, theta: np.ndarray, confirm: bool = True) -> Attempt:
+    """Judge `theta` as Newton's method would, without moving."""
+    tolerance = newton.PROMISED_TOLERANCE / 2
+    return attempt(system, theta, 4, tolerance=tolerance, boldness=0.0, confirm=confirm)
+
+
+def irregular_pattern(size: int) -> np.ndarray:
+    """Fixed numbers of either sign and size near 1, aligned with no structure of a problem."""
+    wave = np.cos(2.4 * np.arange(size) + 0.3)
+    return np.sign(wave) + wave / 2
+
+
+def _unconfirmed(
+    system: System, theta: np.ndarray, diagonal: Diagonal, gap: Gap, candidates: Any
+) -> np.ndarray:
+    """The directions in which the score does not respond to a step as the Jacobian says.
+
+    A small Newton step is not proof of a solution. It is small also on a curved ridge, and where
+    the scores have underflowed on the way to infinity; in both, this prediction fails.
+    """
+    moves = ~diagonal.pinned
+    pooled = np.sqrt((gap.se**2).sum(-1, keepdims=True) / np.maximum(moves.sum(-1)[..., None], 1))
+    floor = np.maximum(100 * np.abs(gap.step), 1000 * gap.rounding)
+    pattern = irregular_pattern(theta.shape[-1])
+    suspect = moves & candidates[..., None]
+    for length in _PROBE_LENGTHS:
+        if not suspect.any():
+            break
+        sizes = np.maximum(length * np.maximum(gap.se, pooled), floor)
+        sizes = np.where(sizes > 0, sizes, length)
+        move = np.matvec(diagonal.right, moves * pattern * sizes)
+        move *= np.where((system.clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
+        probe = system.clip(theta + move)
+        step = np.matvec(diagonal.right_inverse, probe - theta)
+        score = system.score(probe, diagonal)
+        response = (np.matvec(diagonal.left, score) - diagonal.score) / diagonal.curvature
+        wrong = moves & ~(np.abs(response - step) <= _PROBE_ERROR * sizes)
+        suspect = wrong & suspect.any(-1, keepdims=True)
+    return suspect

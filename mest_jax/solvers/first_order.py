@@ -1,0 +1,179 @@
+"""Running a method that needs only gradients, to the same standard as Newton's.
+
+Steps run in compiled bursts. A method cannot tell a standard error from its gradient, so now
+and then a Hessian supplies a gauge for that, and the last one verifies the point.
+For equations, the methods minimise half the squared norm of their mean.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import faults, kernels
+from mest_jax.engine.program import Program
+from mest_jax.engine.rows import sum_chunk
+from mest_jax.errors import EstimationError, InputError
+from mest_jax.solvers import loop, secant
+from mest_jax.solvers.attempt import Attempt, inspect
+from mest_jax.solvers.gradient_descent import GradientDescent
+from mest_jax.solvers.lbfgs import LBFGS
+from mest_jax.solvers.loop import Progress, Stop, Trace, all_finite, choose, first_reason
+from mest_jax.solvers.method import Iterate, Method
+from mest_jax.solvers.newton import PROMISED_TOLERANCE, Newton
+from mest_jax.solvers.optax_optimiser import Optax
+from mest_jax.solvers.system import System
+
+_BURST = 256
+
+
+class _Setting(NamedTuple):
+    """`max |gauge @ score|` estimates the distance to the solution in standard errors."""
+
+    base: Any
+    free: Any
+    equations: Any
+    lower: Any
+    upper: Any
+    gauge: Any
+
+
+class _State(NamedTuple):
+    progress: Progress
+    gradient: Any
+    trial: Any
+    memory: Any
+    steps_left: Any
+
+
+def read_solver(solver: Any) -> Any:
+    if solver is None:
+        return Newton()
+    if isinstance(solver, Newton | GradientDescent | LBFGS | Optax):
+        return solver
+    if not isinstance(solver, type) and hasattr(solver, "init") and hasattr(solver, "update"):
+        return Optax(solver)
+    raise InputError(
+        "solver must be mx.Newton(), mx.GradientDescent(), mx.LBFGS() or an optax optimiser "
+        f"such as optax.adam(0.1), not {solver!r}."
+    )
+
+
+def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
+    """Run `solver` until Newton's check passes, or finds the point stationary but singular."""
+    found = inspect(system, start)
+    if found.stop == Stop.NOT_FINITE:
+        faults.check_finite(system.rows, system.full(start))
+        system = replace(system, rows=system.rows.carefully())
+        found = inspect(system, start)
+    scale = 1 / np.linalg.norm(found.diagonal.right_inverse, axis=0)
+    method, memory = solver.init(start, np.where(np.isfinite(scale), scale, 1.0))
+    rows = system.rows.in_one_chunk()
+    burst = rows.program.compiled(_burst, method)
+    unknown = np.float64(np.nan)
+    progress = Progress(start, unknown, unknown, np.int64(Stop.RUNNING))
+    state = _State(progress, 0 * start, start, memory, np.int64(solver.max_steps))
+
+    path, bursts = [found.trace], 1
+    while found.stop not in (Stop.CONVERGED, Stop.FLAT):
+        bounds = system.lower[system.free], system.upper[system.free]
+        setting = _Setting(system.base, system.free, system.equations, *bounds, _gauge(found))
+        state = state._replace(progress=state.progress._replace(stop=np.int64(Stop.RUNNING)))
+        state, history = loop.run(
+            lambda state, setting=setting: burst(rows.consts, rows.chunks[0], setting, state),  # type: ignore[misc]
+            state,
+            bursts,
+        )
+        path.append(system.trace(history))
+        found, bursts = inspect(system, history.theta[-1]), min(2 * bursts, 64)
+        gave_up = history.stop[-1] in (Stop.STALLED, Stop.NOT_FINITE)
+        if gave_up and found.stop not in (Stop.CONVERGED, Stop.FLAT):
+            raise _failure(found, Trace.join(path), history.stop[-1], int(state.steps_left))
+    return found.after(*path)
+
+
+def _gauge(found: Attempt) -> np.ndarray:
+    diagonal = found.diagonal
+    inverse = np.where(diagonal.flat | diagonal.pinned, 0.0, 1 / diagonal.curvature)
+    meat = diagonal.meat * np.outer(inverse, inverse)
+    return secant.gauge(diagonal.right, meat, 0.0 * found.theta) * inverse @ diagonal.left
+
+
+def _failure(found: Attempt, trace: Trace, stop: int, steps_left: int) -> EstimationError:
+    objectives = trace.objectives if found.system.is_objective else trace.gradient_norms
+    where = f"{found.gap.distance:.2g} standard errors from a solution"
+    if stop == Stop.NOT_FINITE or objectives[-1] > objectives[0]:
+        cause = "The solver diverged: its step is too large. Use a smaller step"
+    elif steps_left <= 0:
+        cause = f"The solver ran out of steps {where}. Raise max_steps, scale the covariates"
+    else:
+        cause = f"The solver stalled {where}. Scale the covariates"
+    message = f"No solution was verified. {cause}, or use the default solver, mx.Newton()."
+    return EstimationError(message, trace.estimates[-1], trace)
+
+
+def _burst(
+    program: Program, method: Method, consts: Any, chunk: Any, setting: _Setting, state: _State
+) -> tuple[_State, Progress]:
+    def evaluate(theta: Any) -> tuple[kernels.Slope, Any]:
+        full = setting.base.at[setting.free].set(theta)
+        slope = sum_chunk(program, kernels.slope, consts, chunk, full)
+        score = slope.score[setting.equations]
+        if program.is_objective:
+            return slope._replace(score=score), score
+        weights = jnp.zeros_like(full).at[setting.equations].set(score)
+        gradient = sum_chunk(program, kernels.weighted_score_gradient, consts, chunk, full, weights)
+        return kernels.Slope(score @ score / 2, score @ score / 2, score), gradient[setting.free]
+
+    @jax.custom_jvp
+    def objective(theta: Any) -> Any:
+        return evaluate(theta)[0].value
+
+    @objective.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        slope, gradient = evaluate(*primals)
+        return slope.value, gradient @ tangents[0]
+
+    def advance(state: _State) -> _State:
+        return _step(method, state, *evaluate(state.trial), objective, setting)
+
+    def once(state: _State, _: None) -> tuple[_State, Progress]:
+        state = jax.lax.cond(state.progress.stop == Stop.RUNNING, advance, lambda s: s, state)
+        return state, state.progress
+
+    return jax.lax.scan(once, state, length=_BURST)
+
+
+def _step(
+    method: Method, state: _State, slope: Any, gradient: Any, objective: Any, setting: _Setting
+) -> _State:
+    old, theta = state.progress, state.trial
+    moved = theta - old.theta
+    finite = all_finite(slope.value, gradient)
+    # Close to the solution, differences of the objective are rounding error; slopes are not.
+    change, by_slopes = slope.value - old.value, moved @ (state.gradient + gradient) / 2
+    change = jnp.where(jnp.abs(change - by_slopes) <= 1e-12 * slope.size, by_slopes, change)
+    falls = jnp.isnan(old.value) | (change <= 1e-4 * jnp.minimum(moved @ state.gradient, 0.0))
+    accepted = finite & (falls | (not method.backtracks))
+
+    held = ((theta <= setting.lower) & (gradient > 0)) | ((theta >= setting.upper) & (gradient < 0))
+    gradient = jnp.where(held, 0.0, gradient)
+    move, memory = method.propose(state.memory, Iterate(theta, slope.value, gradient, objective))
+    progress = Progress(theta, slope.value, jnp.linalg.norm(slope.score), old.stop)
+    trial = jnp.clip(theta + jnp.where(held, 0.0, move), setting.lower, setting.upper)
+    state = choose(
+        accepted,
+        _State(progress, gradient, trial, memory, state.steps_left),
+        state._replace(trial=old.theta + moved * jnp.where(finite, 0.4, 0.1)),
+    )
+    distance = jnp.abs(setting.gauge @ jnp.where(held, 0.0, slope.score)).max()
+    vanished = ~accepted & (jnp.abs(moved) <= 1e-15 * jnp.abs(old.theta) + 1e-100).all()
+    reasons = {
+        Stop.NOT_FINITE: (~finite & (not method.backtracks)) | ~all_finite(state.trial),
+        Stop.STALLED: (state.steps_left <= 1) | vanished | (accepted & ~gradient.any()),
+        Stop.CONVERGED: accepted & (distance <= PROMISED_TOLERANCE / 10),
+    }
+    progress = state.progress._replace(stop=first_reason(reasons))
+    return state._replace(progress=progress, steps_left=state.steps_left - 1)

@@ -1,0 +1,324 @@
+"""Newton's method with a trust region, for objectives and for equations.
+
+In the frame of `frames.py`, with score g and curvature c, an objective's step is
+`-g / (|c| + mu)` and an equation's is `-c g / (c^2 + mu)`, with the least `mu >= 0` that keeps
+it inside the radius. Progress on equations is measured by `|left @ psi|^2 / 2`.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.kernels import Local
+from mest_jax.errors import InputError
+from mest_jax.solvers import frames
+from mest_jax.solvers.frames import Diagonal, Point
+from mest_jax.solvers.loop import Progress, Stop, all_finite, choose, first_reason
+from mest_jax.solvers.system import EPS
+
+# In standard errors. The looser one applies once rounding error stops further progress.
+TOLERANCE = 1e-8
+PROMISED_TOLERANCE = 1e-6
+
+_MEMORY = 0.5
+_MAX_REJECTIONS = 60
+_MAX_IDLE_STEPS = 12
+_MAX_PARALLEL_STEPS = 25
+
+
+@dataclass(frozen=True)
+class Newton:
+    """Safeguarded Newton's method, the default solver.
+
+    Args:
+        max_steps: The most evaluations of the Hessian in one attempt.
+    """
+
+    max_steps: int = 5000
+
+    def __post_init__(self) -> None:
+        check_max_steps(self.max_steps)
+
+
+def check_max_steps(max_steps: Any) -> None:
+    if not isinstance(max_steps, int | np.integer) or max_steps < 1:
+        raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}.")
+
+
+class Settings(NamedTuple):
+    """`boldness` is the first radius, as a share of the first Newton step."""
+
+    tolerance: float = TOLERANCE
+    boldness: float = 1.0
+
+
+class Gap(NamedTuple):
+    """How far a point is from the solution.
+
+    Attributes:
+        step: The Newton step, in the frame.
+        se: The standard errors of the frame's coordinates.
+        rounding: The part of `step` that rounding the parameters to float64 could explain.
+        distance: The step in standard errors: the largest over parameters, or pooled.
+    """
+
+    step: Any
+    se: Any
+    rounding: Any
+    distance: Any
+
+
+class Search(NamedTuple):
+    """The trust region's own state.
+
+    Attributes:
+        step: The move to `trial`, in the frame.
+        blocked: Parameters on a bound that the step, though not the gradient, pushes against.
+    """
+
+    trial: Any
+    step: Any
+    is_full_step: Any
+    radius: Any
+    blocked: Any
+
+
+class Watch(NamedTuple):
+    """What the path so far suggests. The counts are of consecutive steps, except `accepted`."""
+
+    accepted: Any
+    rejected: Any
+    idle: Any
+    parallel: Any
+    last_move: Any
+    met_concavity: Any
+    met_nan: Any
+
+
+class State(NamedTuple):
+    progress: Progress
+    point: Point
+    diagonal: Diagonal
+    gap: Gap
+    search: Search
+    watch: Watch
+
+
+def init(theta: np.ndarray, like: Diagonal | None = None) -> State:
+    """The state before the first evaluation. A leading axis of `theta` makes a batch.
+
+    `like` is the frame of a nearby solution, which spares the steps that find one.
+    """
+    number, vector = np.zeros(theta.shape[:-1]), np.zeros(theta.shape)
+    matrix = np.zeros((*theta.shape, theta.shape[-1]))
+    if like is None:
+        identity = matrix + np.eye(theta.shape[-1])
+        right = identity * np.where(theta == 0, 1.0, np.abs(theta))[..., None]
+        left, scale = right, vector
+    else:
+        left, right, scale = matrix + like.left, matrix + like.right, vector + like.equation_scale
+    no, nowhere, count = number > 0, vector > 0, number.astype(np.int64)
+    local = Local(number, number, vector, matrix, matrix, vector)
+    return State(
+        Progress(theta, number, number, count),
+        Point(theta, local, left, right, number, scale),
+        Diagonal(left, right, matrix, vector + 1, vector, matrix, nowhere, nowhere, scale),
+        Gap(vector, vector, vector, number + np.inf),
+        Search(theta, vector, no, number + np.nan, nowhere),
+        Watch(count + (like is not None), count, count, count, vector, no, no),
+    )
+
+
+def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: Settings) -> State:
+    """Judge the evaluation `local` of the trial point, and choose the next trial."""
+    old, search = state.diagonal, state.search
+    is_first = jnp.isnan(search.radius)
+    stood_still = (search.trial == state.point.theta).all()
+    finite = all_finite(local.value, local.score, local.jacobian)
+    predicted, gain = _predicted_and_actual_gain(is_objective, state, local)
+    ratio = jnp.where(finite & (predicted > 0), gain / predicted, -1.0)
+    accepted = finite & (stood_still | (ratio > 1e-4))
+
+    trusted = stood_still | (search.is_full_step & (jnp.abs(ratio - 1) < 0.25))
+    memory = jnp.where(trusted, 0.0, _MEMORY)
+    arrived = Point(search.trial, local, old.left, old.right, memory, old.equation_scale)
+    point = choose(accepted | is_first, arrived, state.point)
+    pins_bounds = is_objective and bounds is not None
+    outward = _pushes_outward(point.theta, -point.local.score, bounds) if pins_bounds else None
+    diagonalise = frames.diagonalise_objective if is_objective else frames.diagonalise_equations
+    diagonal = diagonalise(point, outward | search.blocked if pins_bounds else None)
+    convex = (diagonal.flat | (diagonal.curvature > 0)).all()
+
+    negligible = 1e-14 * point.local.size if is_objective else 1e-28
+    is_idle = stood_still | (gain <= negligible)
+    watch = _watched(state, accepted, is_idle, search.is_full_step | (ratio > 0.75))._replace(
+        met_concavity=state.watch.met_concavity | ~convex,
+        met_nan=state.watch.met_nan | jnp.isnan(local.value + local.jacobian.sum()),
+    )
+
+    gap = measure_gap(point.theta, diagonal)
+    stagnant = ~is_first & (~accepted | (gap.distance > state.gap.distance / 2))
+    at_limit = (gap.distance <= PROMISED_TOLERANCE / 2) | (jnp.abs(gap.step) <= gap.rounding).all()
+    # The first evaluations are made in frames too crude to judge rank or give a covariance.
+    flats = diagonal.flat.sum()
+    settled = (watch.accepted >= 2 + (flats > 0)) & (flats == old.flat.sum())
+    converged = convex & settled & ((gap.distance <= settings.tolerance) | (stagnant & at_limit))
+
+    model = _quadratic_model(is_objective, diagonal)
+    radius = jnp.where(stood_still | (predicted <= 0), search.radius, _resized(search, ratio))
+    restart = is_first | (accepted & ((flats < old.flat.sum()) | (radius == 0)))
+    first_radius = settings.boldness * _first_radius(*model, convex, point.local.size)
+    radius = jnp.where(restart, first_radius, radius)
+    proposal, is_full_step = _within_radius(*model, radius, gap)
+    move = diagonal.right @ proposal
+    trial, blocked = point.theta + move, search.blocked
+    if bounds is not None:
+        trial, proposal = _within_bounds(point.theta, move, bounds, diagonal, *model)
+        is_full_step &= (trial == point.theta + move).all()
+    if pins_bounds:
+        release = converged & (blocked & ~outward).any()
+        converged &= ~release
+        blocked = ~release & (blocked | _pushes_outward(point.theta, move, bounds))
+
+    stalled = (watch.rejected > _MAX_REJECTIONS) | (watch.idle > _MAX_IDLE_STEPS)
+    reasons = {
+        Stop.NOT_FINITE: is_first & ~finite,
+        Stop.FLAT: converged & (flats > 0),
+        Stop.CONVERGED: converged,
+        Stop.DRIFTING: watch.parallel > _MAX_PARALLEL_STEPS,
+        Stop.STALLED: stalled | ~all_finite(trial),
+    }
+    norm = jnp.linalg.norm(point.local.score)
+    progress = Progress(point.theta, point.local.value, norm, first_reason(reasons))
+    search = Search(trial, proposal, is_full_step, radius, blocked)
+    return State(progress, point, diagonal, gap, search, watch)
+
+
+@partial(jax.jit, static_argnums=0)
+def step_one(is_objective: bool, *args: Any) -> tuple[State, Progress]:
+    state = step(is_objective, *args)
+    return state, jax.tree.map(lambda x: x[None], state.progress)
+
+
+@partial(jax.jit, static_argnums=0)
+def step_batch(
+    is_objective: bool, state: State, local: Local, bounds: Any, settings: Settings
+) -> tuple[State, Progress]:
+    def member(own: State, local: Local, bounds: Any) -> State:
+        running = own.progress.stop == Stop.RUNNING
+        return choose(running, step(is_objective, own, local, bounds, settings), own)
+
+    bounds = jax.tree.map(lambda b: jnp.broadcast_to(b, state.point.theta.shape), bounds)
+    state = jax.vmap(member)(state, local, bounds)
+    return state, jax.tree.map(lambda x: x[None], state.progress)
+
+
+def measure_gap(theta: jax.Array, diagonal: Diagonal) -> Gap:
+    """The unit-free distance to the solution, by which every route to it is judged."""
+    moves = ~(diagonal.flat | diagonal.pinned)
+    inverse = jnp.where(moves, 1 / diagonal.curvature, 0.0)
+    step = -diagonal.score * inverse
+    cov = diagonal.meat * jnp.outer(inverse, inverse)
+    se = jnp.sqrt(jnp.abs(jnp.diag(cov)))
+    parameter_se = jnp.sqrt(jnp.abs(jnp.sum((diagonal.right @ cov) * diagonal.right, axis=1)))
+    excess = jnp.maximum(jnp.abs(diagonal.right @ step) - 2 * EPS * jnp.abs(theta), 0.0)
+    ratios = jnp.append(excess / parameter_se, jnp.linalg.norm(step) / jnp.linalg.norm(se))
+    distance = jnp.max(jnp.where(jnp.append(excess > 0, step.any()), ratios, 0.0))
+    root = jnp.sqrt(jnp.abs(diagonal.curvature))
+    grain = jnp.linalg.norm(moves * root * (jnp.abs(diagonal.right_inverse) @ jnp.abs(theta)))
+    return Gap(step, se, jnp.where(moves, 2 * EPS * grain / root, 0.0), distance)
+
+
+def _watched(state: State, accepted: Any, is_idle: Any, went_well: Any) -> Watch:
+    watch, step = state.watch, state.search.step
+    last = state.diagonal.right_inverse @ watch.last_move
+    lengths = jnp.linalg.norm(last), jnp.linalg.norm(step)
+    is_parallel = last @ step > 0.9 * lengths[0] * jnp.maximum(*lengths)
+    after_accepting = watch._replace(
+        accepted=watch.accepted + 1,
+        rejected=0 * watch.rejected,
+        idle=is_idle * (watch.idle + 1),
+        parallel=(is_parallel & went_well) * (watch.parallel + 1),
+        last_move=state.search.trial - state.point.theta,
+    )
+    return choose(accepted, after_accepting, watch._replace(rejected=watch.rejected + 1))
+
+
+def _resized(search: Search, ratio: Any) -> jax.Array:
+    length = jnp.linalg.norm(search.step)
+    radius = jnp.clip(search.radius, jnp.where(ratio > 0.75, 3 * length, 0.0), 10 * length)
+    return jnp.where(ratio < 0.25, length / 4, radius)
+
+
+def _quadratic_model(is_objective: bool, diagonal: Diagonal) -> tuple[jax.Array, jax.Array]:
+    """The slope and curvature of the quantity that a step should reduce."""
+    moves = ~(diagonal.flat | diagonal.pinned)
+    factor = 1.0 if is_objective else diagonal.curvature
+    slope, bending = factor * diagonal.score, factor * diagonal.curvature
+    return jnp.where(moves, slope, 0.0), jnp.where(moves, bending, 1.0)
+
+
+def _predicted_and_actual_gain(is_objective: bool, state: State, local: Local) -> tuple[Any, Any]:
+    old, step = state.diagonal, state.search.step
+    slope, bending = _quadratic_model(is_objective, old)
+    score = old.left @ local.score
+    if not is_objective:
+        change = jnp.where(old.flat, 0.0, old.score**2 - score**2)
+        return -step @ (slope + bending * step / 2), change.sum() / 2
+
+    predicted = -step @ (old.score + bending * step / 2)
+    gain = state.point.local.value - local.value
+    # Close to the solution, differences of the objective are rounding error; slopes are not.
+    by_slopes = -step @ (old.score + score) / 2
+    bend = step @ local.jacobian @ step
+    is_quadratic = (jnp.abs(by_slopes - predicted) < 0.05 * predicted) & (
+        jnp.abs(bend - step @ (bending * step)) < 0.05 * bend
+    )
+    size = state.point.local.size
+    noise = jnp.where(is_quadratic, 1e-3, 1e-12) * size
+    noise += 4 * jnp.sqrt(size * jnp.max(state.gap.rounding**2 * jnp.abs(old.curvature)))
+    return predicted, jnp.where(jnp.abs(gain - by_slopes) <= noise, by_slopes, gain)
+
+
+def _first_radius(slope: Any, bending: Any, convex: Any, size: Any) -> jax.Array:
+    floor = jnp.where(convex & (bending > frames.FLAT_CURVATURE), 0.0, 1e-2)
+    length = 1.01 * jnp.linalg.norm(slope / jnp.maximum(jnp.abs(bending), floor))
+    at_saddle = jnp.where(size > 0, 0.1 * jnp.sqrt(size), 1.0)
+    return jnp.where(convex, length, jnp.maximum(length, at_saddle))
+
+
+def _within_radius(slope: Any, bending: Any, radius: Any, gap: Gap) -> tuple[Any, Any]:
+    """The step for the least damping that fits, and whether it is Newton's own."""
+    ladder = jnp.append(0.0, 2.0 ** jnp.linspace(-80, 0, 161))
+    damping = ladder[:, None] * jnp.linalg.norm(slope) / radius
+    steps = jnp.where((slope == 0) | (radius == 0), 0.0, -slope / (jnp.abs(bending) + damping))
+    chosen = jnp.argmax(jnp.linalg.norm(steps, axis=1) <= radius * (1 + 1e-9))
+    step = steps[chosen]
+    # At a saddle or a maximum the slope gives no lead, so follow the negative curvature.
+    downhill = (bending < 0) & (jnp.arange(len(step)) == jnp.argmin(bending))
+    stuck = downhill & (jnp.linalg.norm(step) < 1e-2 * radius) & (gap.distance < 1e-2)
+    step = jnp.where(stuck, jnp.where(step < 0, -radius, radius), step)
+    return step, (chosen == 0) & (bending > 0).all()
+
+
+def _pushes_outward(theta: Any, direction: Any, bounds: Any) -> jax.Array:
+    lower, upper = bounds
+    return ((theta <= lower) & (direction <= 0)) | ((theta >= upper) & (direction >= 0))
+
+
+def _within_bounds(
+    theta: Any, move: Any, bounds: Any, diagonal: Diagonal, slope: Any, bending: Any
+) -> tuple[Any, Any]:
+    """The better of the step clipped to the bounds and the step cut short at the first one."""
+    target = jnp.where(move < 0, *bounds)
+    reach = jnp.where(move == 0, jnp.inf, (target - theta) / move)
+    share = jnp.minimum(reach.min(), 1.0)
+    cut = jnp.clip(jnp.where(reach <= share, target, theta + share * move), *bounds)
+    trials = jnp.stack([jnp.clip(theta + move, *bounds), cut])
+    steps = (trials - theta) @ diagonal.right_inverse.T
+    best = jnp.argmin(jnp.sum(steps * (slope + bending * steps / 2), axis=1))
+    return trials[best], steps[best]

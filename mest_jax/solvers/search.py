@@ -1,0 +1,151 @@
+"""Routes to a solution, tried in turn when plain Newton steps are not enough."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mest_jax.engine import faults, kernels
+from mest_jax.errors import InputError, rows_named
+from mest_jax.solvers.attempt import Attempt, attempt, irregular_pattern
+from mest_jax.solvers.flow import follow_flow
+from mest_jax.solvers.loop import Stop, Trace
+from mest_jax.solvers.system import System
+from mest_jax.solvers.warm_start import warm_attempt
+
+_CAUTIOUS = 0.03
+_MAX_LEAPS = 4
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """Attributes:
+    is_loss: Whether the function is a plain loss, which may well be a sum of squares.
+    """
+
+    max_steps: int
+    is_loss: bool
+
+    def first(self, system: System, start: np.ndarray) -> Attempt:
+        """The attempt that ordinary problems need."""
+
+        def on_subsample(pilot: System) -> Attempt:
+            return replace(self, max_steps=min(self.max_steps, 500)).first(pilot, start)
+
+        found = warm_attempt(system, start, self.max_steps, on_subsample)
+        if found is not None and found.stop != Stop.NOT_FINITE:
+            return found
+        found = self.descend(system, start)
+        if found.stop == Stop.NOT_FINITE:
+            found = self._finite_start(system, start)
+        if found.watch.met_concavity and self._is_sum_of_squares(found):
+            # Newton's path through a non-convex region is erratic, so get a second opinion.
+            return best_of([found, self._by_gauss_newton(found.system, start)], start)
+        return found
+
+    def others(self, first: Attempt, start: np.ndarray) -> Iterator[Attempt]:
+        """Further attempts, the likeliest first."""
+        system = first.system
+        if first.stop == Stop.RUNNING and self.max_steps < 100:
+            return
+        # Exactly at the start, a derivative may be wrong or zero by accident.
+        yield self.descend(system, _nudged(first.theta, 1e-6)).after(first.trace)
+        if first.watch.met_nan and not system.rows.program.careful:
+            yield self.descend(replace(system, rows=system.rows.carefully()), start)
+        if not system.is_objective:
+            for path in follow_flow(system, start):
+                yield self.descend(system, path.estimates[-1][system.free]).after(path)
+        yield self.descend(system, start, _CAUTIOUS)
+        for restart in (_nudged(start, 0.3), start / 10, start / 1000):
+            if (restart != start).any():
+                yield self.descend(system, restart, _CAUTIOUS).after(_beginning(first))
+
+    def descend(self, system: System, start: np.ndarray, boldness: float = 1.0) -> Attempt:
+        """Newton's method, leaping ahead whenever it creeps along a straight line."""
+        found = attempt(system, start, self.max_steps, boldness=boldness)
+        for _ in range(_MAX_LEAPS):
+            landing = _leap(found) if found.stop == Stop.DRIFTING else None
+            if landing is None:
+                break
+            further = attempt(system, landing, self.max_steps)
+            if further.stop == Stop.NOT_FINITE:
+                break
+            found = further.after(found.trace)
+        return found
+
+    def _is_sum_of_squares(self, found: Attempt) -> bool:
+        return self.is_loss and bool(found.local.value >= found.local.size * (1 - 1e-12))
+
+    def _by_gauss_newton(self, system: System, start: np.ndarray) -> Attempt:
+        rough = replace(system, second_order=kernels.gauss_newton)
+        near = attempt(
+            rough, start, self.max_steps, tolerance=1e-3, boldness=_CAUTIOUS, confirm=False
+        )
+        return self.descend(system, near.theta).after(near.trace)
+
+    def _finite_start(self, system: System, start: np.ndarray) -> Attempt:
+        """Recover from a derivative that is NaN at the start, or name the rows at fault."""
+        faults.check_finite(system.rows, system.full(start))
+        careful = replace(system, rows=system.rows.carefully())
+        nudged = _nudged(start, 1e-6)
+        for route, point in ((system, nudged), (careful, start), (careful, nudged)):
+            found = self.descend(route, point)
+            if found.stop != Stop.NOT_FINITE:
+                return found
+        at_fault = faults.rows_not_finite(careful.rows, kernels.row_scores, system.full(nudged))
+        where = f" in {rows_named(at_fault)}" if len(at_fault) else ""
+        raise InputError(
+            f"At the start values the function is finite, but a derivative is not{where}. "
+            "Look for sqrt, log, norm or a power at 0. With jnp.where, guard the input as well "
+            "as the output: where(t > 0, log(where(t > 0, t, 1)), 0)."
+        )
+
+
+def best_of(attempts: list[Attempt], start: np.ndarray) -> Attempt:
+    """The lowest; among equals a verified one; among those, the nearest to the start."""
+    lowest = min(attempts, key=lambda found: found.badness)
+    limit = lowest.badness + lowest.resolution
+    level = [
+        found
+        for found in attempts
+        if found is lowest
+        or found.badness <= limit
+        or (found.regular and not found.system.is_objective)
+    ]
+    scale = np.max([np.abs(start), *(np.abs(found.theta) for found in level)], axis=0) + 1e-300
+
+    def rank(found: Attempt) -> tuple[bool, float]:
+        return not found.regular, round(float(np.linalg.norm((found.theta - start) / scale)), 3)
+
+    return min(level, key=rank)
+
+
+def _beginning(found: Attempt) -> Trace:
+    trace = found.trace
+    return Trace(trace.estimates[:1], trace.objectives[:1], trace.gradient_norms[:1])
+
+
+def _nudged(theta: np.ndarray, share: float) -> np.ndarray:
+    scale = np.where(theta == 0, np.sqrt(share), np.abs(theta))
+    return theta + share * scale * irregular_pattern(len(theta))
+
+
+def _leap(found: Attempt) -> np.ndarray | None:
+    """The last point ahead before the Newton step turns round; None if it never does."""
+    system, diagonal, stride = found.system, found.diagonal, found.watch.last_move
+    heading = diagonal.right_inverse @ stride
+
+    def turned(distance: float) -> bool:
+        theta = found.theta + distance * stride
+        push = -(diagonal.left @ system.slope(theta).score) @ heading
+        return bool(push < 0 or (system.clip(theta) != theta).any())
+
+    behind = 0.0
+    for ahead in 2.0 ** np.arange(60):
+        if turned(ahead):
+            for _ in range(6):
+                middle = (behind + ahead) / 2
+                behind, ahead = (behind, middle) if turned(middle) else (middle, ahead)
+            return found.theta + behind * stride
+        behind = ahead
+    return None

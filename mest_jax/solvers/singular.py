@@ -1,0 +1,176 @@
+"""Solutions that are not isolated.
+
+A singular problem is a regular one with some parameters held, plus evidence that their values
+do not matter. Flatness alone is not that evidence: an objective is also flat, in float64, on a
+plateau and on the way to infinity.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.solvers.attempt import Attempt, attempt, inspect, irregular_pattern
+from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.newton import PROMISED_TOLERANCE
+from mest_jax.solvers.solution import Ridge, unit_frame
+from mest_jax.solvers.system import EPS, System
+
+# Curvature relative to the parameters' own. On a curved ridge it is small but not zero.
+_WEAKNESS_LADDER = (0.0, 1e-13, 1e-9, 1e-6)
+_MAX_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A stationary point of `system`, regular once the parameters `held` are taken as given.
+
+    Attributes:
+        reduced: The solve with those parameters held.
+        dead: The held parameters to which no row responds at all.
+        better: A point with a lower objective, if moving the held parameters found one.
+        is_level: Whether moving them left the objective unchanged.
+    """
+
+    system: System
+    reduced: Attempt
+    held: np.ndarray
+    dead: np.ndarray
+    ridge: Ridge
+    better: np.ndarray | None
+    is_level: bool
+
+    @property
+    def estimate(self) -> np.ndarray:
+        return self.reduced.system.full(self.reduced.estimate)
+
+
+def reduce(system: System, found: Attempt, depth: int = 3) -> Reduction | None:
+    """Find the fewest parameters of `found.system` whose holding makes the problem regular."""
+    if found.regular:
+        return _examine(system, found) if len(found.theta) < len(system.free) else None
+    if not depth or found.stop in (Stop.NOT_FINITE, Stop.DRIFTING):
+        return None
+    for held, dropped in _weak_sets(found):
+        at = found.system.full(found.theta)
+        smaller = found.system.holding(held, at, dropped)
+        retry = attempt(smaller, at[smaller.free], _MAX_STEPS).after(found.trace)
+        if (retry.regular or retry.stop == Stop.FLAT) and (
+            reduction := reduce(system, retry, depth - 1)
+        ):
+            return reduction
+    return None
+
+
+def unread(system: System, start: np.ndarray) -> np.ndarray:
+    """The parameters of an objective to which no row responds, at the start or near it."""
+    points = [system.full(system.clip(point)) for point in (start, _generic(start, 0.01))]
+    response = sum(system.rows.sum(kernels.absolute_score, point) for point in points)
+    return system.free[response[system.free] == 0]
+
+
+def is_structural(reduction: Reduction, start: np.ndarray) -> bool:
+    """Whether the information is as deficient at ordinary points as at the solution."""
+    system = reduction.system
+    if system.is_objective and len(reduction.dead) == len(reduction.held):
+        return bool(np.isin(reduction.held, unread(system, start)).all())
+    for point in (_generic(start, 0.01), _generic(start / 10, 1e-4), _generic(start * 0, 1e-8)):
+        there = inspect(system, point, confirm=False)
+        if there.stop != Stop.NOT_FINITE and _deficiency(there) < len(reduction.held):
+            return False
+    return True
+
+
+def _generic(theta: np.ndarray, share: float) -> np.ndarray:
+    return theta + share * np.where(theta == 0, 1.0, np.abs(theta)) * irregular_pattern(len(theta))
+
+
+def _deficiency(there: Attempt) -> int:
+    if not there.system.is_objective:
+        return int(there.diagonal.flat.sum())
+    # Away from the solution a curved ridge has curvature, but no row's score points along it.
+    variances = np.linalg.eigvalsh(np.nan_to_num(there.diagonal.meat))
+    return int((variances <= 1e-13 * variances.max()).sum())
+
+
+def _weak_sets(found: Attempt) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Growing sets of parameters to hold, each with as many equations to drop."""
+    from scipy.linalg import qr
+
+    def leading(directions: np.ndarray) -> np.ndarray:
+        return qr(directions, mode="r", pivoting=True)[1][: len(directions)]
+
+    diagonal, system = found.diagonal, found.system
+    if not np.isfinite(diagonal.right).all() or not np.isfinite(diagonal.right_inverse).all():
+        return
+    right = diagonal.right.T * np.linalg.norm(diagonal.right_inverse, axis=0)
+    weakness = np.where(diagonal.flat, 0.0, np.abs(diagonal.curvature) / (right**2).sum(1))
+    masks = [weakness <= limit for limit in _WEAKNESS_LADDER] + [found.suspect | diagonal.flat]
+    for weak in map(np.array, dict.fromkeys(tuple(mask & ~diagonal.pinned) for mask in masks)):
+        if 0 < weak.sum() < len(weak):
+            held = leading(right[weak])
+            scaled_left = diagonal.left[weak] * diagonal.equation_scale
+            dropped = held if system.is_objective else leading(scaled_left)
+            yield system.free[held], system.equations[dropped]
+
+
+def _examine(system: System, reduced: Attempt) -> Reduction | None:
+    held = np.setdiff1d(system.free, reduced.system.free)
+    dropped = np.setdiff1d(system.equations, reduced.system.equations)
+    theta = reduced.system.full(reduced.estimate)
+    left, right, _ = unit_frame(reduced)
+    rank, identity = len(left), np.eye(len(theta))
+    both = np.vstack([left, identity[dropped]]), np.hstack([right, identity[:, held]])
+    local = system.rows.sum(kernels.local, theta, *both)
+
+    variance = np.diag(local.meat)[rank:]
+    inverse = reduced.diagonal.right_inverse[~reduced.diagonal.pinned]
+    grain = np.abs(inverse) @ np.abs(reduced.estimate)
+    coupling = np.abs(local.jacobian[rank:])
+    rounding = 16 * EPS * coupling @ np.r_[grain, np.abs(theta[held])]
+    stationary = np.abs(local.score[dropped]) <= PROMISED_TOLERANCE * np.sqrt(variance) + rounding
+    if system.is_objective:
+        stationary |= (theta[held] <= system.lower[held]) & (local.score[held] > 0)
+        stationary |= (theta[held] >= system.upper[held]) & (local.score[held] < 0)
+    if not stationary.all():
+        return None
+
+    response = local.jacobian[:rank, rank:]
+    directions = identity[:, held] - right @ response
+    is_dead = ~local.jacobian[:, rank:].any(0) & ((variance == 0) | (not system.is_objective))
+    scale = np.ones(len(theta))
+    scale[reduced.system.free] = 1 / np.linalg.norm(reduced.diagonal.right_inverse, axis=0)
+    scale[held] = np.where(response.any(0), 1 / np.linalg.norm(response, axis=0), 1.0)
+    witness, better, is_level = theta, None, True
+    if not is_dead.all():
+        reach = np.maximum(np.abs(theta[held]), scale[held] * reduced.gap.se.max(initial=0.0))
+        move = directions @ (~is_dead * reach * irregular_pattern(len(held)))
+        witness, better, is_level = _walk(system, reduced, move)
+    ridge = Ridge(directions, scale, witness)
+    return Reduction(system, reduced, held, held[is_dead], ridge, better, is_level)
+
+
+def _walk(
+    system: System, reduced: Attempt, move: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None, bool]:
+    """Move the held parameters and solve again: a point as good, a better one, and if level."""
+    theta = reduced.system.full(reduced.estimate)
+
+    for share in (0.05, -0.05, 1e-3, -1e-3):
+        at = np.clip(theta + share * move, system.lower, system.upper)
+        moved = reduced.system.holding(np.array([], int), at)
+        there = attempt(moved, at[moved.free], _MAX_STEPS)
+        point = moved.full(there.estimate)
+        if system.is_objective:
+            change = there.badness - reduced.badness
+            if change < -reduced.resolution:
+                return theta, point, False
+            level = change <= reduced.resolution
+        else:
+            identity = np.eye(len(system.free))
+            local = system.local(point[system.free], identity, identity)
+            level = (np.abs(local.score) <= 1e-8 * np.sqrt(local.spread) + 1e-14).all()
+        if there.regular and level:
+            return point, None, True
+    return theta, None, False

@@ -1,0 +1,124 @@
+"""The equations that a solver sees: the free parameters only, within their bounds."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.engine.kernels import Local, Slope
+from mest_jax.engine.rows import Kernel, Rows
+from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers.loop import Progress, Trace
+
+EPS = float(np.finfo(np.float64).eps)
+_CHEAP_HESSIAN = 2e6
+
+
+@dataclass(frozen=True)
+class System:
+    """Rows, and which parameters and equations are in play.
+
+    Methods take and return arrays over the free parameters. With a leading axis, they evaluate
+    a batch, whose members may have their own `base`, bounds and `counts`.
+
+    Attributes:
+        base: All parameters; it supplies the values of those that are not free.
+        free: The positions of the parameters to solve for.
+        equations: The positions of as many equations.
+        lower, upper: Bounds on all parameters, a hair inside those that the caller gave,
+            where a function such as `x * log(w)` is still defined.
+    """
+
+    rows: Rows
+    base: np.ndarray
+    free: np.ndarray
+    equations: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    counts: Any = None
+    second_order: Kernel = kernels.local
+
+    @staticmethod
+    def of(rows: Rows, parameters: Parameters) -> "System":
+        def margin(bound: np.ndarray) -> np.ndarray:
+            gap = np.maximum(EPS * np.abs(bound), 1e-20 * np.abs(parameters.start - bound))
+            return np.where(np.isfinite(bound), gap, 0.0)
+
+        free = np.flatnonzero(parameters.free)
+        lower, upper = parameters.lower, parameters.upper
+        return System(
+            rows, parameters.start, free, free, lower + margin(lower), upper - margin(upper)
+        )
+
+    @property
+    def is_objective(self) -> bool:
+        return self.rows.program.is_objective
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
+        lower, upper = self.lower[..., self.free], self.upper[..., self.free]
+        return (lower, upper) if np.isfinite(lower).any() or np.isfinite(upper).any() else None
+
+    def clip(self, theta: np.ndarray) -> np.ndarray:
+        return theta if self.bounds is None else np.clip(theta, *self.bounds)
+
+    def holding(self, held: np.ndarray, at: np.ndarray, dropped: Any = None) -> "System":
+        """The system in which the parameters `held` keep their values in the full vector `at`."""
+        return replace(
+            self,
+            base=at,
+            free=np.setdiff1d(self.free, held),
+            equations=np.setdiff1d(self.equations, held if dropped is None else dropped),
+        )
+
+    def full(self, theta: Any) -> np.ndarray:
+        """All parameters, given the free ones."""
+        theta = np.asarray(theta)
+        if self._is_whole:
+            return theta
+        result = np.broadcast_to(self.base, (*theta.shape[:-1], self.base.shape[-1])).copy()
+        result[..., self.free] = theta
+        return result
+
+    def frame(self, left: Any, right: Any) -> tuple[Any, Any]:
+        """A frame over all parameters and equations, given one over the free ones."""
+        if self._is_whole:
+            return left, right
+        wide, tall = np.zeros((2, *left.shape[:-1], self.base.shape[-1]))
+        wide[..., self.equations] = left
+        tall[..., self.free] = np.swapaxes(np.asarray(right), -1, -2)
+        return wide, np.swapaxes(tall, -1, -2)
+
+    def sum(self, kernel: Kernel, theta: Any, *args: Any) -> Any:
+        if theta.ndim == 1:
+            return self.rows.sum(kernel, self.full(theta), *args)
+        return self.rows.sum_batch(kernel, self.counts, self.full(theta), *args)
+
+    def slope(self, theta: Any) -> Slope:
+        result = self.sum(kernels.slope, theta)
+        return result._replace(score=result.score[..., self.equations])
+
+    def score(self, theta: Any, near: Any) -> np.ndarray:
+        """The mean of psi. On little data, it reuses the code compiled for `local`."""
+        if self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN:
+            return self.local(theta, near.left, near.right).score
+        return self.slope(theta).score
+
+    def local(self, theta: Any, left: Any, right: Any) -> Local:
+        result = self.sum(self.second_order, theta, *self.frame(left, right))
+        if self._is_whole:
+            return result
+        return result._replace(
+            score=result.score[..., self.equations], spread=result.spread[..., self.equations]
+        )
+
+    def trace(self, progress: Progress) -> Trace:
+        """The path of a single solve."""
+        values = progress.value if self.is_objective else progress.value * np.nan
+        return Trace.join([Trace(self.full(progress.theta), values, progress.gradient_norm)])
+
+    @property
+    def _is_whole(self) -> bool:
+        return len(self.free) == self.base.shape[-1]
