@@ -3,6 +3,7 @@
 from typing import Any
 
 from mest_jax.engine import faults
+from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device, float64
@@ -85,7 +86,8 @@ def fit(
     faults.check_reads_its_row(traced, columns, source.n_rows)
     rows = Rows(traced.program, traced.consts, columns, sample, default_device())
     try:
-        solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
+        with serial_if_small(parameters.layout.size):
+            solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
     except EstimationError as error:
         error.trace = error.trace.as_written(sign_of(model.kind))
         raise

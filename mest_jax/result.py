@@ -178,6 +178,7 @@ class Result(Estimate):
         return self.objective * self.n_obs if self._fitted.kind == "loglik" else np.nan
 
     @cached_property
+    @float64()
     def trace(self) -> Trace:
         """The solver's path."""
         return self._fitted.solution.trace.as_written(sign_of(self._fitted.kind))

@@ -65,8 +65,25 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     """Every equation, at any depth."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+        yield from equations_within(eqn)
+
+
+def equations_within(eqn: Any) -> Iterator[Any]:
+    for inner in jaxprs_in_params(eqn.params):
+        yield from equations(inner)
+
+
+def as_call(eqn: Any, operands: list[Any]) -> tuple[Any, list[Any]] | None:
+    """A jaxpr and inputs that give the equation's value, if it merely wraps one."""
+    name = eqn.primitive.name
+    if name == "custom_linear_solve":
+        lengths = eqn.params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        inputs = operands[start : start + lengths.solve] + operands[sum(lengths) :]
+        return eqn.params["jaxprs"].solve, inputs
+    if name in ("jit", "remat2"):
+        return as_closed(eqn.params["jaxpr"]), operands
+    return (as_closed(eqn.params["call_jaxpr"]), operands) if "call_jaxpr" in eqn.params else None
 
 
 def dependents(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:

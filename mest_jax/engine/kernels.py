@@ -66,16 +66,17 @@ def weighted_score_gradient(tile: Tile, theta: jax.Array, weights: jax.Array) ->
     return gradient(lambda t: weights @ tile.score(t))(theta)
 
 
-def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-    return left @ tile.derivatives(tile.score, theta, right.T).T
+def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, directions: jax.Array) -> jax.Array:
+    return left @ _as_laid_out(tile.derivatives(tile.score, theta, directions)).T
 
 
 def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
-    objective = tile.program.is_objective
-    scores = tile.masked(tile.projected_scores(theta, right.T if objective else left))
+    objective, directions = tile.program.is_objective, _as_laid_out(right.T)
+    scores = tile.masked(tile.projected_scores(theta, directions if objective else left))
     scores *= tile.unit_weight * jnp.sqrt(tile.count)
     spread = jnp.zeros_like(theta) if objective else tile.total(tile.outputs(theta) ** 2)
-    return Local(*slope(tile, theta), jacobian(tile, theta, left, right), scores @ scores.T, spread)
+    curvature = jacobian(tile, theta, left, directions)
+    return Local(*slope(tile, theta), curvature, scores @ scores.T, spread)
 
 
 def gauss_newton(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
@@ -96,7 +97,7 @@ def jacobian_derivatives(
     """The derivative of `jacobian` along each row of `directions`."""
 
     def along(direction: jax.Array) -> jax.Array:
-        return jax.jvp(lambda t: jacobian(tile, t, left, right), (theta,), (direction,))[1]
+        return jax.jvp(lambda t: jacobian(tile, t, left, right.T), (theta,), (direction,))[1]
 
     return jax.lax.map(along, directions)
 
@@ -142,3 +143,8 @@ def row_leverages(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Arra
 
     width = 1 if tile.program.is_objective else len(theta)
     return jnp.abs(tile.each_direction(diagonal, (left, right.T), width)).sum(0)
+
+
+def _as_laid_out(matrix: jax.Array) -> jax.Array:
+    """Stop XLA from folding a small transpose into a large product, and so into a slow kernel."""
+    return jax.lax.optimization_barrier(matrix)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine import jaxprs, lapack, rewrite
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
 from mest_jax.problem.function import RowFunction
@@ -45,6 +45,7 @@ class Program:
         keep = [k <= self.n_consts for k in range(len(consts) + len(inputs))]
         self.closed, used = jaxprs.prune(flat, keep)
         self.reads = used[self.n_consts + 1 :]
+        self.row_shapes = jaxprs.shapes_of(self.closed.jaxpr.invars[self.n_consts + 1 :])
         self.size: int = inputs[0].shape[0]
         self.is_objective = not self.closed.jaxpr.outvars[0].aval.shape
         self.primitives = {eqn.primitive.name for eqn in jaxprs.equations(self.closed.jaxpr)}
@@ -81,7 +82,10 @@ class Program:
         """`jit` of `function(self, *static, ...)`, kept for as long as this program is."""
         key = (function, *static)
         if key not in self._compiled:
-            self._compiled.setdefault(key, jax.jit(partial(function, self, *static)))
+            bound: Callable[..., Any] = partial(function, self, *static)
+            if self.primitives & lapack.PRIMITIVES:
+                bound = lapack.one_matrix_at_a_time(bound)
+            self._compiled.setdefault(key, jax.jit(bound))
         return self._compiled[key]
 
 

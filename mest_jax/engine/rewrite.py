@@ -12,55 +12,81 @@ import numpy as np
 
 from mest_jax.engine import jaxprs
 
-_INLINED = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_INLINED = ("jit", "remat2", "closed_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
 _FROZEN_ORDERS = 3
 
 
 def simplify(closed: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Run a jaxpr in its rewritten form. Call this under a trace."""
-    origin: dict[int, tuple[Any, str, list[Any]]] = {}
+    """Run a jaxpr of `(theta, *row)` in its rewritten form. Call this under a trace."""
+    outputs = jaxprs.evaluate(closed, inputs, _Rewriter(inputs[0]), consts=consts)
+    return [_promoted(value) for value in outputs]
 
-    def made_by(value: Any, name: str) -> list[Any]:
-        _, primitive, operands = origin.get(id(value), (None, "", []))
-        return operands if primitive == name else []
 
-    def softplus_argument(name: str, value: Any) -> list[Any]:
-        """[x] if `name(value)` is log(1 + exp(x)), which overflows as written."""
-        if name == "log1p":
-            return made_by(value, "exp")
-        terms = made_by(value, "add")
-        for one, other in (terms, terms[::-1]) if terms else ():
-            if not isinstance(one, jax.core.Tracer) and np.ndim(one) == 0 and one == 1:
-                return made_by(other, "exp")
-        return []
+class _Rewriter:
+    """A rule that remembers, by identity, how each value was made."""
 
-    def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-        name = eqn.primitive.name
-        if name in _INLINED:
-            inner = jaxprs.as_closed(eqn.params[_INLINED[name]])
-            return jaxprs.evaluate(inner, operands, rule, consts=[*map(snapshot, inner.consts)])
-        if name in _CUSTOM or "callback" in name or name == "bitcast_convert_type":
-            return _call_opaque(eqn, operands)
-        if any(True for _ in jaxprs.jaxprs_in_params(eqn.params)):
-            return _call_opaque(eqn, operands, rule)
-        operands = [_promoted(value) for value in operands]
-        if name in ("log", "log1p") and (argument := softplus_argument(name, operands[0])):
-            return [_logaddexp(jnp.zeros_like(argument[0]), argument[0])]
-        if name == "reduce_sum" and (factors := made_by(operands[0], "mul")):
-            # As a dot product, this becomes a matrix product once it is mapped over rows.
-            left, right = factors
-            if np.ndim(left) == np.ndim(right) == len(eqn.params["axes"]) == 1 and (
-                left.shape == right.shape
-            ):
-                return [jnp.dot(left, right)]
-        changes = {k: np.dtype(float) for k in _DTYPE_PARAMS if _is_narrow(eqn.params.get(k))}
-        outputs = jaxprs.bind(eqn, operands, **changes)
-        origin[id(outputs[0])] = (outputs[0], name, operands)
+    def __init__(self, theta: Any) -> None:
+        self._origins: dict[int, tuple[Any, str, list[Any]]] = {}
+        self._from_theta = {id(theta): theta}
+
+    def __call__(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        outputs = self._apply(eqn, operands)
+        if eqn.primitive.name not in _INLINED and any(map(self._varies, operands)):
+            self._from_theta.update({id(value): value for value in outputs})
         return outputs
 
-    return [_promoted(value) for value in jaxprs.evaluate(closed, inputs, rule, consts=consts)]
+    def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in _INLINED and (call := jaxprs.as_call(eqn, operands)):
+            return jaxprs.evaluate(*call, self, consts=[*map(snapshot, call[0].consts)])
+        if name in _CUSTOM or "callback" in name or name == "bitcast_convert_type":
+            return _call_opaque(eqn, operands)
+        if any(jaxprs.equations_within(eqn)):
+            return _call_opaque(eqn, operands, self)
+        operands = [_promoted(value) for value in operands]
+        if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
+            return [_logaddexp(jnp.zeros_like(argument[0]), argument[0])]
+        if name == "reduce_sum" and (factors := self._made_by(operands[0], "mul")):
+            left, right = map(np.shape, factors)
+            if left == right and len(left) == len(eqn.params["axes"]) == 1:
+                return [self._dot(factors, ((0,), (0,)))]
+        if name == "dot_general" and 1 in map(np.ndim, operands):
+            contracted, batch = eqn.params["dimension_numbers"]
+            if contracted[0] and not batch[0] and all(x.dtype == float for x in operands):
+                return [self._dot(operands, contracted)]
+        changes = {k: np.dtype(float) for k in _DTYPE_PARAMS if _is_narrow(eqn.params.get(k))}
+        outputs = jaxprs.bind(eqn, operands, **changes)
+        self._origins[id(outputs[0])] = (outputs[0], name, operands)
+        return outputs
+
+    def _dot(self, operands: list[Any], contracted: Any) -> jax.Array:
+        """A product with a vector, parameters first.
+
+        Mapped over rows and directions it becomes a matrix product with rows on the last axis,
+        the only layout for which XLA's CPU backend uses its fastest kernels.
+        """
+        order = -1 if self._varies(operands[1]) and not self._varies(operands[0]) else 1
+        left, right = operands[::order]
+        return jax.lax.dot_general(left, right, (contracted[::order], ((), ())))
+
+    def _softplus_argument(self, name: str, value: Any) -> list[Any]:
+        """[x] if `name(value)` is log(1 + exp(x)), which overflows as written."""
+        if name == "log1p":
+            return self._made_by(value, "exp")
+        terms = self._made_by(value, "add")
+        for one, other in (terms, terms[::-1]) if terms else ():
+            if not isinstance(one, jax.core.Tracer) and np.ndim(one) == 0 and one == 1:
+                return self._made_by(other, "exp")
+        return []
+
+    def _made_by(self, value: Any, name: str) -> list[Any]:
+        _, primitive, operands = self._origins.get(id(value), (None, "", []))
+        return operands if primitive == name else []
+
+    def _varies(self, value: Any) -> bool:
+        return id(value) in self._from_theta
 
 
 def snapshot(constant: Any) -> Any:

@@ -8,7 +8,7 @@ compiled code. Padding repeats a real row with count zero, because zero times Na
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -28,17 +28,24 @@ _TABLE_CHUNK_SIZE = 2**20
 
 
 class Chunk(NamedTuple):
-    """Arrays with leading axes (tiles, rows in a tile). Only the first `live` tiles hold rows."""
+    """Arrays with leading axes (tiles, rows in a tile).
+
+    Attributes:
+        place: How many of the tiles hold rows, and the number of the first row.
+    """
 
     columns: tuple[jax.Array, ...]
     unit_weight: jax.Array
     count: jax.Array
-    live: jax.Array
-    first_row: jax.Array
+    place: jax.Array
 
 
 class Rows:
-    """A private copy of the data, bound to a program and its constants."""
+    """A private copy of the data, bound to a program and its constants.
+
+    Args:
+        select: The rows of `columns` to copy; by default, all.
+    """
 
     def __init__(
         self,
@@ -48,6 +55,7 @@ class Rows:
         sample: Sample,
         device: Any,
         shape: tuple[int, int] | None = None,
+        select: np.ndarray | None = None,
     ) -> None:
         self.program = program
         self.consts = jax.device_put(list(consts), device)
@@ -58,12 +66,18 @@ class Rows:
             sample.n_rows, max(program.size, program.width, sum(widths)), device
         )
         self._chunk_rows = math.prod(self.shape)
-        dtypes = [v.aval.dtype for v in program.closed.jaxpr.invars[program.n_consts + 1 :]]
-        self.chunks = self._upload(columns, dtypes)
+        # One allocation for each column, which lets the system use huge pages.
+        self._columns = [
+            _aligned((len(self._starts()) * self._chunk_rows, *shape.shape), shape.dtype)
+            for shape in program.row_shapes
+        ]
+        upload = partial(self._upload, columns, select, sample.n_obs)
+        self.chunks = list(in_parallel(upload, self._starts(), device))
 
     @property
     def padded_rows(self) -> int:
-        return len(self.chunks) * self._chunk_rows
+        """The rows in all live tiles."""
+        return -(-self.sample.n_rows // self.shape[1]) * self.shape[1]
 
     def carefully(self) -> "Rows":
         """The same rows, differentiated the slow and safe way. See `Program.careful`."""
@@ -80,13 +94,13 @@ class Rows:
 
     def take(self, rows: np.ndarray, shape: tuple[int, int] | None = None) -> "Rows":
         """Some of the rows, in increasing order, as a sample of their own."""
-        columns, sample = self._columns_at(rows), self.sample.take(rows)
-        return Rows(self.program, self.consts, columns, sample, self.device, shape)
+        sample = self.sample.take(rows)
+        return Rows(self.program, self.consts, self._columns, sample, self.device, shape, rows)
 
     def typical_values(self) -> np.ndarray:
         """About a hundred numbers from the data, spread over rows and columns."""
         chosen = np.unique(np.linspace(0, self.sample.n_rows - 1, 64).astype(np.int64))
-        values = np.unique(np.concatenate([c.ravel() for c in self._columns_at(chosen)]))
+        values = np.unique(np.concatenate([c[chosen].ravel() for c in self._columns]))
         values = values[np.isfinite(values)].astype(float)
         return values[:: len(values) // 128 + 1] if len(values) else np.zeros(1)
 
@@ -113,7 +127,7 @@ class Rows:
             output = np.asarray(compiled(self.consts, chunk, *args))
             return slice(start, stop), output[..., : stop - start]
 
-        return in_parallel(run, zip(self._starts(), self.chunks, strict=True), self.device)
+        return in_parallel(run, list(zip(self._starts(), self.chunks, strict=True)), self.device)
 
     def map(self, kernel: Kernel, *args: Any) -> np.ndarray:
         """The kernel's output for every row, with rows on the first axis."""
@@ -170,53 +184,32 @@ class Rows:
         def fetched(chunk: Chunk) -> Any:
             return jax.tree.map(np.asarray, run(chunk))
 
-        if len(self.chunks) == 1:
-            return fetched(self.chunks[0])
         parts = in_parallel(fetched, self.chunks, self.device)
         return reduce(lambda total, part: jax.tree.map(np.add, total, part), parts)
-
-    def _columns_at(self, rows: np.ndarray) -> list[np.ndarray]:
-        pieces = np.split(rows, np.searchsorted(rows, self._starts()[1:]))
-
-        def gather(item: tuple[Chunk, np.ndarray]) -> list[np.ndarray]:
-            chunk, piece = item
-            return [
-                np.asarray(tiles).reshape(-1, *tiles.shape[2:]).take(piece % self._chunk_rows, 0)
-                for tiles in chunk.columns
-            ]
-
-        parts = in_parallel(gather, zip(self.chunks, pieces, strict=True), self.device)
-        return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
     def _starts(self) -> range:
         return range(0, self.sample.n_rows, self._chunk_rows)
 
-    def _upload(self, columns: Sequence[np.ndarray], dtypes: Sequence[Any]) -> list[Chunk]:
-        sample, (_, tile_rows) = self.sample, self.shape
-        weights = 1 / sample.n_obs if sample.weights is None else sample.weights / sample.n_obs
-        counts = 1.0 if sample.counts is None else sample.counts
-        sources = [*columns, *(np.broadcast_to(a, sample.n_rows) for a in (weights, counts))]
-        # One allocation for each column, which lets the system use huge pages.
-        buffers = [
-            _aligned((len(self._starts()), self._chunk_rows, *source.shape[1:]), dtype)
-            for source, dtype in zip(sources, [*dtypes, float, float], strict=True)
-        ]
-
-        def fill(start: int) -> Chunk:
-            filled = min(self._chunk_rows, sample.n_rows - start)
-            pieces = [buffer[start // self._chunk_rows] for buffer in buffers]
-            for piece, source in zip(pieces, sources, strict=True):
-                piece[:filled] = source[start : start + filled]
-                piece[filled:] = source[start]
-            pieces[-1][filled:] = 0
-            *data, weight, count = (p.reshape(*self.shape, *p.shape[1:]) for p in pieces)
-            live = np.int64(-(-filled // tile_rows))
-            chunk: Any = (tuple(data), weight, count, live, np.int64(start))
-            return Chunk(*jax.device_put(chunk, self.device, may_alias=True))
-
-        if len(self._starts()) == 1:
-            return [fill(0)]
-        return list(in_parallel(fill, self._starts(), self.device))
+    def _upload(self, sources: Sequence[np.ndarray], select: Any, n_obs: int, start: int) -> Chunk:
+        sample, size = self.sample, self._chunk_rows
+        span = slice(start, min(start + size, sample.n_rows))
+        filled = span.stop - start
+        pieces = [column[start : start + size] for column in self._columns]
+        for piece, source in zip(pieces, sources, strict=True):
+            if select is None:
+                piece[:filled] = source[span]
+            else:
+                source.take(select[span], axis=0, out=piece[:filled], mode="clip")
+            piece[filled:] = piece[0]
+        weight, count = _aligned((2, size), float)
+        weight[:], count[:] = 1 / n_obs, 0
+        weight[:filled] *= 1 if sample.weights is None else sample.weights[span]
+        count[:filled] = 1 if sample.counts is None else sample.counts[span]
+        *data, weight, count = (
+            piece.reshape(*self.shape, *piece.shape[1:]) for piece in (*pieces, weight, count)
+        )
+        chunk: Any = tuple(data), weight, count, np.array([-(-filled // self.shape[1]), start])
+        return Chunk(*jax.device_put(chunk, self.device, may_alias=True))
 
 
 def sum_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
@@ -235,7 +228,7 @@ def _sum_chunk_batch(
 
         if counts is None:
             return jax.vmap(member)(None, *args)
-        start = chunk.first_row + k * tile_rows
+        start = chunk.place[1] + k * tile_rows
         count = jax.lax.dynamic_slice_in_dim(counts, start, tile_rows, axis=1)
         return jax.vmap(member)(count.astype(float), *args)
 
@@ -251,11 +244,12 @@ def _map_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *arg
 def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:
     if len(chunk.count) == 1:
         return on_tile(0)
+    live = chunk.place[0]
     on_tile = jax.jit(on_tile)  # So that finding the shape and the loop share one trace.
-    shapes = jax.eval_shape(on_tile, chunk.live)
+    shapes = jax.eval_shape(on_tile, live)
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     return jax.lax.fori_loop(
-        np.int64(0), chunk.live, lambda k, total: jax.tree.map(jnp.add, total, on_tile(k)), zeros
+        np.int64(0), live, lambda k, total: jax.tree.map(jnp.add, total, on_tile(k)), zeros
     )
 
 
@@ -270,7 +264,8 @@ def _chunk_shape(n_rows: int, width: int, device: Any) -> tuple[int, int]:
     """How many tiles a chunk has, and how many rows a tile."""
     if device.platform == "cpu":
         tile_rows = min(max(_power_of_two(2**14 / width), 512), 1024)
-        tiles = min(max(_power_of_two(n_rows / tile_rows / 16), 4), 64)
+        tiles = _power_of_two(n_rows / tile_rows)
+        tiles = min(max(tiles // 16, 16), 64, tiles)
     else:
         tile_rows = min(max(_power_of_two(2**21 / width), 512), 2**15)
         tiles = min(_power_of_two(n_rows / tile_rows), 64)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import local
@@ -62,7 +62,7 @@ def working_bytes(device: Any) -> int:
 
 
 def in_parallel(
-    work: Callable[[Item], Output], items: Iterable[Item], device: Any
+    work: Callable[[Item], Output], items: Sequence[Item], device: Any
 ) -> Iterator[Output]:
     """Yield `work(item)` in order, with few results waiting at any time."""
 
@@ -70,8 +70,8 @@ def in_parallel(
         with float64(), jax.default_device(device):
             return work(item)
 
-    if workers(device) == 1 or getattr(_thread, "is_worker", False):
-        yield from map(scoped, items)
+    if min(workers(device), len(items)) <= 1 or getattr(_thread, "is_worker", False):
+        yield from map(work, items)
         return
     waiting: deque[Future[Output]] = deque()
     for item in items:

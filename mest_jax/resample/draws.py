@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import wald
 from mest_jax.inference.covariance import unit_totals
@@ -114,9 +115,8 @@ def bootstrap(
         raise InputError(f"With 1 {unit}, every replicate would be the same sample.")
     scheme = Multinomial(fitted.rows, read_seed(seed))
     delay = 0.0 if progress else _SECONDS_BEFORE_PROGRESS_BAR
-    with tqdm(
-        total=reps, desc="Bootstrap", unit="rep", delay=delay, disable=progress is False
-    ) as bar:
+    bar = tqdm(total=reps, desc="Bootstrap", unit="rep", delay=delay, disable=progress is False)
+    with bar, serial_if_small(len(fitted.theta)):
         thetas, outcomes = solve_replicates(fitted, scheme, reps, tol, batch_size, bar.update)
     draws = Draws(fitted, target, scheme, int(seed), thetas, outcomes, thetas).of(target)
     if not draws.ok.all():

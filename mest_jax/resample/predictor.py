@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample.schemes import Multinomial
 from mest_jax.solvers import secant
@@ -108,4 +109,5 @@ def predict(
             usable,
         )
 
-    return jax.vmap(one)(counts.astype(float) @ predictor.table - predictor.offset)
+    sums = counts.astype(float) @ predictor.table - predictor.offset
+    return one_matrix_at_a_time(jax.vmap(one))(sums)

@@ -63,7 +63,9 @@ class Multinomial:
         """Replicates by `width`."""
         if self._splits:
             return _split(self._seed, replicates, self.expected, self.width)
-        sizes = _rounded_up(self._n_draws) // 2, self.width
+        # With k digits from a word, probabilities are even to within n^k / 2^64.
+        digits = min(max(44 // self._n_draws.bit_length(), 2), 4)
+        sizes = -(-_rounded_up(self._n_draws) // digits), digits, self.width
         return _draw(self._seed, replicates, self._n_draws, self._row_of_observation, *sizes)
 
     def row_counts(self, unit_counts: jax.Array) -> jax.Array:
@@ -76,26 +78,29 @@ def _keys(seed: Any, replicates: Any) -> jax.Array:
     return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
-def _draw(seed: Any, replicates: Any, n: Any, row_of: Any, words: int, width: int) -> jax.Array:
-    def leading_digit(fraction: jax.Array) -> jax.Array:
-        """floor(n * fraction / 2^64)."""
-        high, low = fraction >> 32, fraction & 0xFFFFFFFF
-        return ((high * size + ((low * size) >> 32)) >> 32).astype(jnp.int32)
+@partial(jax.jit, static_argnums=(4, 5, 6))
+def _draw(
+    seed: Any, replicates: Any, n: Any, row_of: Any, words: int, digits: int, width: int
+) -> jax.Array:
+    """Each 64-bit word, read as a fraction, gives its first few digits in base n as draws."""
+    base = jnp.uint64(n)
 
     def one(key: jax.Array) -> jax.Array:
-        # Each 64-bit word gives two draws, its first two digits in base n: even to n^2 / 2^64.
-        bits = jax.random.bits(key, (words,), jnp.uint64)
+        fractions = jax.random.bits(key, (words,), jnp.uint64)
         counts = jnp.zeros(width, jnp.int32)
-        for parity, fraction in enumerate((bits, bits * size)):
-            drawn = leading_digit(fraction)
+        for digit in range(digits):
+            high, low = fractions >> 32, fractions & 0xFFFFFFFF
+            drawn = ((high * base + ((low * base) >> 32)) >> 32).astype(jnp.int32)
             drawn = drawn if row_of is None else row_of[drawn]
-            is_wanted = 2 * jnp.arange(words) + parity < n
+            is_wanted = digits * jnp.arange(words) + digit < n
             counts = counts.at[drawn].add(is_wanted.astype(jnp.int32), mode="promise_in_bounds")
+            fractions *= base
         return counts
 
-    size = jnp.uint64(n)
-    return jax.vmap(one)(_keys(seed, replicates))
+    # A CPU does best with one replicate in its cache at a time.
+    return jax.lax.platform_dependent(
+        _keys(seed, replicates), cpu=partial(jax.lax.map, one), default=jax.vmap(one)
+    )
 
 
 @partial(jax.jit, static_argnums=3)
@@ -129,6 +134,6 @@ def _by_row(unit_counts: jax.Array, clusters: jax.Array, repeats: jax.Array) -> 
 
 
 def _rounded_up(size: int) -> int:
-    """An even number at most a sixteenth larger, shared by similar sizes."""
+    """A number at most a sixteenth larger, shared by similar sizes."""
     step = max(2 ** (size.bit_length() - 5), 16)
     return int(-(-size // step) * step)

@@ -1,6 +1,8 @@
 """One run of Newton's method, and the check that decides whether it found a solution."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,7 +29,7 @@ class Attempt:
         local: The evaluation there.
         regular: Whether the point is verified as an isolated solution.
         suspect: The frame's directions in which the verification failed.
-        earlier: The path that led to this attempt's start.
+        earlier: The paths that led to this attempt's start, made when they are asked for.
     """
 
     system: System
@@ -40,7 +42,7 @@ class Attempt:
     gap: Gap
     watch: Watch
     history: Progress
-    earlier: tuple[Trace, ...] = ()
+    earlier: tuple[Callable[[], Trace], ...] = ()
 
     @property
     def estimate(self) -> np.ndarray:
@@ -67,10 +69,14 @@ class Attempt:
 
     @property
     def trace(self) -> Trace:
-        return Trace.join([*self.earlier, self.system.trace(self.history)])
+        return Trace.join([*(path() for path in self.earlier), self.system.trace(self.history)])
 
-    def after(self, *earlier: Trace) -> "Attempt":
-        return replace(self, earlier=(*earlier, *self.earlier))
+    def after(self, before: "Attempt | Callable[[], Trace]") -> "Attempt":
+        """This attempt as the continuation of another, or of a path."""
+        if isinstance(before, Attempt):
+            own = partial(before.system.trace, before.history)
+            return replace(self, earlier=(*before.earlier, own, *self.earlier))
+        return replace(self, earlier=(before, *self.earlier))
 
 
 def attempt(
@@ -114,6 +120,12 @@ def irregular_pattern(size: int) -> np.ndarray:
     return np.sign(wave) + wave / 2
 
 
+def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """How far the `score` after a `move` is from its linear prediction, as a step in the frame."""
+    response = (np.matvec(diagonal.left, score) - diagonal.score) / diagonal.curvature
+    return response - np.matvec(diagonal.right_inverse, move)
+
+
 def _unconfirmed(
     system: System, theta: np.ndarray, diagonal: Diagonal, gap: Gap, candidates: Any
 ) -> np.ndarray:
@@ -135,9 +147,7 @@ def _unconfirmed(
         move = np.matvec(diagonal.right, moves * pattern * sizes)
         move *= np.where((system.clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
         probe = system.clip(theta + move)
-        step = np.matvec(diagonal.right_inverse, probe - theta)
-        score = system.score(probe, diagonal)
-        response = (np.matvec(diagonal.left, score) - diagonal.score) / diagonal.curvature
-        wrong = moves & ~(np.abs(response - step) <= _PROBE_ERROR * sizes)
+        error = prediction_error(diagonal, probe - theta, system.score(probe, diagonal))
+        wrong = moves & ~(np.abs(error) <= _PROBE_ERROR * sizes)
         suspect = wrong & suspect.any(-1, keepdims=True)
     return suspect

@@ -91,7 +91,7 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
         gave_up = history.stop[-1] in (Stop.STALLED, Stop.NOT_FINITE)
         if gave_up and found.stop not in (Stop.CONVERGED, Stop.FLAT):
             raise _failure(found, Trace.join(path), history.stop[-1], int(state.steps_left))
-    return found.after(*path)
+    return found.after(lambda: Trace.join(path))
 
 
 def _gauge(found: Attempt) -> np.ndarray:

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mest_jax.solvers.loop import Progress, Trace
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 500
 
 
-def follow_flow(system: System, start: np.ndarray) -> Iterator[Trace]:
+def follow_flow(system: System, start: np.ndarray) -> Iterator[list[np.ndarray]]:
     """Paths that end near a root, with psi read as a score and then as a loss's gradient."""
     identity = np.eye(len(start))
     local = system.local(start, identity, identity)
@@ -23,13 +22,13 @@ def follow_flow(system: System, start: np.ndarray) -> Iterator[Trace]:
     usual = 1.0 if slopes.sum() > 0 else -1.0
     orientations = [usual + 0 * slopes, np.where(slopes == 0, usual, slopes), -usual + 0 * slopes]
     for orientation in dict.fromkeys(map(tuple, orientations)):
-        yield system.trace(_follow(system, start, np.array(orientation)))
+        yield _follow(system, start, np.array(orientation))
 
 
-def _follow(system: System, theta: np.ndarray, orientation: np.ndarray) -> Progress:
+def _follow(system: System, theta: np.ndarray, orientation: np.ndarray) -> list[np.ndarray]:
     identity = np.eye(len(theta))
     local, damping = system.local(theta, identity, identity), 4.0
-    path = [(theta, 0.0, np.linalg.norm(local.score), 0)]
+    path = [theta]
     for _ in range(_MAX_STEPS):
         size = np.sqrt(local.spread) + 1e-300
         slopes = np.abs(np.diag(local.jacobian))
@@ -45,7 +44,7 @@ def _follow(system: System, theta: np.ndarray, orientation: np.ndarray) -> Progr
         surprise = np.abs(there.score - local.score - local.jacobian @ (trial - theta)) / size
         if np.isfinite(there.jacobian).all() and surprise.max() <= 0.25:
             theta, local, damping = trial, there, damping / 3
-            path.append((theta, 0.0, np.linalg.norm(local.score), 0))
+            path.append(theta)
         else:
             damping = 4 * damping + 0.1
-    return Progress(*map(np.array, zip(*path, strict=True)))
+    return path

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.kernels import Local
+from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.errors import InputError
 from mest_jax.solvers import frames
 from mest_jax.solvers.frames import Diagonal, Point
@@ -213,7 +214,7 @@ def step_batch(
         return choose(running, step(is_objective, own, local, bounds, settings), own)
 
     bounds = jax.tree.map(lambda b: jnp.broadcast_to(b, state.point.theta.shape), bounds)
-    state = jax.vmap(member)(state, local, bounds)
+    state = one_matrix_at_a_time(jax.vmap(member))(state, local, bounds)
     return state, jax.tree.map(lambda x: x[None], state.progress)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from mest_jax.engine import faults, kernels
 from mest_jax.errors import InputError, rows_named
 from mest_jax.solvers.attempt import Attempt, attempt, irregular_pattern
 from mest_jax.solvers.flow import follow_flow
-from mest_jax.solvers.loop import Stop, Trace
+from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
 from mest_jax.solvers.warm_start import warm_attempt
 
@@ -19,20 +20,23 @@ _MAX_LEAPS = 4
 
 @dataclass(frozen=True)
 class Searcher:
-    """Attributes:
-    is_loss: Whether the function is a plain loss, which may well be a sum of squares.
+    """Ways of running Newton's method.
+
+    Attributes:
+        is_loss: Whether the function is a plain loss, which may well be a sum of squares.
+        is_pilot: Whether the rows are a subsample, whose solution is only a start.
     """
 
     max_steps: int
     is_loss: bool
+    is_pilot: bool = False
 
     def first(self, system: System, start: np.ndarray) -> Attempt:
         """The attempt that ordinary problems need."""
 
-        def on_subsample(pilot: System) -> Attempt:
-            return replace(self, max_steps=min(self.max_steps, 500)).first(pilot, start)
-
-        found = warm_attempt(system, start, self.max_steps, on_subsample)
+        pilot = Searcher(min(self.max_steps, 500), self.is_loss, is_pilot=True)
+        on_subsample = partial(pilot.first, start=start)
+        found = warm_attempt(system, start, self.max_steps, on_subsample, self.is_pilot)
         if found is not None and found.stop != Stop.NOT_FINITE:
             return found
         found = self.descend(system, start)
@@ -49,16 +53,17 @@ class Searcher:
         if first.stop == Stop.RUNNING and self.max_steps < 100:
             return
         # Exactly at the start, a derivative may be wrong or zero by accident.
-        yield self.descend(system, _nudged(first.theta, 1e-6)).after(first.trace)
+        yield self.descend(system, _nudged(first.theta, 1e-6)).after(first)
         if first.watch.met_nan and not system.rows.program.careful:
             yield self.descend(replace(system, rows=system.rows.carefully()), start)
         if not system.is_objective:
             for path in follow_flow(system, start):
-                yield self.descend(system, path.estimates[-1][system.free]).after(path)
+                yield self.descend(system, path[-1]).after(partial(system.trace_through, path))
         yield self.descend(system, start, _CAUTIOUS)
+        beginning = partial(system.trace_through, [start])
         for restart in (_nudged(start, 0.3), start / 10, start / 1000):
             if (restart != start).any():
-                yield self.descend(system, restart, _CAUTIOUS).after(_beginning(first))
+                yield self.descend(system, restart, _CAUTIOUS).after(beginning)
 
     def descend(self, system: System, start: np.ndarray, boldness: float = 1.0) -> Attempt:
         """Newton's method, leaping ahead whenever it creeps along a straight line."""
@@ -70,7 +75,7 @@ class Searcher:
             further = attempt(system, landing, self.max_steps)
             if further.stop == Stop.NOT_FINITE:
                 break
-            found = further.after(found.trace)
+            found = further.after(found)
         return found
 
     def _is_sum_of_squares(self, found: Attempt) -> bool:
@@ -81,7 +86,7 @@ class Searcher:
         near = attempt(
             rough, start, self.max_steps, tolerance=1e-3, boldness=_CAUTIOUS, confirm=False
         )
-        return self.descend(system, near.theta).after(near.trace)
+        return self.descend(system, near.theta).after(near)
 
     def _finite_start(self, system: System, start: np.ndarray) -> Attempt:
         """Recover from a derivative that is NaN at the start, or name the rows at fault."""
@@ -118,11 +123,6 @@ def best_of(attempts: list[Attempt], start: np.ndarray) -> Attempt:
         return not found.regular, round(float(np.linalg.norm((found.theta - start) / scale)), 3)
 
     return min(level, key=rank)
-
-
-def _beginning(found: Attempt) -> Trace:
-    trace = found.trace
-    return Trace(trace.estimates[:1], trace.objectives[:1], trace.gradient_norms[:1])
 
 
 def _nudged(theta: np.ndarray, share: float) -> np.ndarray:

@@ -55,7 +55,7 @@ def reduce(system: System, found: Attempt, depth: int = 3) -> Reduction | None:
     for held, dropped in _weak_sets(found):
         at = found.system.full(found.theta)
         smaller = found.system.holding(held, at, dropped)
-        retry = attempt(smaller, at[smaller.free], _MAX_STEPS).after(found.trace)
+        retry = attempt(smaller, at[smaller.free], _MAX_STEPS).after(found)
         if (retry.regular or retry.stop == Stop.FLAT) and (
             reduction := reduce(system, retry, depth - 1)
         ):

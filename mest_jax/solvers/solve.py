@@ -66,7 +66,7 @@ def _conclude(
         reduction = singular.reduce(system, found)
         escape, responds = _way_out(system, found, reduction)
         if escape is not None:
-            found = searcher.descend(system, escape).after(found.trace)
+            found = searcher.descend(system, escape).after(found)
             continue
         if reduction and not responds and singular.is_structural(reduction, start):
             return _solution(reduction.reduced, parameters, reduction)

@@ -1,5 +1,6 @@
 """The equations that a solver sees: the free parameters only, within their bounds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -104,7 +105,7 @@ class System:
         """The mean of psi. On little data, it reuses the code compiled for `local`."""
         if self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN:
             return self.local(theta, near.left, near.right).score
-        return self.slope(theta).score
+        return self.sum(kernels.score, theta)[..., self.equations]
 
     def local(self, theta: Any, left: Any, right: Any) -> Local:
         result = self.sum(self.second_order, theta, *self.frame(left, right))
@@ -118,6 +119,11 @@ class System:
         """The path of a single solve."""
         values = progress.value if self.is_objective else progress.value * np.nan
         return Trace.join([Trace(self.full(progress.theta), values, progress.gradient_norm)])
+
+    def trace_through(self, points: Sequence[np.ndarray]) -> Trace:
+        """The path through `points`, each of which is evaluated now."""
+        values, _, scores = map(np.array, zip(*map(self.slope, points), strict=True))
+        return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), None))
 
     @property
     def _is_whole(self) -> bool:

@@ -6,64 +6,82 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.engine import kernels
-from mest_jax.solvers import loop, secant
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.loop import Progress, Stop, Trace
+from mest_jax.solvers import secant
+from mest_jax.solvers.attempt import Attempt, attempt, prediction_error
+from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.solution import unit_frame
 from mest_jax.solvers.system import System
 
 _SHARE = 16
 _ROWS_PER_PARAMETER = 100
 _WORTHWHILE = 2e7  # In rows times parameters squared: the cost of one Hessian.
-# In standard errors. On so many rows, the covariance changes by about 1e-8 over this distance.
-_TOLERANCE = 1e-6
+# The Hessian is taken just short of the solution; it may differ from the one there by this much.
+_CURVATURE_ERROR = 2e-7
+# A subsample's solution is several standard errors off anyway.
+PILOT_TOLERANCE = 0.1
 
 
 def warm_attempt(
-    system: System, start: np.ndarray, max_steps: int, search: Callable[[System], Attempt]
+    system: System,
+    start: np.ndarray,
+    max_steps: int,
+    search: Callable[[System], Attempt],
+    is_pilot: bool,
 ) -> Attempt | None:
     """Solve the full problem by way of `search` on a subsample, or decline."""
     n_rows, size = system.rows.sample.n_rows, len(system.free)
     n_chosen = max(n_rows // _SHARE, _ROWS_PER_PARAMETER * size, 2000)
     if n_rows * size**2 < _WORTHWHILE or 4 * n_chosen > n_rows:
         return None
-    at_start = _point(system, system.full(start))
-    if not np.isfinite(at_start.value + at_start.gradient_norm):
-        return None
     # One row at random from each run of rows: spread out, whatever their order or period.
     edges = np.linspace(0, n_rows, n_chosen + 1).astype(np.int64)
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    pilot = search(replace(system, rows=system.rows.take(chosen, system.rows.shape)))
+    shape = system.rows.shape
+    pilot = search(replace(system, rows=system.rows.take(chosen, shape)))
     if not pilot.regular or pilot.diagonal.pinned.all():
         return None
 
+    # Over one standard error, curvature typically changes by about 1 / sqrt(n).
+    tolerance = PILOT_TOLERANCE if is_pilot else _CURVATURE_ERROR * np.sqrt(n_rows)
+    points, score = _approach(system, pilot, tolerance)
+    found = attempt(
+        system, points[-1], max_steps, tolerance=2 * tolerance, like=pilot.diagonal, confirm=False
+    )
+    if not is_pilot and found.stop == Stop.CONVERGED and not _is_exact(found, points, score):
+        found = attempt(system, found.estimate, max_steps, like=found.diagonal).after(found)
+    return found.after(lambda: system.trace_through([start, *points]))
+
+
+def _approach(system: System, pilot: Attempt, tolerance: float) -> tuple[list[np.ndarray], np.ndarray]:
+    """Points that close in on the solution, and the score at the last but one."""
     left, right, meat = unit_frame(pilot)
     origin = system.full(pilot.estimate)
-    gauge = secant.gauge(right, meat * n_chosen / n_rows, np.abs(origin) * 1e-9)
+    meat *= pilot.system.rows.sample.n_obs / system.rows.sample.n_obs
+    gauge = secant.gauge(right, meat, np.abs(origin) * 1e-9)
     chart = secant.Chart(origin, left, right, gauge, system.lower, system.upper)
-
-    def advance(state: secant.State) -> tuple[secant.State, Progress]:
-        theta = np.asarray(state.theta)
-        slope = system.rows.sum(kernels.slope, theta)
-        state = secant.step_one(state, slope.score, chart, _TOLERANCE / 4, 0.05)
-        return state, _progress(system, theta, slope, state.stop)
-
     zero = np.zeros(len(meat))
-    first = secant.State(
+    state = secant.State(
         origin, zero, np.eye(len(meat)), zero * np.nan, zero, np.float64(np.inf), np.int64(0)
     )
-    state, history = loop.run(advance, first, secant.MAX_PASSES)
-    converged = history.stop[-1] == Stop.CONVERGED
-    path = [system.trace(at_start), system.trace(history)][: 1 + converged]
-    near = np.asarray(state.theta)[system.free] if converged else pilot.estimate
-    found = attempt(system, near, max_steps, tolerance=_TOLERANCE, like=pilot.diagonal)
-    return found.after(Trace.join(path))
+    points = [pilot.estimate]
+    while state.stop == Stop.RUNNING and len(points) < secant.MAX_PASSES:
+        score = system.rows.sum(kernels.score, np.asarray(state.theta))
+        state = secant.step_one(state, score, chart, tolerance, 0.05)
+        state = state._replace(stop=np.asarray(state.stop))
+        points.append(np.asarray(state.theta)[system.free])
+    return points if state.stop == Stop.CONVERGED else points[:1], score[system.equations]
 
 
-def _point(system: System, theta: np.ndarray) -> Progress:
-    return _progress(system, theta, system.rows.sum(kernels.slope, theta), Stop.RUNNING)
+def _is_exact(found: Attempt, points: list[np.ndarray], score: np.ndarray) -> bool:
+    """The usual confirmation, with the approach's last evaluation as its probe.
 
-
-def _progress(system: System, theta: np.ndarray, slope: kernels.Slope, stop: int) -> Progress:
-    norm = np.linalg.norm(slope.score[system.equations])
-    return Progress(*(np.asarray(x)[None] for x in (theta[system.free], slope.value, norm, stop)))
+    Its error also measures how fast the Hessian changes, and so how good the last step and the
+    covariance are.
+    """
+    if len(points) < 2:
+        return False
+    moves, move = ~found.diagonal.pinned, points[-2] - found.theta
+    length = np.linalg.norm(found.diagonal.right_inverse @ move)
+    error = np.linalg.norm(prediction_error(found.diagonal, move, score)[moves]) / length
+    share = np.linalg.norm(found.gap.step) / length
+    return bool(share < 0.5 and error < 1e-3 and 2 * error * share < _CURVATURE_ERROR)
