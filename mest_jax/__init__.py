@@ -1,4 +1,4 @@
-"""M- and Z-estimation on JAX: write a function of one observation, get estimates and uncertainty."""
+"""M- and Z-estimation on JAX: from a function of one row to estimates and uncertainty."""
 
 from mest_jax.api import fit
 from mest_jax.bootstrap import Bootstrap

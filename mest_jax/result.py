@@ -115,9 +115,10 @@ class Estimate(Printable):
 
     @float64()
     def influence(self) -> np.ndarray:
-        """Each row's `A^-1 psi`, times its sampling weight. Leaving it out subtracts about 1/n of it.
+        """Each row's `A^-1 psi`, times its sampling weight.
 
-        The mean outer product of the rows, over n, is the HC0 covariance.
+        Leaving a row out subtracts about 1/n of this from the estimate. The mean outer product
+        of the rows, over n, is the HC0 covariance.
         """
         irregular = self._target.unidentified | self._target.on_bound
         return np.where(irregular, np.nan, self._fitted.influence(self._target.right))

@@ -1,9 +1,11 @@
 """Models, data and closed forms that several test files use."""
 
 import json
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -120,3 +122,19 @@ def assert_within_se(got, want, se, tolerance=1e-6):
 
 def flat_se(res):
     return np.sqrt(np.diag(res.cov))
+
+
+@contextmanager
+def compilations():
+    """Collects one entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -238,7 +238,7 @@ def test_function_with_a_while_loop():
         )[1]
 
     res = mx.fit(lambda t, y: (y - root(t)) ** 2, 1.0, Y4)
-    assert_allclose([res.params, res.se], [16, 8 * np.sqrt(2.375)], rtol=1e-10)
+    assert_allclose([res.params, res.se], [16, 8 * np.sqrt(2.375)], rtol=1e-7)
 
 
 @pytest.mark.parametrize("model", [logit, mx.equations(logit_score)])

@@ -180,8 +180,9 @@ def test_curved_ridge(ridge, start, as_equations):
         return (row[1] - ridge(t) - t[2] * row[0][1]) ** 2
 
     res = mx.fit(mx.equations(jax.grad(loss)) if as_equations else loss, start, (X, y))
-    if as_equations and not any(start):
-        assert res.status == "singular"
+    if as_equations and np.abs(res.estimate[:2]).max() < 1e-12:
+        # The origin is a root too, at which every row's equations for the ridge vanish.
+        assert np.isnan(res.se[:2]).all()
         return
     beta, cov = ols(X, y)
     assert res.status == "singular"

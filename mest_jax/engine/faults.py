@@ -24,8 +24,8 @@ def check_reads_its_row(traced: Traced, columns: Sequence[np.ndarray], n_rows: i
         "Write it for one observation, f(params, row), and pass every per-row array in data; "
         "standard errors need each row's own contribution."
     )
-    if not traced.dtypes:
-        raise InputError(f"The function does not use its row. {advice}")
+    if not traced.dtypes and any(value.size > traced.program.size for value in traced.consts):
+        raise InputError(f"The function uses arrays from its closure, and not its row. {advice}")
     jaxpr = traced.program.closed.jaxpr
     for variable, value in zip(jaxpr.invars, traced.consts, strict=False):
         uses = {eqn.primitive.name for eqn in jaxpr.eqns if any(v is variable for v in eqn.invars)}

@@ -100,7 +100,7 @@ class Rows:
     def typical_values(self) -> np.ndarray:
         """About a hundred numbers from the data, spread over rows and columns."""
         chosen = np.unique(np.linspace(0, self.sample.n_rows - 1, 64).astype(np.int64))
-        values = np.unique(np.concatenate([c[chosen].ravel() for c in self._columns]))
+        values = np.unique(np.concatenate([[], *(c[chosen].ravel() for c in self._columns)]))
         values = values[np.isfinite(values)].astype(float)
         return values[:: len(values) // 128 + 1] if len(values) else np.zeros(1)
 

@@ -124,6 +124,9 @@ def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimat
     # What is left of a variance of zero after rounding, in the meat or in the scores.
     gross = np.sum(np.abs(right) @ np.abs(solution.meat) * np.abs(right), axis=1)
     noise = 1e-14 * gross + np.sum((right * solution.rounding) ** 2, axis=1)
+    if fitted.kind == "equations":
+        # Their frame gives every direction that varies at all a like variance.
+        noise += 1e-12 * np.sum(right**2, axis=1) * np.trace(solution.meat)
     degenerate = ~(np.diag(cov) > noise) & ~irregular & ~target.constant
     unknown = irregular | degenerate
     cov[unknown] = cov[:, unknown] = np.nan

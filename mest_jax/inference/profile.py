@@ -119,9 +119,10 @@ def _find_ends(
         slope = side * found.local.score[members, np.searchsorted(system.free, which)]
         guess = distance + (1 - root) * 2 * root * rise / slope
         fallback = np.where(np.isinf(outside), 4 * distance, (inside + outside) / 2)
-        usable = (inside <= guess) & (guess <= np.minimum(outside, 10 * distance))
+        usable = (inside <= guess) & (guess <= np.minimum(outside, 10 * distance)) & (root < 2)
         following = np.minimum(np.where(usable, guess, fallback), room)
-        arrived = (np.abs(root - 1) < 1e-6) | (np.abs(following - distance) <= 1e-10 * distance)
+        is_cornered = (np.minimum(outside, room) - inside) <= 1e-12 * distance
+        arrived = (np.abs(root - 1) < 1e-6) | is_cornered
         distance = np.where(done, distance, following)
         done |= arrived
         if done.all():

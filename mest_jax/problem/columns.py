@@ -29,7 +29,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
     if isinstance(wrapped, nw.Series):
         return _with_gaps(wrapped.to_numpy(), wrapped.is_null().to_numpy())
     if isinstance(wrapped, nw.DataFrame):
-        return np.column_stack([as_numbers(wrapped[c], f"Column {c!r}") for c in wrapped.columns])
+        columns = [as_numbers(c, f"Column {c.name!r} of {name}") for c in wrapped.iter_columns()]
+        return np.column_stack(columns)
     return np.asarray(value)
 
 

@@ -52,18 +52,13 @@ class Attempt:
 
     @property
     def badness(self) -> Any:
-        """The objective; for equations, their squared size relative to their spread."""
-        if self.system.is_objective:
-            value = self.local.value
-        else:
-            value = np.sum(self.local.score**2 / np.maximum(self.local.spread, 1e-300), axis=-1)
-        return np.where(self.stop == Stop.NOT_FINITE, np.inf, value)
+        return np.where(self.stop == Stop.NOT_FINITE, np.inf, self.system.badness(self.local))
 
     @property
     def resolution(self) -> Any:
         """Differences in `badness` below this mean nothing."""
         if not self.system.is_objective:
-            return 1e-12 / self.system.rows.sample.n_obs
+            return 1e-16 / self.system.rows.sample.n_obs
         grain = np.max(self.gap.rounding**2 * np.abs(self.diagonal.curvature), axis=-1)
         return 1e-11 * self.local.size + np.nan_to_num(8 * np.sqrt(self.local.size * grain) + grain)
 

@@ -3,37 +3,21 @@
 import numpy as np
 
 from mest_jax.errors import EstimationError, listing
-from mest_jax.solvers.attempt import Attempt, inspect
+from mest_jax.solvers import divergence
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Stop
 
 _RUNAWAY_ADVICE = (
     "This happens when a covariate separates the outcomes, a group has no events, or the "
-    "objective is unbounded. Remove or merge such terms, add a penalty, or set bounds."
+    "objective is unbounded. Remove or merge such terms, add a penalty, or set bounds. "
+    "A non-linear model may also need another start, or starts=20."
 )
-
-
-def runaway(found: Attempt) -> np.ndarray:
-    """The sign in which each parameter was still heading away when the solver stopped, or 0."""
-    path = found.trace.estimates
-    signs = np.zeros(path.shape[1])
-    if len(path) < 8:
-        return signs
-    middle, late, end = path[len(path) // 2], path[3 * len(path) // 4], path[-1]
-    travelled = np.abs(path - path[0]).max(0)
-    drift = end - middle
-    steady = ((end - late) * drift > 0) & (np.abs(end - late) > 0.05 * np.abs(drift))
-    growing = steady & (np.abs(drift) > 0.05 * travelled) & (drift * end > 0)
-    # A parameter that only jitters at rounding level has no effect to speak of.
-    system = found.system
-    effect = np.zeros(len(end))
-    effect[system.free] = np.abs(drift[system.free]) * _sensitivity(found)
-    return np.sign(drift) * (growing & (effect >= 1e-6 * effect[growing].max(initial=0.0)))
 
 
 def no_finite_solution(found: Attempt, names: tuple[str, ...], signs: np.ndarray) -> Exception:
     heading = [f"{names[j]} to {'+' if signs[j] > 0 else '-'}inf" for j in np.flatnonzero(signs)]
     message = (
-        f"There is no finite solution: the fit keeps improving as it sends {listing(heading)}."
+        f"No finite solution was found: the fit keeps improving as it sends {listing(heading)}."
     )
     return error(found, f"{message} {_RUNAWAY_ADVICE}")
 
@@ -50,8 +34,10 @@ def unbounded(found: Attempt, names: tuple[str, ...], limits: dict[int, float]) 
 def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception:
     """The error for the best attempt, which is not a solution."""
     system, trace = found.system, found.trace
-    if (signs := runaway(found)).any() and (found.stop != Stop.RUNNING or max_steps >= 100):
-        return no_finite_solution(found, names, signs)
+    had_time = found.stop != Stop.RUNNING or max_steps >= 100
+    for test in (divergence.along_rays, divergence.along_path) if had_time else ():
+        if (signs := test(found)).any():
+            return no_finite_solution(found, names, signs)
     middle, end = trace.estimates[len(trace) // 2], trace.estimates[-1]
     collapsing = np.abs(end) < 1e-3 * np.abs(middle)
     if system.is_objective and collapsing.any() and len(trace) > 20:
@@ -77,7 +63,7 @@ def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception
             touching = (found.theta <= system.bounds[0]) | (found.theta >= system.bounds[1])
             cause += f" {named(touching)} ended on a bound." if touching.any() else ""
     else:
-        step = np.abs(found.diagonal.right @ found.gap.step) * _sensitivity(found)
+        step = np.abs(found.diagonal.right @ found.gap.step) * divergence.sensitivity(found)
         cause = (
             f"The solver stopped {found.gap.distance:.2g} standard errors from where the "
             f"derivatives put the optimum, mostly in {named(~(step < 0.3 * step.max()))}."
@@ -91,10 +77,3 @@ def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception
 
 def error(found: Attempt, message: str) -> EstimationError:
     return EstimationError(message, found.system.full(found.theta), found.trace)
-
-
-def _sensitivity(found: Attempt) -> np.ndarray:
-    """How much a unit of each parameter matters, judged at the start, where none had faded."""
-    start = found.trace.estimates[0][found.system.free]
-    there = inspect(found.system, start, confirm=False)
-    return np.nan_to_num(np.linalg.norm(there.diagonal.right_inverse, axis=0), nan=1.0)

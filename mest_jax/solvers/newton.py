@@ -64,7 +64,7 @@ class Gap(NamedTuple):
         step: The Newton step, in the frame.
         se: The standard errors of the frame's coordinates.
         rounding: The part of `step` that rounding the parameters to float64 could explain.
-        distance: The step in standard errors: the largest over parameters, or pooled.
+        distance: The step in standard errors: the largest over parameters and coordinates.
     """
 
     step: Any
@@ -130,7 +130,7 @@ def init(theta: np.ndarray, like: Diagonal | None = None) -> State:
         Diagonal(left, right, matrix, vector + 1, vector, matrix, nowhere, nowhere, scale),
         Gap(vector, vector, vector, number + np.inf),
         Search(theta, vector, no, number + np.nan, nowhere),
-        Watch(count + (like is not None), count, count, count, vector, no, no),
+        Watch(count + (like is not None), count, number, count, vector, no, no),
     )
 
 
@@ -155,8 +155,10 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
     convex = (diagonal.flat | (diagonal.curvature > 0)).all()
 
     negligible = 1e-14 * point.local.size if is_objective else 1e-28
-    is_idle = stood_still | (gain <= negligible)
-    watch = _watched(state, accepted, is_idle, search.is_full_step | (ratio > 0.75))._replace(
+    # A step that gains a millionth of what one standard error is worth is a tenth of an idle one.
+    is_creeping = gain <= 1e-6 * jnp.mean(state.gap.se**2 * jnp.abs(old.curvature))
+    idleness = jnp.where(stood_still | (gain <= negligible), 1.0, 0.1 * is_creeping)
+    watch = _watched(state, accepted, idleness, search.is_full_step | (ratio > 0.75))._replace(
         met_concavity=state.watch.met_concavity | ~convex,
         met_nan=state.watch.met_nan | jnp.isnan(local.value + local.jacobian.sum()),
     )
@@ -226,15 +228,19 @@ def measure_gap(theta: jax.Array, diagonal: Diagonal) -> Gap:
     cov = diagonal.meat * jnp.outer(inverse, inverse)
     se = jnp.sqrt(jnp.abs(jnp.diag(cov)))
     parameter_se = jnp.sqrt(jnp.abs(jnp.sum((diagonal.right @ cov) * diagonal.right, axis=1)))
-    excess = jnp.maximum(jnp.abs(diagonal.right @ step) - 2 * EPS * jnp.abs(theta), 0.0)
-    ratios = jnp.append(excess / parameter_se, jnp.linalg.norm(step) / jnp.linalg.norm(se))
-    distance = jnp.max(jnp.where(jnp.append(excess > 0, step.any()), ratios, 0.0))
     root = jnp.sqrt(jnp.abs(diagonal.curvature))
     grain = jnp.linalg.norm(moves * root * (jnp.abs(diagonal.right_inverse) @ jnp.abs(theta)))
-    return Gap(step, se, jnp.where(moves, 2 * EPS * grain / root, 0.0), distance)
+    rounding = jnp.where(moves, 2 * EPS * grain / root, 0.0)
+    # A direction in which no row's score varies borrows a little from the others.
+    borrowed = 1e-7 * jnp.sqrt(jnp.trace(diagonal.meat)) * jnp.abs(inverse)
+    excess = jnp.append(
+        jnp.abs(diagonal.right @ step) - 2 * EPS * jnp.abs(theta), jnp.abs(step) - rounding
+    )
+    ratios = jnp.where(excess <= 0, 0.0, excess / jnp.append(parameter_se, se + borrowed))
+    return Gap(step, se, rounding, ratios.max())
 
 
-def _watched(state: State, accepted: Any, is_idle: Any, went_well: Any) -> Watch:
+def _watched(state: State, accepted: Any, idleness: Any, went_well: Any) -> Watch:
     watch, step = state.watch, state.search.step
     last = state.diagonal.right_inverse @ watch.last_move
     lengths = jnp.linalg.norm(last), jnp.linalg.norm(step)
@@ -242,7 +248,7 @@ def _watched(state: State, accepted: Any, is_idle: Any, went_well: Any) -> Watch
     after_accepting = watch._replace(
         accepted=watch.accepted + 1,
         rejected=0 * watch.rejected,
-        idle=is_idle * (watch.idle + 1),
+        idle=(idleness > 0) * (watch.idle + idleness),
         parallel=(is_parallel & went_well) * (watch.parallel + 1),
         last_move=state.search.trial - state.point.theta,
     )

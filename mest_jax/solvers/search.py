@@ -41,7 +41,7 @@ class Searcher:
             return found
         found = self.descend(system, start)
         if found.stop == Stop.NOT_FINITE:
-            found = self._finite_start(system, start)
+            found = self._finite_start(found, start)
         if found.watch.met_concavity and self._is_sum_of_squares(found):
             # Newton's path through a non-convex region is erratic, so get a second opinion.
             return best_of([found, self._by_gauss_newton(found.system, start)], start)
@@ -61,7 +61,9 @@ class Searcher:
                 yield self.descend(system, path[-1]).after(partial(system.trace_through, path))
         yield self.descend(system, start, _CAUTIOUS)
         beginning = partial(system.trace_through, [start])
-        for restart in (_nudged(start, 0.3), start / 10, start / 1000):
+        # From a saddle, the first step's sign was a toss-up.
+        mirrored = 2 * start - first.trace.estimates[:2][-1, system.free]
+        for restart in (mirrored, _nudged(start, 0.3), start / 10, start / 1000):
             if (restart != start).any():
                 yield self.descend(system, restart, _CAUTIOUS).after(beginning)
 
@@ -88,15 +90,21 @@ class Searcher:
         )
         return self.descend(system, near.theta).after(near)
 
-    def _finite_start(self, system: System, start: np.ndarray) -> Attempt:
-        """Recover from a derivative that is NaN at the start, or name the rows at fault."""
-        faults.check_finite(system.rows, system.full(start))
-        careful = replace(system, rows=system.rows.carefully())
-        nudged = _nudged(start, 1e-6)
-        for route, point in ((system, nudged), (careful, start), (careful, nudged)):
+    def _finite_start(self, found: Attempt, start: np.ndarray) -> Attempt:
+        """Recover from a function that is not finite at the start, or name the rows at fault."""
+        system = found.system
+        careful, nudged = replace(system, rows=system.rows.carefully()), _nudged(start, 1e-6)
+        # A large start may overflow where a smaller one does not.
+        routes = [(system, start / 10), (system, start / 1000)]
+        if np.isfinite(found.local.value) and (
+            system.is_objective or np.isfinite(found.local.score).all()
+        ):
+            routes = [(system, nudged), *routes, (careful, start), (careful, nudged)]
+        for route, point in routes:
             found = self.descend(route, point)
             if found.stop != Stop.NOT_FINITE:
                 return found
+        faults.check_finite(system.rows, system.full(start))
         at_fault = faults.rows_not_finite(careful.rows, kernels.row_scores, system.full(nudged))
         where = f" in {rows_named(at_fault)}" if len(at_fault) else ""
         raise InputError(

@@ -19,6 +19,8 @@ from mest_jax.solvers.system import EPS, System
 
 # Curvature relative to the parameters' own. On a curved ridge it is small but not zero.
 _WEAKNESS_LADDER = (0.0, 1e-13, 1e-9, 1e-6)
+_NO_VARIANCE = 1e-13
+_TRIED_SINGLY = 8
 _MAX_STEPS = 200
 
 
@@ -48,19 +50,40 @@ class Reduction:
 
 def reduce(system: System, found: Attempt, depth: int = 3) -> Reduction | None:
     """Find the fewest parameters of `found.system` whose holding makes the problem regular."""
+    if found.regular and len(found.theta) < len(system.free):
+        return _examine(system, found)
     if found.regular:
-        return _examine(system, found) if len(found.theta) < len(system.free) else None
+        return _ridge_ending_on_a_bound(system, found)
     if not depth or found.stop in (Stop.NOT_FINITE, Stop.DRIFTING):
         return None
     for held, dropped in _weak_sets(found):
-        at = found.system.full(found.theta)
-        smaller = found.system.holding(held, at, dropped)
-        retry = attempt(smaller, at[smaller.free], _MAX_STEPS).after(found)
+        retry = _solve_holding(found, held, dropped)
         if (retry.regular or retry.stop == Stop.FLAT) and (
             reduction := reduce(system, retry, depth - 1)
         ):
             return reduction
     return None
+
+
+def _solve_holding(found: Attempt, held: np.ndarray, dropped: np.ndarray) -> Attempt:
+    at = found.system.full(found.theta)
+    smaller = found.system.holding(held, at, dropped)
+    return attempt(smaller, at[smaller.free], _MAX_STEPS).after(found)
+
+
+def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None:
+    """A bound that does not have to push may only be where a ridge leaves the region."""
+    diagonal = found.diagonal
+    if system.bounds is None or not diagonal.pinned.any():
+        return None
+    variance = np.sum(diagonal.right_inverse * (diagonal.meat @ diagonal.right_inverse), axis=0)
+    touching = (found.theta <= system.bounds[0]) | (found.theta >= system.bounds[1])
+    loose = touching & (np.abs(found.local.score) <= PROMISED_TOLERANCE * np.sqrt(np.abs(variance)))
+    if not 0 < loose.sum() < len(loose):
+        return None
+    retry = _solve_holding(found, system.free[loose], system.free[loose])
+    reduction = _examine(system, retry) if retry.regular else None
+    return reduction if reduction and (reduction.is_level or reduction.better is not None) else None
 
 
 def unread(system: System, start: np.ndarray) -> np.ndarray:
@@ -91,7 +114,7 @@ def _deficiency(there: Attempt) -> int:
         return int(there.diagonal.flat.sum())
     # Away from the solution a curved ridge has curvature, but no row's score points along it.
     variances = np.linalg.eigvalsh(np.nan_to_num(there.diagonal.meat))
-    return int((variances <= 1e-13 * variances.max()).sum())
+    return int((variances <= _NO_VARIANCE * variances.max()).sum())
 
 
 def _weak_sets(found: Attempt) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -106,13 +129,27 @@ def _weak_sets(found: Attempt) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return
     right = diagonal.right.T * np.linalg.norm(diagonal.right_inverse, axis=0)
     weakness = np.where(diagonal.flat, 0.0, np.abs(diagonal.curvature) / (right**2).sum(1))
-    masks = [weakness <= limit for limit in _WEAKNESS_LADDER] + [found.suspect | diagonal.flat]
-    for weak in map(np.array, dict.fromkeys(tuple(mask & ~diagonal.pinned) for mask in masks)):
-        if 0 < weak.sum() < len(weak):
-            held = leading(right[weak])
-            scaled_left = diagonal.left[weak] * diagonal.equation_scale
+    # Each candidate is a set of directions, as rows in the frame's coordinates.
+    identity = np.eye(len(weakness))
+    variances, vectors = np.linalg.eigh(np.nan_to_num(diagonal.meat))
+    candidates = [identity[(weakness <= limit) & ~diagonal.pinned] for limit in _WEAKNESS_LADDER]
+    if system.is_objective:
+        candidates.insert(1, vectors.T[variances <= _NO_VARIANCE * variances.max()])
+    tried = set()
+    for weak in candidates:
+        if 0 < len(weak) < len(identity):
+            held = np.sort(leading(weak @ right))
+            scaled_left = weak @ diagonal.left * diagonal.equation_scale
             dropped = held if system.is_objective else leading(scaled_left)
-            yield system.free[held], system.equations[dropped]
+            if tuple(held) not in tried:
+                tried.add(tuple(held))
+                yield system.free[held], system.equations[dropped]
+    # Scaling hides curvature that vanishes along one parameter's axis, so try those singly.
+    if found.gap.distance < 1e-3 and len(identity) > 1:
+        unrest = np.abs(diagonal.right @ found.gap.step) / (np.abs(diagonal.right) @ found.gap.se)
+        for j in np.argsort(-unrest)[:_TRIED_SINGLY]:
+            if (j,) not in tried:
+                yield system.free[[j]], system.equations[[j]]
 
 
 def _examine(system: System, reduced: Attempt) -> Reduction | None:
@@ -145,6 +182,7 @@ def _examine(system: System, reduced: Attempt) -> Reduction | None:
     witness, better, is_level = theta, None, True
     if not is_dead.all():
         reach = np.maximum(np.abs(theta[held]), scale[held] * reduced.gap.se.max(initial=0.0))
+        reach = np.minimum(reach, np.maximum(np.abs(theta), np.abs(system.base)).max() + 1.0)
         move = directions @ (~is_dead * reach * irregular_pattern(len(held)))
         witness, better, is_level = _walk(system, reduced, move)
     ridge = Ridge(directions, scale, witness)
@@ -157,8 +195,11 @@ def _walk(
     """Move the held parameters and solve again: a point as good, a better one, and if level."""
     theta = reduced.system.full(reduced.estimate)
 
+    held = np.setdiff1d(system.free, reduced.system.free)
     for share in (0.05, -0.05, 1e-3, -1e-3):
         at = np.clip(theta + share * move, system.lower, system.upper)
+        if (at[held] == theta[held]).all():
+            continue
         moved = reduced.system.holding(np.array([], int), at)
         there = attempt(moved, at[moved.free], _MAX_STEPS)
         point = moved.full(there.estimate)

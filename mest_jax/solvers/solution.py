@@ -60,7 +60,7 @@ class Solution:
 
     @property
     def trace(self) -> Trace:
-        """The path, ending on the estimate itself, which differs from the last iterate by a hair."""
+        """The path, ending on the estimate, which is a hair from the last iterate."""
         trace = self.attempt.trace
         estimates = np.vstack([trace.estimates[:-1], self.estimate])
         return Trace(estimates, trace.objectives, trace.gradient_norms) if len(trace) > 1 else trace

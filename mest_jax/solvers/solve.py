@@ -8,8 +8,9 @@ import numpy as np
 from mest_jax.engine import faults
 from mest_jax.engine.rows import Rows
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers import failure, first_order, plateau, singular
+from mest_jax.solvers import divergence, failure, first_order, plateau, singular
 from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.newton import PROMISED_TOLERANCE, Newton
 from mest_jax.solvers.search import Searcher, best_of
 from mest_jax.solvers.singular import Reduction
@@ -61,24 +62,27 @@ def _conclude(
     names, start = parameters.layout.names, parameters.start[system.free]
     found, others = first, searcher.others(first, parameters.start[first.system.free])
     for _ in range(_MAX_ESCAPES):
-        if found.regular and len(found.theta) == len(start):
-            return _solution(found, parameters)
         reduction = singular.reduce(system, found)
+        if reduction is None and found.regular and len(found.theta) == len(start):
+            return _solution(found, parameters)
         escape, responds = _way_out(system, found, reduction)
         if escape is not None:
             found = searcher.descend(system, escape).after(found)
             continue
         if reduction and not responds and singular.is_structural(reduction, start):
             return _solution(reduction.reduced, parameters, reduction)
+        # With no sign of non-convexity, another route could only arrive at the same infinity.
+        is_convex = system.is_objective and not found.watch.met_concavity
+        if is_convex and found.stop != Stop.RUNNING:
+            _refuse_divergent(found, reduction, parameters)
         better = _first_improvement(found, others, parameters.start[first.system.free])
-        if better is found:
-            if reduction:
-                _refuse_plateau(found, reduction, parameters)
-                return _solution(reduction.reduced, parameters, reduction)
+        if better is not found:
+            found = better
+        elif reduction is None:
             break
-        found = better
-    if found.regular and len(found.theta) == len(start):
-        return _solution(found, parameters)
+        else:
+            _refuse_divergent(found, reduction, parameters)
+            return _solution(reduction.reduced, parameters, reduction)
     raise failure.explain(found, names, searcher.max_steps)
 
 
@@ -109,23 +113,20 @@ def _first_improvement(found: Attempt, others: Any, start: np.ndarray) -> Attemp
     return best
 
 
-def _refuse_plateau(found: Attempt, reduction: Reduction, parameters: Parameters) -> None:
-    """The flatness arose on the way here. Raise if it is that of a limit at infinity."""
-    names, system, theta = parameters.layout.names, reduction.system, reduction.estimate
-    if (signs := failure.runaway(found)).any():
-        raise failure.no_finite_solution(found, names, signs)
-    if not reduction.is_level:
-        return
-    ridge, here = reduction.ridge, system.slope(theta[system.free])
-    for home in (parameters.start, np.zeros(len(theta))):
-        back = ridge.directions @ (home - theta)[reduction.held]
-        there = system.slope(system.clip((theta + back)[system.free]))
-        if system.is_objective:
-            differs = there.value > here.value + reduction.reduced.resolution
-        else:
-            differs = (np.abs(there.score) > 1e-6 * np.sqrt(found.local.spread) + 1e-14).any()
-        if differs:
-            raise failure.no_finite_solution(found, names, -np.sign(back) * ridge.moves().any(1))
+def _refuse_divergent(found: Attempt, reduction: Reduction | None, parameters: Parameters) -> None:
+    """Raise if the point is flat, or nearly, because it is on the way to infinity."""
+    rays, free = None, found.system.free
+    if reduction is not None:
+        tangents = reduction.ridge.directions * reduction.ridge.moves()
+        homes = parameters.start, np.zeros_like(parameters.start)
+        rays = np.array([tangents @ (reduction.estimate - home)[reduction.held] for home in homes])
+    signs = divergence.along_rays(found, None if rays is None else rays[:, free])
+    if reduction is not None and not signs.any():
+        # A curved way to infinity has no ray, but it leaves the start far behind.
+        path = np.abs(found.trace.estimates)
+        signs = divergence.along_path(found) * (path[-1] > 1e4 * path[:4].max(0))
+    if signs.any():
+        raise failure.no_finite_solution(found, parameters.layout.names, signs)
 
 
 def _solution(
@@ -161,6 +162,6 @@ def _refuse_unbounded(
     gap = np.where(on_bound, inside - estimate, 0.0)
     points = [np.where(on_bound, estimate + factor * gap, inside) for factor in (1, 1e2, 1e4)]
     nearest, near, far = (system.slope(point[system.free]).value for point in points)
-    if near - nearest > max(found.resolution, (far - near) / 2):
+    if near - nearest > max(1e-11 * found.local.size, (far - near) / 2):
         limits = {j: float(estimate[j]) for j in np.flatnonzero(on_bound).tolist()}
         raise failure.unbounded(found, parameters.layout.names, limits)

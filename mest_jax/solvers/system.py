@@ -115,6 +115,12 @@ class System:
             score=result.score[..., self.equations], spread=result.spread[..., self.equations]
         )
 
+    def badness(self, here: Slope | Local) -> Any:
+        """The objective; for equations, their sum of squares on a fixed scale."""
+        if self.is_objective:
+            return here.value
+        return np.sum(here.score**2 / self._typical_spread, axis=-1)
+
     def trace(self, progress: Progress) -> Trace:
         """The path of a single solve."""
         values = progress.value if self.is_objective else progress.value * np.nan
@@ -124,6 +130,14 @@ class System:
         """The path through `points`, each of which is evaluated now."""
         values, _, scores = map(np.array, zip(*map(self.slope, points), strict=True))
         return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), None))
+
+    @cached_property
+    def _typical_spread(self) -> np.ndarray:
+        identity, start = np.eye(len(self.free)), self.base[self.free]
+        spreads = [self.local(point, identity, identity).spread for point in (start, start / 1000)]
+        spread = np.nan_to_num(spreads, posinf=0.0)
+        spread = np.where(spread[0] > 1e-12 * spread[1], spread[0], spread[1])
+        return np.where(spread > 0, spread, 1.0)
 
     @property
     def _is_whole(self) -> bool:

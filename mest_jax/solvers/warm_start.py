@@ -52,7 +52,9 @@ def warm_attempt(
     return found.after(lambda: system.trace_through([start, *points]))
 
 
-def _approach(system: System, pilot: Attempt, tolerance: float) -> tuple[list[np.ndarray], np.ndarray]:
+def _approach(
+    system: System, pilot: Attempt, tolerance: float
+) -> tuple[list[np.ndarray], np.ndarray]:
     """Points that close in on the solution, and the score at the last but one."""
     left, right, meat = unit_frame(pilot)
     origin = system.full(pilot.estimate)

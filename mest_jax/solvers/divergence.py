@@ -1,0 +1,78 @@
+"""Finding the parameters that a fit sends to infinity.
+
+Each function returns, for all parameters, the sign in which they diverge, or 0.
+"""
+
+import numpy as np
+
+from mest_jax.solvers.attempt import Attempt, inspect
+
+_MAX_TESTED = 300
+
+
+def along_path(found: Attempt) -> np.ndarray:
+    """Those that were still growing steadily when the solver stopped, and need to."""
+    system, path = found.system, found.trace.estimates[:, found.system.free]
+    if len(path) < 8:
+        return _signs(found, 0 * found.theta)
+    middle, late, end = path[len(path) // 2], path[3 * len(path) // 4], path[-1]
+    drift = end - middle
+    steady = ((end - late) * drift > 0) & (np.abs(end - late) > 0.05 * np.abs(drift))
+    growing = steady & (np.abs(drift) > 0.05 * np.abs(path - path[0]).max(0)) & (drift * end > 0)
+    # Under complete separation, a parameter may merely be carried along.
+    point, limit = end, found.badness + _indifference(found, path[0])
+    candidates = np.flatnonzero(growing)
+    for j in candidates[np.argsort((np.abs(drift) * sensitivity(found))[growing])][:_MAX_TESTED]:
+        without = np.where(np.arange(len(end)) == j, path[0], point)
+        if system.badness(system.slope(without)) <= limit:
+            point, growing[j] = without, False
+    return _signs(found, drift * growing)
+
+
+def along_rays(found: Attempt, rays: np.ndarray | None = None) -> np.ndarray:
+    """Those on a ray along which the fit is no worse further out, but worse further back.
+
+    The rays tried are each parameter's axis, the path's drift, and the rows of `rays`.
+    """
+    system, theta = found.system, found.theta
+    path = found.trace.estimates[:, system.free]
+    limit = found.badness + _indifference(found, path[0])
+
+    def escapes(ray: np.ndarray) -> bool:
+        def is_worse(distance: float) -> bool:
+            return bool(system.badness(system.slope(theta + distance * ray)) > limit)
+
+        is_open = (system.clip(theta + 1e6 * ray) == theta + 1e6 * ray).all()
+        return is_open and not any(map(is_worse, (0.5, 8.0))) and any(map(is_worse, (-0.5, -1, -2)))
+
+    drift = theta - path[len(path) // 2]
+    largest = np.argsort(-np.abs(theta - path[0]))[:_MAX_TESTED]
+    axes = [np.where(np.arange(len(theta)) == j, theta, 0.0) for j in largest]
+    heading = sum((axis for axis in axes if axis.any() and escapes(axis)), 0 * theta)
+    others = [drift * (along_path(found)[system.free] != 0), *([] if rays is None else rays)]
+    for ray in others:
+        rest = np.where(heading == 0, ray, 0.0)
+        if rest.any() and escapes(rest):
+            heading = heading + rest
+    return _signs(found, heading)
+
+
+def sensitivity(found: Attempt) -> np.ndarray:
+    """How much a unit of each parameter matters, judged at the start, where none had faded."""
+    there = inspect(found.system, found.trace.estimates[0][found.system.free], confirm=False)
+    return np.nan_to_num(np.linalg.norm(there.diagonal.right_inverse, axis=0), nan=1.0)
+
+
+def _indifference(found: Attempt, start: np.ndarray) -> float:
+    """A change in fit that is negligible next to one observation's share of the progress."""
+    progress = np.nan_to_num(found.system.badness(found.system.slope(start)) - found.badness)
+    share = 1e-7 / found.system.rows.sample.n_obs
+    if not found.system.is_objective:
+        return share**2 * max(progress, 1.0)
+    return min(share * abs(progress), 1e-6 * found.local.size + 1e-12) + 1e-11 * found.local.size
+
+
+def _signs(found: Attempt, heading: np.ndarray) -> np.ndarray:
+    signs = np.zeros(len(found.system.base))
+    signs[found.system.free] = np.sign(heading)
+    return signs
