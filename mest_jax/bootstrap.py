@@ -12,7 +12,6 @@ from mest_jax.inference import estimates, wald
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary, summary
-from mest_jax.resample import intervals
 from mest_jax.resample.draws import Draws
 
 
@@ -47,8 +46,13 @@ class Bootstrap(Printable):
         return self._draws.failures
 
     @property
+    def rate(self) -> np.ndarray:
+        """For each estimate, the a in `error ~ n^-a` by which smaller resamples are rescaled."""
+        return read_only(self._draws.rate)
+
+    @property
     def cov(self) -> np.ndarray:
-        """The covariance of the replicates that succeeded, with divisor R - 1."""
+        """The covariance of the replicates that succeeded, rescaled to the sample's size."""
         return read_only(self._draws.cov)
 
     @property
@@ -57,11 +61,16 @@ class Bootstrap(Printable):
         return self._draws.target.layout.unflatten(read_only(np.sqrt(np.diag(self.cov))))
 
     @float64()
-    def conf_int(self, level: float = 0.95, method: str = "percentile") -> np.ndarray:
-        """Intervals by "percentile", "basic", "normal" or "bca", one row for each estimate.
+    def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
+        """Intervals, one row for each estimate.
+
+        Args:
+            method: "percentile" (the default), "basic", "normal" or "bca". With resamples
+                smaller than the sample, only "basic".
 
         Raises:
-            EstimationError: If the failed replicates could fill a tail of the interval.
+            EstimationError: If the scheme is not valid for this estimate, or the failed
+                replicates could fill a tail of the interval.
         """
         return self._draws.interval(level, method)
 
@@ -76,14 +85,14 @@ class Bootstrap(Printable):
         draws = self._draws
         return Bootstrap(draws.of(estimates.transformed(draws.fitted, draws.target, g, names)))
 
-    def to_frame(self, level: float = 0.95, method: str = "percentile") -> Any:
+    def to_frame(self, level: float = 0.95, method: str | None = None) -> Any:
         """A pandas frame by name: estimate, se, lower and upper."""
         return tables.frame(self._draws.target, self._columns(self.conf_int(level, method)))
 
-    def summary(self, level: float = 0.95, method: str = "percentile") -> Summary:
+    def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """The table of estimates and intervals, as text that notebooks show as HTML."""
         draws = self._draws
-        intervals.check_method(method)
+        method = draws.method(method)
         wald.tail(level)
         notes = draws.notes
         try:

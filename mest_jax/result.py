@@ -16,7 +16,7 @@ from mest_jax.problem.model import sign_of
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary, summary
-from mest_jax.resample import draws
+from mest_jax.resample.job import Job
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Optimum
 
@@ -70,7 +70,7 @@ class Estimate(Printable):
 
     @property
     def status(self) -> str:
-        """One of "regular", "boundary" and "singular"."""
+        """One of "regular", "nonsmooth", "boundary" and "singular"."""
         return self._target.status
 
     @property
@@ -120,8 +120,7 @@ class Estimate(Printable):
         Leaving a row out subtracts about 1/n of this from the estimate. The mean outer product
         of the rows, over n, is the HC0 covariance.
         """
-        irregular = self._target.unidentified | self._target.on_bound
-        return np.where(irregular, np.nan, self._fitted.influence(self._target.right))
+        return np.where(self._target.irregular, np.nan, self._fitted.influence(self._target.right))
 
     @float64()
     def bootstrap(
@@ -129,6 +128,9 @@ class Estimate(Printable):
         reps: int = 2000,
         *,
         seed: int = 0,
+        scheme: str | None = None,
+        m: int | None = None,
+        rate: float | str | None = None,
         tol: float = 1e-5,
         batch_size: int | None = None,
         progress: bool | None = None,
@@ -137,12 +139,18 @@ class Estimate(Printable):
 
         Args:
             seed: Replicate b depends only on this and on b.
+            scheme: "multinomial", or with m units in each resample "m-out-of-n" (with
+                replacement) or "subsampling" (without). The default is the first, unless the
+                estimate lies on a wall or a jump, where only the other two are valid.
+            m: By default, n^(2/3).
+            rate: The a in `error ~ n^-a`, or "estimate". By default 1/2; on a wall or a jump,
+                whichever of the rates that theory allows is nearest to the estimated one.
             tol: Each refit is verified to this many standard errors.
             batch_size: Replicates solved at once; by default, what suits the device.
             progress: Whether to show a progress bar; by default, only on long runs.
         """
-        job = reps, seed, tol, batch_size, progress
-        return Bootstrap(draws.bootstrap(self._fitted, self._target, *job))
+        job = Job(reps, seed, scheme, m, rate, tol, batch_size, progress)
+        return Bootstrap(job.run(self._fitted, self._target))
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame by name: estimate, se, statistic, pvalue, lower and upper."""
@@ -192,7 +200,7 @@ class Result(Estimate):
     @property
     def optima(self) -> list[Optimum]:
         """With `starts=`, the distinct solutions found: estimate, objective and starts."""
-        sign = sign_of(self._fitted.kind)
+        sign = np.nan if self._fitted.kind == "equations" else sign_of(self._fitted.kind)
         return [
             Optimum(read_only(estimate), sign * objective, starts)
             for estimate, objective, starts in self._fitted.solution.optima

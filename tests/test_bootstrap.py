@@ -162,7 +162,8 @@ def test_replicates_respect_bounds():
     assert_allclose(
         on_bound.replicates[:, 0], np.maximum(all_weights(on_bound) @ (Y4 - 5) / 4, 0), atol=1e-12
     )
-    assert np.isnan(on_bound.conf_int()).all()
+    with pytest.raises(mx.EstimationError, match="not valid"):
+        on_bound.conf_int()
 
 
 def test_a_singular_fit_resamples_what_is_identified():

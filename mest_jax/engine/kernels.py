@@ -79,6 +79,12 @@ def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Lo
     return Local(*slope(tile, theta), curvature, scores @ scores.T, spread)
 
 
+def score_and_jacobian(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return left @ tile.score(theta), jacobian(tile, theta, left, right.T)
+
+
 def gauss_newton(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
     """`local` for a non-negative loss f, as the square of a residual that is taken as linear.
 

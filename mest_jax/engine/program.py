@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, lapack, rewrite
+from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
 from mest_jax.problem.function import RowFunction
 
 _CACHED_PROGRAMS = 64
 
-_programs: OrderedDict[bytes, "Program"] = OrderedDict()
+_programs: OrderedDict[bytes, tuple["Program", list[bool]]] = OrderedDict()
 _programs_lock = Lock()
 _trace_context = jax.make_user_context(0)
 _trace_numbers = itertools.count(1)
@@ -32,31 +33,29 @@ class Program:
     """The function `(consts, theta, *row)` as a jaxpr, and the kernels compiled for it.
 
     Attributes:
-        reads: Which of the traced columns it takes.
         is_objective: True if it returns a value to minimise, False for equations.
         careful: Whether to differentiate each row in forward mode, and mask rows of weight
             zero. That is slower, but finite where `where` hides a NaN, and it handles loops.
     """
 
-    def __init__(self, traced: Any) -> None:
-        consts, inputs = map(jaxprs.shapes_of, (traced.jaxpr.constvars, traced.jaxpr.invars))
-        flat = jax.make_jaxpr(partial(rewrite.simplify, traced))(consts, inputs)
-        self.n_consts = len(consts)
-        keep = [k <= self.n_consts for k in range(len(consts) + len(inputs))]
-        self.closed, used = jaxprs.prune(flat, keep)
-        self.reads = used[self.n_consts + 1 :]
-        self.row_shapes = jaxprs.shapes_of(self.closed.jaxpr.invars[self.n_consts + 1 :])
-        self.size: int = inputs[0].shape[0]
+    def __init__(self, closed: Any, n_consts: int) -> None:
+        self.closed, self.n_consts = closed, n_consts
+        theta, *self.row_shapes = jaxprs.shapes_of(closed.jaxpr.invars[n_consts:])
+        self.size: int = theta.shape[0]
         self.is_objective = not self.closed.jaxpr.outvars[0].aval.shape
         self.primitives = {eqn.primitive.name for eqn in jaxprs.equations(self.closed.jaxpr)}
         self.careful = "while" in self.primitives
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._compiled: dict[Hashable, Any] = {}
 
     @cached_property
     def carefully(self) -> "Program":
         twin = copy.copy(self)
         twin.careful, twin._compiled = True, {}
         return twin
+
+    @cached_property
+    def switches(self) -> Switches:
+        return Switches(self.closed, self.closed.jaxpr.invars[self.n_consts])
 
     @cached_property
     def total(self) -> Total:
@@ -77,6 +76,13 @@ class Program:
                 sizes = [math.prod(v.aval.shape) for v in eqn.outvars if v in varying]
                 width = max(width, eqn.params.get("length", 1) * sum(sizes))
         return width
+
+    def derived(self, build: Callable[..., "Program"], *static: Hashable) -> "Program":
+        """`build(self, *static)`, kept for as long as this program is."""
+        key = (build, *static)
+        if key not in self._compiled:
+            self._compiled.setdefault(key, build(self, *static))
+        return self._compiled[key]
 
     def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
         """`jit` of `function(self, *static, ...)`, kept for as long as this program is."""
@@ -100,9 +106,9 @@ class Traced(NamedTuple):
 def trace(function: RowFunction) -> Traced:
     """Trace `function` afresh, and find the program that computes the same, or make it."""
     with _fresh_trace(function.trace) as (closed, dtypes):
-        program = _program(closed)
+        program, reads = _program(closed)
         consts = [rewrite.snapshot(value) for value in closed.consts]
-    return Traced(program, consts, dict(itertools.compress(dtypes.items(), program.reads)))
+    return Traced(program, consts, dict(itertools.compress(dtypes.items(), reads)))
 
 
 def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callable[[Any], jax.Array]:
@@ -137,19 +143,27 @@ def _fresh_trace(make: Callable[[], Any]) -> Iterator[Any]:
         jax.clear_caches()
 
 
-def _program(closed: Any) -> Program:
+def _program(closed: Any) -> tuple[Program, list[bool]]:
     eqns = list(jaxprs.equations(closed.jaxpr))
     if any("callback" in eqn.primitive.name for eqn in eqns):
-        return Program(closed)  # A callback's text says nothing about what it does.
+        return _rewritten(closed)  # A callback's text says nothing about what it does.
     key = jaxprs.fingerprint(closed)
     if any(map(rewrite.has_user_rule, eqns)):
         key += _fingerprint_of_rules(closed)
     with _programs_lock:
-        program = _programs.pop(key, None) or Program(closed)
+        program = _programs.pop(key, None) or _rewritten(closed)
         _programs[key] = program
         if len(_programs) > _CACHED_PROGRAMS:
             _programs.popitem(last=False)
     return program
+
+
+def _rewritten(traced: Any) -> tuple[Program, list[bool]]:
+    """The program, and which of the traced columns it reads."""
+    consts, inputs = map(jaxprs.shapes_of, (traced.jaxpr.constvars, traced.jaxpr.invars))
+    flat = jax.make_jaxpr(partial(rewrite.simplify, traced))(consts, inputs)
+    closed, used = jaxprs.prune(flat, [k <= len(consts) for k in range(len(consts + inputs))])
+    return Program(closed, len(consts)), used[len(consts) + 1 :]
 
 
 def _fingerprint_of_rules(closed: Any) -> bytes:

@@ -33,13 +33,13 @@ class _Rewriter:
 
     def __call__(self, eqn: Any, operands: list[Any]) -> list[Any]:
         outputs = self._apply(eqn, operands)
-        if eqn.primitive.name not in _INLINED and any(map(self._varies, operands)):
+        if not _is_inlined(eqn) and any(map(self._varies, operands)):
             self._from_theta.update({id(value): value for value in outputs})
         return outputs
 
     def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
-        if name in _INLINED and (call := jaxprs.as_call(eqn, operands)):
+        if _is_inlined(eqn) and (call := jaxprs.as_call(eqn, operands)):
             return jaxprs.evaluate(*call, self, consts=[*map(snapshot, call[0].consts)])
         if name in _CUSTOM or "callback" in name or name == "bitcast_convert_type":
             return _call_opaque(eqn, operands)
@@ -48,6 +48,8 @@ class _Rewriter:
         operands = [_promoted(value) for value in operands]
         if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
             return [_logaddexp(jnp.zeros_like(argument[0]), argument[0])]
+        if name == "sqrt" and (base := self._made_by(operands[0], "square")):
+            return [jnp.abs(base[0])]
         if name == "reduce_sum" and (factors := self._made_by(operands[0], "mul")):
             left, right = map(np.shape, factors)
             if left == right and len(left) == len(eqn.params["axes"]) == 1:
@@ -58,6 +60,8 @@ class _Rewriter:
                 return [self._dot(operands, contracted)]
         changes = {k: np.dtype(float) for k in _DTYPE_PARAMS if _is_narrow(eqn.params.get(k))}
         outputs = jaxprs.bind(eqn, operands, **changes)
+        if name == "integer_pow" and eqn.params["y"] == 2:
+            name = "square"
         self._origins[id(outputs[0])] = (outputs[0], name, operands)
         return outputs
 
@@ -117,14 +121,24 @@ def bind_within(eqn: Any, operands: Sequence[Any], rule: jaxprs.Rule) -> list[An
     return jaxprs.bind(eqn, operands, **changes)
 
 
+def _jax_function(eqn: Any) -> str | None:
+    """The name of the function, if it is one of JAX's own with a derivative rule."""
+    if eqn.primitive.name != "custom_jvp_call" or has_user_rule(eqn):
+        return None
+    return eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info.split()[0]
+
+
+def _is_inlined(eqn: Any) -> bool:
+    # The rules of these two would hide their kinks.
+    return eqn.primitive.name in _INLINED or _jax_function(eqn) in ("relu", "relu6")
+
+
 def _call_opaque(eqn: Any, operands: list[Any], rule: jaxprs.Rule = jaxprs.bind) -> list[Any]:
     if has_user_rule(eqn):
         frozen = _frozen(lambda *args: jaxprs.bind(eqn, args), jaxprs.shapes_of(eqn.invars))
         return frozen(*_cast_like(operands, eqn.invars))
-    if eqn.primitive.name == "custom_jvp_call":
-        source = eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-        if source.startswith("logaddexp at "):
-            return [_logaddexp(*jnp.broadcast_arrays(*map(_promoted, operands)))]
+    if _jax_function(eqn) == "logaddexp":
+        return [_logaddexp(*jnp.broadcast_arrays(*map(_promoted, operands)))]
     return bind_within(eqn, _cast_like(operands, eqn.invars), rule)
 
 

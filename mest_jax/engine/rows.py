@@ -79,11 +79,15 @@ class Rows:
         """The rows in all live tiles."""
         return -(-self.sample.n_rows // self.shape[1]) * self.shape[1]
 
+    def under(self, program: Program, consts: Sequence[Any]) -> "Rows":
+        """The same rows, bound to another function of them."""
+        twin = copy.copy(self)
+        twin.program, twin.consts = program, list(consts)
+        return twin
+
     def carefully(self) -> "Rows":
         """The same rows, differentiated the slow and safe way. See `Program.careful`."""
-        twin = copy.copy(self)
-        twin.program = self.program.carefully
-        return twin
+        return self.under(self.program.carefully, self.consts)
 
     def in_one_chunk(self) -> "Rows":
         """The same rows in a form that one compiled program can loop over many times."""
@@ -272,6 +276,12 @@ def _chunk_shape(n_rows: int, width: int, device: Any) -> tuple[int, int]:
     if n_rows <= tile_rows:
         return 1, max(_power_of_two(n_rows), 64)
     return tiles, tile_rows
+
+
+def rounded_up(size: int) -> int:
+    """A number at most a sixteenth larger, shared by similar sizes."""
+    step = max(2 ** (size.bit_length() - 5), 16)
+    return int(-(-size // step) * step)
 
 
 def _power_of_two(at_least: float) -> int:

@@ -32,6 +32,7 @@ class Diagnostics:
         eigenvalues: M3. Of the Hessian scaled to a unit diagonal, increasing; for equations,
             singular values of the Jacobian scaled to unit rows and columns.
         flat_directions: M3. Changes of parameters that leave the fit as it is.
+        not_normal: M4. Parameters on a wall, a jump or a kink that the data do not smooth out.
         third_derivative: M4. The relative change of the Hessian over one standard error along
             each parameter's path, in the operator norm.
         dominant_rows: M4. The rows with the largest share of some parameter's variance.
@@ -46,6 +47,7 @@ class Diagnostics:
     n_optima: int
     eigenvalues: np.ndarray
     flat_directions: list[dict[str, float]]
+    not_normal: np.ndarray
     third_derivative: np.ndarray
     dominant_rows: np.ndarray
     dominant_shares: np.ndarray
@@ -58,7 +60,8 @@ class Diagnostics:
             "M1": not (self.bound_distance < NEAR_BOUND).any(),
             "M2": self.n_optima == 1,
             "M3": not self.flat_directions,
-            "M4": not (self.third_derivative > MAX_THIRD_DERIVATIVE).any()
+            "M4": not self.not_normal.any()
+            and not (self.third_derivative > MAX_THIRD_DERIVATIVE).any()
             and not (self.dominant_shares > MAX_ROW_SHARE).any(),
             "quadratic": not (self.quadratic_departure > MAX_DEPARTURE).any(),
         }
@@ -83,6 +86,7 @@ def diagnose(fitted: Fitted, estimates: Estimates, meat: np.ndarray) -> Diagnost
         max(len(solution.optima), 1),
         _eigenvalues(fitted),
         flat_directions(fitted),
+        solution.not_normal,
         third,
         *_dominant_rows(fitted, usable),
         departure,
@@ -91,18 +95,18 @@ def diagnose(fitted: Fitted, estimates: Estimates, meat: np.ndarray) -> Diagnost
 
 def _along(fitted: Fitted, step: np.ndarray) -> tuple[float, float]:
     """The third derivative and the departure along `step`, given in the solution's frame."""
-    solution, rows, theta = fitted.solution, fitted.rows, fitted.theta
+    solution, rows, theta = fitted.solution, fitted.curved.system.rows, fitted.theta
     move = solution.right @ step
     frame = solution.left, solution.right
     change = rows.sum(kernels.jacobian_derivatives, theta, *frame, move[None])[0]
-    errors = []
+    here, errors = rows.sum(kernels.slope, theta), []
     for distance in (-2.0, 2.0):
         there = rows.sum(kernels.slope, theta + distance * move)
         if fitted.kind == "equations":
-            miss = np.linalg.norm(solution.left @ there.score - distance * step)
+            miss = np.linalg.norm(solution.left @ (there.score - here.score) - distance * step)
             errors.append(miss / np.linalg.norm(distance * step))
         else:
-            rise = there.value - solution.attempt.local.value
+            rise = there.value - here.value - distance * here.score @ move
             errors.append(abs(rise / (distance**2 * step @ step / 2) - 1))
     third = np.linalg.norm(change, 2) if np.isfinite(change).all() else np.inf
     return float(third), float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
@@ -110,9 +114,9 @@ def _along(fitted: Fitted, step: np.ndarray) -> tuple[float, float]:
 
 def _eigenvalues(fitted: Fitted) -> np.ndarray:
     # From the frame, in which small eigenvalues keep their digits.
-    diagonal = fitted.solution.attempt.diagonal
+    diagonal = fitted.curved.diagonal
     moves = ~diagonal.pinned
-    factor = diagonal.right_inverse[moves] * np.sqrt(diagonal.curvature[moves])[:, None]
+    factor = diagonal.right_inverse[moves] * np.sqrt(np.abs(diagonal.curvature[moves]))[:, None]
     if fitted.kind == "equations":
         factor = np.linalg.solve(
             diagonal.left, diagonal.curvature[:, None] * diagonal.right_inverse

@@ -15,7 +15,21 @@ from mest_jax.inference.fitted import Fitted, symmetric
 from mest_jax.problem.function import explain
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import flatten
-from mest_jax.solvers.solution import is_real_change
+from mest_jax.solvers.solution import Roughness, is_real_change
+
+_USE_M_OUT_OF_N = "The ordinary bootstrap fails too; bootstrap() gives an m-out-of-n interval."
+_WHY_NOT_NORMAL = {
+    "wall": "the estimate lies where the objective turns infinite, as a sample maximum does, so "
+    f"it is not asymptotically normal. {_USE_M_OUT_OF_N}",
+    "jump": "the objective jumps, as a count of errors does, so the estimate is not asymptotically "
+    f"normal, and is the best point found, not a proven optimum. {_USE_M_OUT_OF_N}",
+    "scale-free jump": "the objective jumps, as a count of errors does, so the estimate is not "
+    "asymptotically normal, and is the best point found, not a proven optimum. Any positive "
+    "multiple of it fits as well: fix one coefficient to get m-out-of-n bootstrap intervals.",
+    "kink": "the estimate sits on a kink that the data do not smooth out, as a lasso's zero does, "
+    "so it is not asymptotically normal. Other standard errors treat it as known.",
+    "sparse": "too few rows lie near the kinks to estimate the slope of the expected score.",
+}
 
 
 @dataclass(frozen=True)
@@ -33,14 +47,23 @@ class Target:
     right: np.ndarray
     unidentified: np.ndarray
     on_bound: np.ndarray
+    not_normal: np.ndarray
     constant: np.ndarray
+    roughness: Roughness | None
     function: Callable[[Any], Any] | None = None
 
     @property
     def status(self) -> str:
         if self.unidentified.any():
             return "singular"
-        return "boundary" if self.on_bound.any() else "regular"
+        if self.on_bound.any():
+            return "boundary"
+        return "regular" if self.roughness is None else "nonsmooth"
+
+    @property
+    def irregular(self) -> np.ndarray:
+        """The entries to which normal theory does not apply."""
+        return self.unidentified | self.on_bound | self.not_normal
 
     @property
     def notes(self) -> list[str]:
@@ -54,8 +77,11 @@ class Target:
             verb = "On a bound" if self.function is None else "Depends on a parameter on a bound"
             notes.append(
                 f"{verb}: {self.named(self.on_bound)}. Neither a standard error nor the "
-                "bootstrap is valid there."
+                "ordinary bootstrap is valid there."
             )
+        if self.roughness is not None and self.not_normal.any():
+            reason = _WHY_NOT_NORMAL[str(self.roughness.cause)]
+            notes.append(f"No standard error for {self.named(self.not_normal)}: {reason}")
         return notes
 
     def named(self, mask: np.ndarray) -> str:
@@ -78,8 +104,8 @@ class Estimates:
 
 def parameters_of(fitted: Fitted) -> Target:
     solution, parameters = fitted.solution, fitted.parameters
-    masks = solution.unidentified, solution.on_bound, ~parameters.free
-    return Target(parameters.layout, solution.estimate, solution.right, *masks)
+    masks = solution.unidentified, solution.on_bound, solution.not_normal, ~parameters.free
+    return Target(parameters.layout, solution.estimate, solution.right, *masks, solution.roughness)
 
 
 def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: Any) -> Target:
@@ -110,17 +136,18 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
         unidentified = (np.abs(slopes @ tangents) > 1e-6 * np.abs(slopes) @ np.abs(tangents)).any(1)
         change = np.asarray(evaluate(ridge.witness)[0]) - estimate
         unidentified |= is_real_change(change, estimate, right, solution.meat)
-    on_bound = (slopes[:, solution.on_bound] != 0).any(1)
+    on_bound, not_normal = (slopes[:, m].any(1) for m in (solution.on_bound, solution.not_normal))
     free = fitted.parameters.free
     constant = slopes[:, ~free].any(1) & ~slopes[:, free].any(1)
-    return Target(layouts[0], estimate, right, unidentified, on_bound, constant, function)
+    masks = unidentified, on_bound, not_normal, constant
+    return Target(layouts[0], estimate, right, *masks, solution.roughness, function)
 
 
 def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimates:
     """The delta method, with NaN wherever normal theory is known not to hold."""
     right, solution = target.right, fitted.solution
     cov = symmetric(right @ covariance.meat @ right.T)
-    irregular = target.unidentified | target.on_bound
+    irregular = target.irregular
     # What is left of a variance of zero after rounding, in the meat or in the scores.
     gross = np.sum(np.abs(right) @ np.abs(solution.meat) * np.abs(right), axis=1)
     noise = 1e-14 * gross + np.sum((right * solution.rounding) ** 2, axis=1)

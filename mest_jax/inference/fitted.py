@@ -11,6 +11,7 @@ from mest_jax.errors import InputError
 from mest_jax.problem.model import Kind, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.solution import Solution
 
 MAX_THIRD_DERIVATIVE_PARAMETERS = 400
@@ -27,6 +28,17 @@ class Fitted:
         return self.solution.attempt.system.rows
 
     @property
+    def rows_as_written(self) -> Rows:
+        roughness = self.solution.roughness
+        return self.rows if roughness is None else roughness.family.exact
+
+    @property
+    def curved(self) -> Attempt:
+        """The evaluation that gave the bread. Its rows have the derivatives of the expected score."""
+        roughness = self.solution.roughness
+        return self.solution.attempt if roughness is None else roughness.curved
+
+    @property
     def sample(self) -> Sample:
         return self.rows.sample
 
@@ -40,14 +52,17 @@ class Fitted:
     def objective(self) -> float:
         if self.kind == "equations":
             return np.nan
-        return sign_of(self.kind) * float(self.solution.attempt.local.value)
+        return sign_of(self.kind) * self.solution.value
 
     def scores(self, at: Any) -> np.ndarray:
-        return sign_of(self.kind) * self.rows.map(kernels.row_scores, self._point(at))
+        rows = self.rows if at is None else self.rows_as_written
+        return sign_of(self.kind) * rows.map(kernels.row_scores, self._point(at))
 
     def hessian(self, at: Any) -> np.ndarray:
         identity = np.eye(len(self.theta))
-        matrix = self.rows.sum(kernels.local, self._point(at), identity, identity).jacobian
+        matrix = self.curved.system.rows.sum(
+            kernels.local, self._point(at), identity, identity
+        ).jacobian
         return matrix.copy() if self.kind == "equations" else sign_of(self.kind) * symmetric(matrix)
 
     def third_derivatives(self, at: Any) -> np.ndarray:
@@ -61,7 +76,7 @@ class Fitted:
         theta, identity = self._point(at), np.eye(size)
         result = np.empty((size, size, size))
         for k in range(size):
-            result[:, :, k] = self.rows.sum(
+            result[:, :, k] = self.curved.system.rows.sum(
                 kernels.jacobian_derivatives, theta, identity, identity, identity[k : k + 1]
             )[0]
         result *= sign_of(self.kind)

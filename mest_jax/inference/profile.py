@@ -27,7 +27,8 @@ _MAX_STEPS = 200
 def is_default(fitted: Fitted) -> bool:
     """Next to a bound, Wald intervals mislead for the other parameters too."""
     solution = fitted.solution
-    return fitted.kind != "equations" and solution.ridge is None and bool(solution.on_bound.any())
+    is_plain = solution.ridge is None and solution.roughness is None
+    return fitted.kind != "equations" and is_plain and bool(solution.on_bound.any())
 
 
 def trusts_likelihood(fitted: Fitted) -> bool:
@@ -40,6 +41,8 @@ def interval(fitted: Fitted, estimates: Estimates, level: float) -> np.ndarray:
     if fitted.kind == "equations":
         raise InputError("A profile interval needs an objective, and equations have none.")
     solution = fitted.solution
+    if solution.roughness is not None:
+        raise InputError("A profile interval needs a smooth objective. Use the bootstrap.")
     quantile = critical_value(level, estimates.df)
     calibration, first_step = _calibrate(fitted, estimates, quantile)
     result = np.where(fitted.parameters.free, np.nan, solution.estimate)[:, None].repeat(2, axis=1)

@@ -76,6 +76,7 @@ def solution_notes(fitted: Fitted) -> list[str]:
             f"The intervals are profile intervals, calibrated by taking {basis}. "
             "Standard errors treat the parameters on a bound as known."
         )
+    notes += _roughness_notes(fitted)
     if len(optima) > 1:
         reached = listing([str(optimum.starts) for optimum in optima])
         notes.append(
@@ -85,11 +86,38 @@ def solution_notes(fitted: Fitted) -> list[str]:
     return notes
 
 
+def _roughness_notes(fitted: Fitted) -> list[str]:
+    roughness, notes = fitted.solution.roughness, []
+    if roughness is None:
+        return notes
+    if len(roughness.bandwidths):
+        notes.append(
+            "The function has kinks. The bread is the derivative of the expected score, from a "
+            f"normal kernel of bandwidth {listing([f'{h:.3g}' for h in roughness.bandwidths], 4)} "
+            "(Hall-Sheather rule, in the units of each kink's argument)."
+        )
+    if not roughness.is_unique:
+        notes.append(
+            "The solution is not unique: a small region fits equally well. This is inside it."
+        )
+    if roughness.on_kink > 2 * len(fitted.theta) + 0.01 * fitted.sample.n_obs:
+        notes.append(
+            f"{roughness.on_kink:,} observations lie exactly on a kink. With data so discrete, "
+            "the standard errors are rough guides."
+        )
+    return notes
+
+
 def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
     units = "observations" if draws.fitted.sample.clusters is None else "clusters"
+    scheme = f"multinomial over {units}"
+    if draws.is_smaller:
+        rates = listing([f"{rate:.3g}" for rate in draws.rate], 4)
+        name = "m-out-of-n" if draws.scheme.replace else "subsampling"
+        scheme = f"{name}, m = {draws.scheme.size:,} {units}, rate {rates}"
     return {
         **sample_facts(draws.fitted),
-        "Scheme": f"multinomial over {units}, seed {draws.seed}",
+        "Scheme": f"{scheme}, seed {draws.seed}",
         "Replicates": f"{len(draws.ok):,}, of which {(~draws.ok).sum():,} failed",
         "Intervals": method,
     }

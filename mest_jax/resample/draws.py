@@ -1,6 +1,6 @@
 """A finished bootstrap, and what may be concluded from it."""
 
-import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,38 +8,79 @@ from typing import Any
 import jax
 import numpy as np
 
-from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import wald
 from mest_jax.inference.covariance import unit_totals
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import intervals
-from mest_jax.resample.replicates import Outcome, solve_replicates
-from mest_jax.resample.schemes import Multinomial, read_seed
-
-_SECONDS_BEFORE_PROGRESS_BAR = 3.0
+from mest_jax.resample import intervals, rates
+from mest_jax.resample.outcome import Outcome
+from mest_jax.resample.schemes import Scheme
 
 
 @dataclass(frozen=True)
 class Draws:
-    """The refitted parameters of every replicate, seen through a target."""
+    """The refitted parameters of every replicate, seen through a target.
+
+    Attributes:
+        given_rate: A number, "estimate", or None for the nearest rate that theory allows.
+        other_sizes: Refitted parameters by resample size, from which to estimate the rate.
+    """
 
     fitted: Fitted
     target: Target
-    scheme: Multinomial
+    scheme: Scheme
     seed: int
     thetas: np.ndarray
     outcomes: np.ndarray
-    replicates: np.ndarray
+    given_rate: Any
+    other_sizes: Mapping[int, np.ndarray]
 
     def of(self, target: Target) -> "Draws":
         """The same refits, seen through another target."""
-        function = target.function
-        values = self.thetas if function is None else jax.jit(jax.vmap(function))(self.thetas)
-        known = (self.outcomes == Outcome.SOLVED)[:, None] & ~target.unidentified
-        replicates = values if known.all() else np.where(known, values, np.nan)
-        return replace(self, target=target, replicates=np.asarray(replicates))
+        return replace(self, target=target)
+
+    @cached_property
+    @float64()
+    def replicates(self) -> np.ndarray:
+        known = (self.outcomes == Outcome.SOLVED)[:, None] & ~self.target.unidentified
+        return np.where(known, self._seen(self.thetas), np.nan)
+
+    @property
+    def is_smaller(self) -> bool:
+        return self.scheme.size < self.scheme.population
+
+    @cached_property
+    @float64()
+    def rate(self) -> np.ndarray:
+        """For each entry, the a in `error ~ n^-a`."""
+        if not self.other_sizes:
+            return np.full(len(self.target.estimate), self.given_rate)
+        sizes = {**self.other_sizes, self.scheme.size: self.thetas}
+        deviations = {m: self._seen(thetas) - self.target.estimate for m, thetas in sizes.items()}
+        found = rates.estimate(deviations, self.scheme.population, self.scheme.replace)
+        roughness = self.target.roughness
+        if self.given_rate is None and roughness is not None:
+            return rates.nearest_possible(found, roughness.cause)
+        return np.where(self.target.constant, 0.5, found)
+
+    @property
+    def rescaled(self) -> np.ndarray:
+        """The solved replicates, with the spread that they would have at the sample's size."""
+        solved, scheme, estimate = self.replicates[self.ok], self.scheme, self.target.estimate
+        if not self.is_smaller:
+            return solved
+        factor = rates.finite_population_factor(scheme.size, scheme.population, scheme.replace)
+        return (
+            estimate + (solved - estimate) * factor * (scheme.size / scheme.population) ** self.rate
+        )
+
+    @property
+    def invalid(self) -> np.ndarray:
+        """The entries for which this scheme is not consistent."""
+        target = self.target
+        return target.unidentified if self.is_smaller else target.irregular
 
     @cached_property
     def ok(self) -> np.ndarray:
@@ -63,28 +104,48 @@ class Draws:
     @property
     def notes(self) -> list[str]:
         left_out = f"{self.failure_note} They are NaN in replicates, and left out of se and cov."
-        return [*([] if self.ok.all() else [left_out]), *self.target.notes]
+        notes = [] if self.ok.all() else [left_out]
+        return notes + (self.target.notes if self.invalid.any() else [])
 
     @cached_property
     def cov(self) -> np.ndarray:
-        solved = self.replicates[self.ok]
+        solved = self.rescaled
         if len(solved) < 2:
             return np.full((solved.shape[1],) * 2, np.nan)
         cov = np.atleast_2d(np.cov(solved, rowvar=False))
-        cov[self.target.on_bound] = cov[:, self.target.on_bound] = np.nan
+        cov[self.invalid] = cov[:, self.invalid] = np.nan
         return cov
 
-    def interval(self, level: float, method: str) -> np.ndarray:
-        tail = wald.tail(level)
+    def method(self, method: str | None) -> str:
+        """The interval method to use, given the one asked for."""
+        method = method or ("basic" if self.is_smaller else "percentile")
         intervals.check_method(method)
+        if self.is_smaller and method != "basic":
+            raise InputError(
+                f'Resamples smaller than the sample give only "basic" intervals, not {method!r}.'
+            )
+        return method
+
+    def interval(self, level: float, method: str | None) -> np.ndarray:
+        tail, method = wald.tail(level), self.method(method)
+        if (
+            self.invalid.any()
+            and (self.invalid | self.target.constant).all()
+            and not self.target.unidentified.any()
+        ):
+            raise EstimationError(
+                "The ordinary bootstrap is not valid, because the estimate is not asymptotically "
+                'normal. Use scheme="m-out-of-n" or scheme="subsampling".'
+            )
         if (~self.ok).mean() > tail or self.ok.sum() < 2:
             raise EstimationError(
                 f"{self.failure_note} They could fill a whole tail of a {100 * level:g}% interval. "
                 "Rare categories or events usually cause this: merge them, or add a penalty."
             )
-        solved = self.replicates[self.ok]
-        ends = intervals.interval(method, self.target.estimate, solved, tail, self._acceleration)
-        return np.where((self.target.on_bound | self.target.unidentified)[:, None], np.nan, ends)
+        ends = intervals.interval(
+            method, self.target.estimate, self.rescaled, tail, self._acceleration
+        )
+        return np.where(self.invalid[:, None], np.nan, ends)
 
     def weights(self, b: Any) -> np.ndarray:
         if not isinstance(b, int | np.integer) or not -len(self.ok) <= b < len(self.ok):
@@ -98,27 +159,6 @@ class Draws:
         influence = -unit_totals(self.fitted, self.fitted.solution.left) @ self.target.right.T
         return intervals.acceleration(influence, self.scheme.expected)
 
-
-def bootstrap(
-    fitted: Fitted, target: Target, reps: Any, seed: Any, tol: Any, batch_size: Any, progress: Any
-) -> Draws:
-    from tqdm.auto import tqdm
-
-    for name, value in (("reps", reps), ("batch_size", 1 if batch_size is None else batch_size)):
-        if not isinstance(value, int | np.integer) or not 1 <= value < 2**32:
-            raise InputError(f"{name} must be a positive whole number, not {value!r}.")
-    if not isinstance(tol, float | np.floating) or not 1e-10 <= tol <= 0.1:
-        raise InputError(f"tol is in standard errors, from 1e-10 to 0.1, not {tol!r}.")
-    sample = fitted.sample
-    if (sample.n_clusters or sample.n_obs) < 2:
-        unit = "observation" if sample.clusters is None else "cluster"
-        raise InputError(f"With 1 {unit}, every replicate would be the same sample.")
-    scheme = Multinomial(fitted.rows, read_seed(seed))
-    delay = 0.0 if progress else _SECONDS_BEFORE_PROGRESS_BAR
-    bar = tqdm(total=reps, desc="Bootstrap", unit="rep", delay=delay, disable=progress is False)
-    with bar, serial_if_small(len(fitted.theta)):
-        thetas, outcomes = solve_replicates(fitted, scheme, reps, tol, batch_size, bar.update)
-    draws = Draws(fitted, target, scheme, int(seed), thetas, outcomes, thetas).of(target)
-    if not draws.ok.all():
-        warnings.warn(draws.notes[0], RuntimeWarning, stacklevel=4)
-    return draws
+    def _seen(self, thetas: np.ndarray) -> np.ndarray:
+        function = self.target.function
+        return thetas if function is None else np.asarray(jax.jit(jax.vmap(function))(thetas))

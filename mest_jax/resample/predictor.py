@@ -19,7 +19,7 @@ import numpy as np
 from mest_jax.engine import kernels
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.schemes import Multinomial
+from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers import secant
 from mest_jax.solvers.loop import all_finite
 
@@ -47,7 +47,7 @@ class Predictor(NamedTuple):
     second_derivatives: Any
 
 
-def build(fitted: Fitted, scheme: Multinomial) -> Predictor | None:
+def build(fitted: Fitted, scheme: Scheme) -> Predictor | None:
     """None if even the units of high leverage are too many to tabulate."""
     rows, solution, sample = fitted.rows, fitted.solution, fitted.sample
     arguments = fitted.theta, solution.left, solution.right

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from enum import IntEnum
 
 import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.engine.runtime import in_parallel, working_bytes
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import predictor
-from mest_jax.resample.schemes import Multinomial
+from mest_jax.resample import predictor, rough
+from mest_jax.resample.outcome import Outcome, Solver
+from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers import secant, starts
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Stop
@@ -20,18 +20,12 @@ _MAX_NEWTON_STEPS = 300
 _CPU_TILE_ENTRIES = 2**16
 
 
-class Outcome(IntEnum):
-    SOLVED = 0
-    SINGULAR = 1
-    NO_SOLUTION = 2
-
-
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # Replicate numbers, estimates, outcomes.
 
 
 def solve_replicates(
     fitted: Fitted,
-    scheme: Multinomial,
+    scheme: Scheme,
     reps: int,
     tolerance: float,
     batch_size: int | None,
@@ -48,17 +42,24 @@ def solve_replicates(
             estimates[numbers[solved]], outcomes[numbers] = thetas[solved], results
             report(len(numbers) if is_final else int(solved.sum()))
 
-    # A replicate that starts on a bound needs the solver that knows about bounds.
-    if not fitted.solution.on_bound.any() and (fast := _fast_path(fitted, scheme, tolerance)):
-        store(_in_batches(fitted, fast, np.arange(reps), size), is_final=False)
     system = fitted.solution.attempt.system
-    size = starts.batch_size(system, min(size, 16 if system.rows.device.platform == "cpu" else 256))
+    newton_size = starts.batch_size(
+        system, min(size, 16 if system.rows.device.platform == "cpu" else 256)
+    )
+    if fitted.solution.roughness is not None:
+        fast, thorough = rough.solvers(fitted, scheme)
+        size = newton_size
+    else:
+        fast, thorough = _fast_path(fitted, scheme, tolerance), _safeguarded(fitted, scheme)
+    if fast is not None:
+        store(_in_batches(fitted, fast, np.arange(reps), size), is_final=False)
     stragglers = np.flatnonzero(outcomes != Outcome.SOLVED)
-    store(_in_batches(fitted, _safeguarded(fitted, scheme), stragglers, size), is_final=True)
-    return estimates, outcomes
-
-
-Solver = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    store(_in_batches(fitted, thorough, stragglers, newton_size), is_final=True)
+    parameters = fitted.parameters
+    estimates = np.where(parameters.free & (estimates <= system.lower), parameters.lower, estimates)
+    return np.where(
+        parameters.free & (estimates >= system.upper), parameters.upper, estimates
+    ), outcomes
 
 
 def _in_batches(fitted: Fitted, solve: Solver, numbers: np.ndarray, size: int) -> Iterator[Batch]:
@@ -70,8 +71,11 @@ def _in_batches(fitted: Fitted, solve: Solver, numbers: np.ndarray, size: int) -
     return in_parallel(run, range(0, len(numbers), size), fitted.rows.device)
 
 
-def _fast_path(fitted: Fitted, scheme: Multinomial, tolerance: float) -> Solver | None:
+def _fast_path(fitted: Fitted, scheme: Scheme, tolerance: float) -> Solver | None:
     rows, solution = fitted.rows, fitted.solution
+    # The fast path knows nothing of bounds, and counts on a replicate resembling the sample.
+    if solution.on_bound.any() or scheme.size < scheme.population:
+        return None
     table = predictor.build(fitted, scheme)
     if table is None:
         return None
@@ -102,7 +106,7 @@ def _fast_path(fitted: Fitted, scheme: Multinomial, tolerance: float) -> Solver 
     return solve
 
 
-def _safeguarded(fitted: Fitted, scheme: Multinomial) -> Solver:
+def _safeguarded(fitted: Fitted, scheme: Scheme) -> Solver:
     solved = fitted.solution.attempt
 
     def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,11 +121,7 @@ def _safeguarded(fitted: Fitted, scheme: Multinomial) -> Solver:
             found = attempt(careful, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
             thetas = np.where(walled[:, None], found.estimate, thetas)
             outcomes = np.where(walled, _outcomes(found), outcomes)
-        thetas, parameters = system.full(thetas), fitted.parameters
-        thetas = np.where(parameters.free & (thetas <= system.lower), parameters.lower, thetas)
-        return np.where(
-            parameters.free & (thetas >= system.upper), parameters.upper, thetas
-        ), outcomes
+        return system.full(thetas), outcomes
 
     return solve
 
@@ -131,7 +131,7 @@ def _outcomes(found: Attempt) -> np.ndarray:
     return np.where(found.regular, Outcome.SOLVED, failure)
 
 
-def _batch_size(fitted: Fitted, scheme: Multinomial, reps: int) -> int:
+def _batch_size(fitted: Fitted, scheme: Scheme, reps: int) -> int:
     rows, size = fitted.rows, len(fitted.theta)
     tile_entries = rows.shape[1] * rows.program.width * (size if rows.program.careful else 1)
     each = scheme.bytes_per_replicate + 8 * (rows.padded_rows + 8 * tile_entries + 8 * size**2)

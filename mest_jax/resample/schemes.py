@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.rows import Rows
+from mest_jax.engine.rows import Rows, rounded_up
 from mest_jax.errors import InputError
 
 # Past this many observations per row, it is cheaper to split totals than to draw one by one.
@@ -25,22 +25,24 @@ def read_seed(seed: Any) -> int:
     return int(seed)
 
 
-class Multinomial:
-    """Draw as many units as there are, with replacement.
+class Scheme:
+    """Draw units with or without replacement: as many as there are, or `size` of them.
 
     Attributes:
-        expected: The mean count of each unit, or of each row of repeated observations.
+        expected: The units in each position: 1, or the observations in a row that repeats.
         width: The length of a vector of counts, padding included.
     """
 
-    def __init__(self, rows: Rows, seed: int) -> None:
+    def __init__(
+        self, rows: Rows, seed: int, size: int | None = None, replace: bool = True
+    ) -> None:
         sample = rows.sample
         self._seed = np.int64(seed)
         self._clusters: Any = None
         self._row_of_observation: Any = None
         if sample.clusters is not None:
             self.expected = np.ones(sample.n_units)
-            self.width = _rounded_up(sample.n_units)
+            self.width = rounded_up(sample.n_units)
             repeats = np.ones(sample.n_rows) if sample.counts is None else sample.counts
             padding = (0, rows.padded_rows - sample.n_rows)
             self._clusters = jax.device_put(
@@ -49,24 +51,29 @@ class Multinomial:
         else:
             self.expected = np.ones(sample.n_rows) if sample.counts is None else sample.counts
             self.width = rows.padded_rows
-        self._n_draws = int(self.expected.sum())
-        self._splits = self._n_draws > _MAX_DRAWS_PER_ROW * len(self.expected)
-        if self._n_draws > len(self.expected) and not self._splits:
+        self.population = int(self.expected.sum())
+        self.size, self.replace = size or self.population, replace
+        self._splits = self.population > _MAX_DRAWS_PER_ROW * len(self.expected)
+        if self._splits and not replace:
+            raise InputError('With frequency weights this large, use scheme="m-out-of-n".')
+        if self.population > len(self.expected) and not self._splits:
             repeated = np.repeat(np.arange(sample.n_rows), self.expected.astype(np.int64))
             self._row_of_observation = jax.device_put(repeated.astype(np.int32), rows.device)
 
     @property
     def bytes_per_replicate(self) -> int:
-        return 32 * self.width if self._splits else 12 * (self._n_draws + self.width)
+        return 32 * self.width if self._splits else 12 * (self.population + self.width)
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         """Replicates by `width`."""
         if self._splits:
-            return _split(self._seed, replicates, self.expected, self.width)
+            return _split(self._seed, replicates, self.expected, self.size, self.width)
+        job = self._seed, replicates, self.population, self.size, self._row_of_observation
+        if not self.replace:
+            return _choose(*job, rounded_up(self.population), self.width)
         # With k digits from a word, probabilities are even to within n^k / 2^64.
-        digits = min(max(44 // self._n_draws.bit_length(), 2), 4)
-        sizes = -(-_rounded_up(self._n_draws) // digits), digits, self.width
-        return _draw(self._seed, replicates, self._n_draws, self._row_of_observation, *sizes)
+        digits = min(max(44 // self.population.bit_length(), 2), 4)
+        return _draw(*job, -(-rounded_up(self.size) // digits), digits, self.width)
 
     def row_counts(self, unit_counts: jax.Array) -> jax.Array:
         """Replicates by padded rows: the observations that each row stands for."""
@@ -78,9 +85,9 @@ def _keys(seed: Any, replicates: Any) -> jax.Array:
     return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
 
 
-@partial(jax.jit, static_argnums=(4, 5, 6))
+@partial(jax.jit, static_argnums=(5, 6, 7))
 def _draw(
-    seed: Any, replicates: Any, n: Any, row_of: Any, words: int, digits: int, width: int
+    seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, digits: int, width: int
 ) -> jax.Array:
     """Each 64-bit word, read as a fraction, gives its first few digits in base n as draws."""
     base = jnp.uint64(n)
@@ -92,7 +99,7 @@ def _draw(
             high, low = fractions >> 32, fractions & 0xFFFFFFFF
             drawn = ((high * base + ((low * base) >> 32)) >> 32).astype(jnp.int32)
             drawn = drawn if row_of is None else row_of[drawn]
-            is_wanted = digits * jnp.arange(words) + digit < n
+            is_wanted = digits * jnp.arange(words) + digit < size
             counts = counts.at[drawn].add(is_wanted.astype(jnp.int32), mode="promise_in_bounds")
             fractions *= base
         return counts
@@ -103,8 +110,27 @@ def _draw(
     )
 
 
-@partial(jax.jit, static_argnums=3)
-def _split(seed: Any, replicates: Any, expected: Any, width: int) -> jax.Array:
+@partial(jax.jit, static_argnums=(5, 6))
+def _choose(
+    seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, width: int
+) -> jax.Array:
+    """The `size` units with the smallest random words."""
+
+    def one(key: jax.Array) -> jax.Array:
+        units = jnp.arange(words)
+        order = jnp.argsort(
+            jnp.where(units < n, jax.random.bits(key, (words,), jnp.uint64) >> 1, 2**63 - 1)
+        )
+        drawn = order if row_of is None else row_of[order]
+        return (
+            jnp.zeros(width, jnp.int32).at[drawn].add((units < size).astype(jnp.int32), mode="drop")
+        )
+
+    return jax.vmap(one)(_keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=4)
+def _split(seed: Any, replicates: Any, expected: Any, total: Any, width: int) -> jax.Array:
     """A multinomial draw by halving: each level shares out its parents' totals binomially."""
     levels = (len(expected) - 1).bit_length()
     size = 2**levels
@@ -121,7 +147,7 @@ def _split(seed: Any, replicates: Any, expected: Any, width: int) -> jax.Array:
             left = jax.random.binomial(jax.random.fold_in(key, level), parents, share)
             return jnp.stack([left, parents - left], axis=1).ravel()
 
-        totals = jnp.zeros(2 * len(nodes)).at[0].set(cumulative[-1])
+        totals = jnp.zeros(2 * len(nodes)).at[0].set(total)
         counts = jax.lax.fori_loop(0, levels, halve, totals)[: len(expected)]
         return jnp.pad(counts, (0, width - len(expected)))
 
@@ -131,9 +157,3 @@ def _split(seed: Any, replicates: Any, expected: Any, width: int) -> jax.Array:
 @jax.jit
 def _by_row(unit_counts: jax.Array, clusters: jax.Array, repeats: jax.Array) -> jax.Array:
     return unit_counts[:, clusters] * repeats
-
-
-def _rounded_up(size: int) -> int:
-    """A number at most a sixteenth larger, shared by similar sizes."""
-    step = max(2 ** (size.bit_length() - 5), 16)
-    return int(-(-size // step) * step)

@@ -51,6 +51,10 @@ class Attempt:
         return np.where(self.regular[..., None], stepped, self.theta)
 
     @property
+    def is_stationary(self) -> Any:
+        return np.asarray((self.stop == Stop.CONVERGED) | (self.stop == Stop.FLAT))
+
+    @property
     def badness(self) -> Any:
         return np.where(self.stop == Stop.NOT_FINITE, np.inf, self.system.badness(self.local))
 
@@ -113,6 +117,12 @@ def irregular_pattern(size: int) -> np.ndarray:
     """Fixed numbers of either sign and size near 1, aligned with no structure of a problem."""
     wave = np.cos(2.4 * np.arange(size) + 0.3)
     return np.sign(wave) + wave / 2
+
+
+def nudged(theta: np.ndarray, share: float) -> np.ndarray:
+    """A point beside `theta` at which nothing is zero or equal by accident."""
+    scale = np.where(theta == 0, np.sqrt(share), np.abs(theta))
+    return theta + share * scale * irregular_pattern(len(theta))
 
 
 def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) -> np.ndarray:

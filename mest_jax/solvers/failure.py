@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from mest_jax.engine import kernels
 from mest_jax.errors import EstimationError, listing
 from mest_jax.solvers import divergence
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.attempt import Attempt, irregular_pattern
 from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.solution import Solution
 
 _RUNAWAY_ADVICE = (
     "This happens when a covariate separates the outcomes, a group has no events, or the "
@@ -48,7 +50,7 @@ def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception
     def named(mask: np.ndarray) -> str:
         return listing([names[j] for j in system.free[mask]])
 
-    if found.stop == Stop.RUNNING:
+    if found.stop == Stop.RUNNING and max_steps:
         cause = f"The solver had not converged after {max_steps:,} steps."
         advice = "Start nearer the solution, or raise max_steps."
     elif not found.local.jacobian.any():
@@ -73,6 +75,29 @@ def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception
             "may not be smooth there, or it may lose too many digits (centre the covariates)."
         )
     return error(found, f"No solution was verified. {cause} {advice}")
+
+
+def refuse_hidden_kinks(solution: Solution) -> None:
+    """Raise unless the Jacobian accounts for the score's change over a few standard errors.
+
+    This guards against kinks that cannot be smoothed, whose jumps in the score autodiff misses.
+    """
+    found = solution.attempt
+    se = np.sqrt(np.abs(np.diag(solution.meat)))
+    step = 2 * se * irregular_pattern(len(se))
+    rows, theta, move = found.system.rows, found.system.full(found.theta), solution.right @ step
+    frame = solution.left, solution.right
+    along = [rows.sum(kernels.local, theta + t * move, *frame) for t in np.linspace(-1, 1, 9)]
+    simpson = np.array([1, 4, 2, 4, 2, 4, 2, 4, 1]) / 12
+    explained = simpson @ [local.jacobian @ step for local in along]
+    actual = solution.left @ (along[-1].score - along[0].score)
+    if np.linalg.norm(actual - explained) > 0.05 * np.linalg.norm(explained):
+        raise error(
+            found,
+            "The function has kinks or jumps that cannot be smoothed, so its standard errors would "
+            "be wrong. They come from floor, round, sort, argmax or a loop's body. Write them "
+            "with abs, maximum, minimum, where or comparisons, outside of loops.",
+        )
 
 
 def error(found: Attempt, message: str) -> EstimationError:

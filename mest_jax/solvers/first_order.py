@@ -77,7 +77,7 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
     state = _State(progress, 0 * start, start, memory, np.int64(solver.max_steps))
 
     path, bursts = [found.trace], 1
-    while found.stop not in (Stop.CONVERGED, Stop.FLAT):
+    while not found.is_stationary:
         bounds = system.lower[system.free], system.upper[system.free]
         setting = _Setting(system.base, system.free, system.equations, *bounds, _gauge(found))
         state = state._replace(progress=state.progress._replace(stop=np.int64(Stop.RUNNING)))
@@ -89,7 +89,7 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
         path.append(system.trace(history))
         found, bursts = inspect(system, history.theta[-1]), min(2 * bursts, 64)
         gave_up = history.stop[-1] in (Stop.STALLED, Stop.NOT_FINITE)
-        if gave_up and found.stop not in (Stop.CONVERGED, Stop.FLAT):
+        if gave_up and not found.is_stationary:
             raise _failure(found, Trace.join(path), history.stop[-1], int(state.steps_left))
     return found.after(lambda: Trace.join(path))
 

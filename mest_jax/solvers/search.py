@@ -8,7 +8,7 @@ import numpy as np
 
 from mest_jax.engine import faults, kernels
 from mest_jax.errors import InputError, rows_named
-from mest_jax.solvers.attempt import Attempt, attempt, irregular_pattern
+from mest_jax.solvers.attempt import Attempt, attempt, nudged
 from mest_jax.solvers.flow import follow_flow
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
@@ -53,7 +53,7 @@ class Searcher:
         if first.stop == Stop.RUNNING and self.max_steps < 100:
             return
         # Exactly at the start, a derivative may be wrong or zero by accident.
-        yield self.descend(system, _nudged(first.theta, 1e-6)).after(first)
+        yield self.descend(system, nudged(first.theta, 1e-6)).after(first)
         if first.watch.met_nan and not system.rows.program.careful:
             yield self.descend(replace(system, rows=system.rows.carefully()), start)
         if not system.is_objective:
@@ -63,7 +63,7 @@ class Searcher:
         beginning = partial(system.trace_through, [start])
         # From a saddle, the first step's sign was a toss-up.
         mirrored = 2 * start - first.trace.estimates[:2][-1, system.free]
-        for restart in (mirrored, _nudged(start, 0.3), start / 10, start / 1000):
+        for restart in (mirrored, nudged(start, 0.3), start / 10, start / 1000):
             if (restart != start).any():
                 yield self.descend(system, restart, _CAUTIOUS).after(beginning)
 
@@ -93,19 +93,19 @@ class Searcher:
     def _finite_start(self, found: Attempt, start: np.ndarray) -> Attempt:
         """Recover from a function that is not finite at the start, or name the rows at fault."""
         system = found.system
-        careful, nudged = replace(system, rows=system.rows.carefully()), _nudged(start, 1e-6)
+        careful, beside = replace(system, rows=system.rows.carefully()), nudged(start, 1e-6)
         # A large start may overflow where a smaller one does not.
         routes = [(system, start / 10), (system, start / 1000)]
         if np.isfinite(found.local.value) and (
             system.is_objective or np.isfinite(found.local.score).all()
         ):
-            routes = [(system, nudged), *routes, (careful, start), (careful, nudged)]
+            routes = [(system, beside), *routes, (careful, start), (careful, beside)]
         for route, point in routes:
             found = self.descend(route, point)
             if found.stop != Stop.NOT_FINITE:
                 return found
         faults.check_finite(system.rows, system.full(start))
-        at_fault = faults.rows_not_finite(careful.rows, kernels.row_scores, system.full(nudged))
+        at_fault = faults.rows_not_finite(careful.rows, kernels.row_scores, system.full(beside))
         where = f" in {rows_named(at_fault)}" if len(at_fault) else ""
         raise InputError(
             f"At the start values the function is finite, but a derivative is not{where}. "
@@ -131,11 +131,6 @@ def best_of(attempts: list[Attempt], start: np.ndarray) -> Attempt:
         return not found.regular, round(float(np.linalg.norm((found.theta - start) / scale)), 3)
 
     return min(level, key=rank)
-
-
-def _nudged(theta: np.ndarray, share: float) -> np.ndarray:
-    scale = np.where(theta == 0, np.sqrt(share), np.abs(theta))
-    return theta + share * scale * irregular_pattern(len(theta))
 
 
 def _leap(found: Attempt) -> np.ndarray | None:

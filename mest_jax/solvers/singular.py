@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mest_jax.engine import kernels
-from mest_jax.solvers.attempt import Attempt, attempt, inspect, irregular_pattern
+from mest_jax.solvers.attempt import Attempt, attempt, inspect, irregular_pattern, nudged
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.newton import PROMISED_TOLERANCE
 from mest_jax.solvers.solution import Ridge, unit_frame
@@ -88,7 +88,7 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
-    points = [system.full(system.clip(point)) for point in (start, _generic(start, 0.01))]
+    points = [system.full(system.clip(point)) for point in (start, nudged(start, 0.01))]
     response = sum(system.rows.sum(kernels.absolute_score, point) for point in points)
     return system.free[response[system.free] == 0]
 
@@ -98,15 +98,11 @@ def is_structural(reduction: Reduction, start: np.ndarray) -> bool:
     system = reduction.system
     if system.is_objective and len(reduction.dead) == len(reduction.held):
         return bool(np.isin(reduction.held, unread(system, start)).all())
-    for point in (_generic(start, 0.01), _generic(start / 10, 1e-4), _generic(start * 0, 1e-8)):
+    for point in (nudged(start, 0.01), nudged(start / 10, 1e-4), nudged(start * 0, 1e-6)):
         there = inspect(system, point, confirm=False)
         if there.stop != Stop.NOT_FINITE and _deficiency(there) < len(reduction.held):
             return False
     return True
-
-
-def _generic(theta: np.ndarray, share: float) -> np.ndarray:
-    return theta + share * np.where(theta == 0, 1.0, np.abs(theta)) * irregular_pattern(len(theta))
 
 
 def _deficiency(there: Attempt) -> int:

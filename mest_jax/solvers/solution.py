@@ -1,12 +1,17 @@
 """A verified solution, in the form that inference needs."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.continuation import Family
+from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.newton import PROMISED_TOLERANCE
 
 
 class Optimum(NamedTuple):
@@ -36,6 +41,28 @@ class Ridge(NamedTuple):
         return relative > 1e-7 * relative.max(0)
 
 
+class Roughness(NamedTuple):
+    """How a function with kinks or jumps was handled.
+
+    Attributes:
+        coarse: The frame at the widest smoothing.
+        curved: The evaluation that gave the bread, under the normal kernel.
+        cause: Why some parameters are not asymptotically normal: "wall", "jump",
+            "scale-free jump", "kink" (one that no data smooth out) or "sparse" (too few rows
+            near a kink); or None.
+        bandwidths: Those of the bread.
+        on_kink: How many observations lie exactly on a kink.
+    """
+
+    family: Family
+    coarse: Diagonal
+    curved: Attempt
+    cause: str | None
+    bandwidths: np.ndarray
+    on_kink: int
+    is_unique: bool
+
+
 @dataclass(frozen=True)
 class Solution:
     """All arrays are over all parameters, the fixed ones included.
@@ -44,32 +71,51 @@ class Solution:
     observation's influence is `-right @ left @ psi`.
 
     Attributes:
-        attempt: The run that verified it; in a singular fit, with some parameters held.
+        attempt: The run that verified it. In a singular fit it holds some parameters; in a
+            nonsmooth one it is at the finest smoothing, where rows on a kink get the share of
+            each side's score that makes the scores sum to zero.
         meat: The variance of `left @ mean psi`, for independent observations.
+        rounding: How far rounding error alone could move each coordinate of the frame.
     """
 
     attempt: Attempt
     estimate: np.ndarray
+    value: float
+    path: Callable[[], Trace]
     left: np.ndarray
     right: np.ndarray
     meat: np.ndarray
+    rounding: np.ndarray
     on_bound: np.ndarray
     unidentified: np.ndarray
+    not_normal: np.ndarray
     ridge: Ridge | None = None
-    optima: tuple[Optimum, ...] = field(default=())
+    roughness: Roughness | None = None
+    optima: tuple[Optimum, ...] = ()
 
     @property
     def trace(self) -> Trace:
         """The path, ending on the estimate, which is a hair from the last iterate."""
-        trace = self.attempt.trace
+        trace = self.path()
         estimates = np.vstack([trace.estimates[:-1], self.estimate])
         return Trace(estimates, trace.objectives, trace.gradient_norms) if len(trace) > 1 else trace
 
-    @property
-    def rounding(self) -> np.ndarray:
-        """How far rounding error alone could move each coordinate of the frame."""
-        diagonal = self.attempt.diagonal
-        return (self.attempt.gap.rounding * np.sqrt(np.abs(diagonal.curvature)))[~diagonal.pinned]
+
+def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solution:
+    """The solution `theta`, with the frame of `found`, put exactly on any bound that it touches."""
+    system, diagonal = found.system, found.diagonal
+    estimate = system.full(theta).copy()
+    left, right, meat = unit_frame(found)
+    nowhere = low = high = np.zeros(len(estimate), bool)
+    if system.bounds is not None:
+        near = PROMISED_TOLERANCE * standard_errors(right, meat)
+        solved = np.isin(np.arange(len(estimate)), system.free)
+        low = solved & (estimate <= system.lower + near)
+        high = solved & (estimate >= system.upper - near)
+        estimate = np.where(low, parameters.lower, np.where(high, parameters.upper, estimate))
+    rounding = (found.gap.rounding * np.sqrt(np.abs(diagonal.curvature)))[~diagonal.pinned]
+    facts = found, estimate, float(found.local.value), lambda: found.trace
+    return Solution(*facts, left, right, meat, rounding, low | high, nowhere, nowhere)
 
 
 def unit_frame(attempt: Attempt) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Solving from many start points at once."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,54 +38,72 @@ def batch_size(system: System, at_most: int) -> int:
 
 
 def explore(
-    system: System, first: Attempt, starts: np.ndarray | int, seed: int, parameters: Parameters
+    first: Attempt, starts: np.ndarray | int, seed: int
 ) -> tuple[np.ndarray, tuple[Optimum, ...]]:
     """The best point reached, and the distinct solutions, best first.
 
     Roots cannot be ranked, so they stand in the order found, with the one from `init` first.
     """
-    system = first.system
-    if isinstance(starts, int):
-        points = _random_points(first, parameters, starts - 1, np.random.default_rng(seed))
-    else:
-        points = starts[:, system.free]
+    system, points = first.system, other_points(first, starts, seed)
     size = batch_size(system, 2 * len(points) - 1)
-    ends = [(first.badness, first.regular, first.estimate, _nearness(first))]
+    ends = [_End(*_ends(first))]
     for begin in range(0, len(points), size):
         group = points[begin : begin + size]
         found = attempt(system, np.resize(group, (size, group.shape[1])), _MAX_STEPS)
-        members = zip(found.badness, found.regular, found.estimate, _nearness(found), strict=True)
-        ends += list(members)[: len(group)]
+        ends += [_End(*end) for end in zip(*_ends(found), strict=True)][: len(group)]
 
+    # A start that runs off, as a mixture's can to a spike, does not outrank a solution.
+    ends = [end for end in ends if end.is_stationary] or ends
+    limit = min(float(end.value) for end in ends) + first.resolution
+    ends.sort(
+        key=lambda end: (max(end.value, limit) if system.is_objective else 0, not end.regular)
+    )
+    solutions = [end for end in ends if end.regular]
+    optima = tally(
+        [Optimum(system.full(end.theta), float(end.value), 1) for end in solutions],
+        lambda known, k: (
+            np.abs(known.estimate[system.free] - solutions[k].theta) <= solutions[k].nearness
+        ).all(),
+    )
+    return ends[0].theta, optima
+
+
+def tally(solutions: list[Optimum], is_same: Callable[[Optimum, int], Any]) -> tuple[Optimum, ...]:
+    """Merge repeats. `is_same(known, k)` says whether the k-th solution is a known one."""
     optima: list[Optimum] = []
-    for value, regular, theta, nearness in ends:
-        if not regular:
-            continue
-        for k, known in enumerate(optima):
-            if (np.abs(known.estimate[system.free] - theta) <= nearness).all():
-                optima[k] = known._replace(starts=known.starts + 1)
-                break
+    for k, solution in enumerate(solutions):
+        twin = next((j for j, known in enumerate(optima) if is_same(known, k)), None)
+        if twin is None:
+            optima.append(solution)
         else:
-            objective = float(value) if system.is_objective else np.nan
-            optima.append(Optimum(system.full(theta), objective, 1))
-    if not system.is_objective:
-        return (optima[0].estimate if optima else system.base)[system.free], tuple(optima)
-    lowest = min(float(end[0]) for end in ends)
-    limit = lowest + first.resolution
-    optima.sort(key=lambda optimum: max(optimum.objective, limit))
-    # A start that ends lower without converging shows that no optimum found is the best.
-    return min(ends, key=lambda end: (max(end[0], limit), not end[1]))[2], tuple(optima)
+            optima[twin] = optima[twin]._replace(starts=optima[twin].starts + 1)
+    return tuple(optima)
 
 
-def _nearness(found: Attempt) -> np.ndarray:
-    """Two solutions closer than this in every parameter are the same one."""
+def other_points(first: Attempt, starts: np.ndarray | int, seed: int) -> np.ndarray:
+    """The start points besides `init`, over the free parameters."""
+    if isinstance(starts, int):
+        return _random_points(first, starts - 1, np.random.default_rng(seed))
+    return starts[:, first.system.free]
+
+
+class _End(NamedTuple):
+    """Solutions within `nearness` of `theta` in every parameter are the same one."""
+
+    value: Any
+    regular: Any
+    is_stationary: Any
+    theta: np.ndarray
+    nearness: np.ndarray
+
+
+def _ends(found: Attempt) -> tuple[Any, ...]:
     widths = 1e-3 * found.gap.se + 100 * found.gap.rounding
-    return np.matvec(np.abs(found.diagonal.right), widths)
+    nearness = np.matvec(np.abs(found.diagonal.right), widths)
+    return found.badness, found.regular, found.is_stationary, found.estimate, nearness
 
 
-def _random_points(
-    first: Attempt, parameters: Parameters, count: int, rng: np.random.Generator
-) -> np.ndarray:
+def _random_points(first: Attempt, count: int, rng: np.random.Generator) -> np.ndarray:
     """Points at which the function is finite, scattered on the scales that the problem shows."""
     system = first.system
     start, lower, upper = (a[system.free] for a in (system.base, system.lower, system.upper))

@@ -1,0 +1,204 @@
+"""Which switches are real kinks or jumps, and which are only how a smooth function is spelled.
+
+For a sample of rows, the parameters are moved onto each switch's surface u = 0, and the formulas
+of its two sides are compared there. Switches that share a surface change sides together.
+"""
+
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.tile import Tile
+
+_SURVEYED_ROWS = 512
+_PROJECTION_STEPS = 12
+
+
+class Break(IntEnum):
+    """What happens at a surface, in increasing order of severity."""
+
+    UNREACHED = 0
+    UNDEFINED = 1  # A side's formula is not defined beyond it.
+    NONE = 2
+    KINK = 3  # The estimating function jumps.
+    JUMP = 4  # The objective itself jumps.
+    WALL_BELOW = 5  # The objective is infinite where u < 0.
+    WALL_ABOVE = 6
+
+
+class Surface(NamedTuple):
+    """`sides` is +1 or -1 for the switches on this surface, by their sense, and 0 for the rest.
+
+    A wall is oriented so that the function is finite on its positive side.
+    """
+
+    leader: int
+    sides: tuple[int, ...]
+    kind: Break
+
+    @property
+    def is_wall(self) -> bool:
+        return self.kind >= Break.WALL_BELOW
+
+
+def find_surfaces(rows: Rows, theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
+    """The surfaces where the function breaks, and whether some switch could not be judged."""
+    count = rows.program.switches.count
+    if not count:
+        return (), rows.program.switches.has_others
+    findings = _sample(rows, np.arange(rows.sample.n_rows)).map(_survey, theta)
+    verdicts, shared = findings[:, :, 0], findings[:, :, 1:]
+    surfaces, seen, undecided = [], np.zeros(count, bool), rows.program.switches.has_others
+    for k in range(count):
+        if seen[k]:
+            continue
+        reached = verdicts[:, k] > Break.UNREACHED
+        sides = np.rint(shared[reached, k].sum(0) / max(reached.sum(), 1) * 0.55) * ~seen
+        sides[k] = 1
+        seen |= sides != 0
+        kind = Break(verdicts[:, k].max())
+        undecided |= kind == Break.UNDEFINED
+        if kind not in (Break.NONE, Break.UNDEFINED):
+            # A surface out of reach here may be within reach later, so it counts as a kink.
+            sides *= -1 if kind == Break.WALL_ABOVE else 1
+            surfaces.append(Surface(k, tuple(sides.astype(int).tolist()), max(kind, Break.KINK)))
+    return tuple(surfaces), undecided
+
+
+def arguments(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> np.ndarray:
+    """Each row's u for each surface: rows by surfaces."""
+    leaders = [surface.leader for surface in surfaces]
+    return rows.map(_arguments, theta)[:, leaders] * [s.sides[s.leader] for s in surfaces]
+
+
+def are_untouched(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> bool:
+    """Whether all rows lie on one side of each surface, as they do of a guard against log(0)."""
+    u = arguments(rows, surfaces, theta)
+    return bool(((u > 0).all(0) | (u < 0).all(0)).all())
+
+
+def jump_sizes(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> np.ndarray:
+    """What the mean objective gains when a row crosses to a surface's positive side."""
+    return rows.map(_jump_sizes, theta, np.array([surface.sides for surface in surfaces], float))
+
+
+def linear_terms(
+    rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray, left: Any, right: Any
+) -> np.ndarray:
+    """u, its gradient and the score's jump in the frame, and the state; by surfaces by rows."""
+    leaders = np.array([surface.leader for surface in surfaces])
+    sides = np.array([surface.sides for surface in surfaces], float)
+    pieces = rows.map_chunks(_linear_terms, theta, left, right, leaders, sides)
+    return np.concatenate([piece for _, piece in pieces], axis=-1)
+
+
+def normals(
+    rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray, chosen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For (a sample of) the rows `chosen`: u, and its gradient on a last axis."""
+    values = _sample(rows, chosen).map(_normals, theta)[:, [s.leader for s in surfaces]]
+    return values[..., 0], values[..., 1:]
+
+
+def _sample(rows: Rows, chosen: np.ndarray) -> Rows:
+    size = rows.program.switches.count * max(rows.program.switches.count, rows.program.size)
+    limit = int(np.clip(2 ** np.floor(np.log2(2**21 / size)), 8, _SURVEYED_ROWS))
+    if len(chosen) > limit:
+        chosen = np.sort(np.random.default_rng(0).choice(chosen, limit, replace=False))
+    return rows.take(chosen, (1, limit))
+
+
+def _arguments(tile: Tile, theta: jax.Array) -> jax.Array:
+    return tile.each_row(lambda *row: tile.program.switches.run([*tile.consts, theta, *row])[1])
+
+
+def _linear_terms(
+    tile: Tile, theta: jax.Array, left: Any, right: Any, leaders: Any, sides: Any
+) -> jax.Array:
+    switches = tile.program.switches
+
+    def jump(own: jax.Array) -> jax.Array:
+        def difference(t: jax.Array) -> jax.Array:
+            def of_row(*row: jax.Array) -> jax.Array:
+                forced = partial(switches.forced, [*tile.consts, t, *row])
+                return forced(own) - forced(-own)
+
+            return tile.each_row(of_row)
+
+        if tile.program.is_objective:
+            return tile.derivatives(difference, theta, left)
+        return left @ difference(theta)
+
+    _, u, state = tile.each_row(lambda *row: switches.run([*tile.consts, theta, *row]))
+    slopes = tile.derivatives(lambda t: _arguments(tile, t)[leaders], theta, right.T)
+    jumps = jax.vmap(jump, out_axes=1)(sides)
+    return jnp.concatenate([u[None, leaders], slopes, jumps, state[None, leaders]])
+
+
+def _jump_sizes(tile: Tile, theta: jax.Array, sides: jax.Array) -> jax.Array:
+    def size(sides: jax.Array, *row: jax.Array) -> jax.Array:
+        forced = partial(tile.program.switches.forced, [*tile.consts, theta, *row])
+        return forced(sides) - forced(-sides)
+
+    return jax.vmap(lambda own: tile.each_row(partial(size, own)))(sides) * tile.weight
+
+
+def _normals(tile: Tile, theta: jax.Array) -> jax.Array:
+    slopes = jax.jacfwd(lambda t: _arguments(tile, t))(theta)
+    return jnp.concatenate([_arguments(tile, theta)[:, None], slopes.swapaxes(1, 2)], axis=1)
+
+
+def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
+    """For each switch, its `Break` and then the sense of each switch that shares its surface."""
+    switches, is_objective = tile.program.switches, tile.program.is_objective
+    gradient = jax.jacfwd if tile.program.careful else jax.grad
+
+    def survey(k: jax.Array, *row: jax.Array) -> jax.Array:
+        def us(t: jax.Array) -> jax.Array:
+            return switches.run([*tile.consts, t, *row])[1]
+
+        def project(_: Any, t: jax.Array) -> jax.Array:
+            normal = gradient(lambda t: us(t)[k])(t)
+            return t - us(t)[k] * normal / (normal @ normal)
+
+        on_surface = jax.lax.fori_loop(0, _PROJECTION_STEPS, project, theta)
+        before, after = us(theta), us(on_surface)
+        miss = jnp.maximum(jnp.abs(after[k] / before[k]), 1e-16)
+        reached = (miss < 1e-5) & jnp.isfinite(on_surface).all()
+        shares = (jnp.abs(after) <= jnp.sqrt(miss) * jnp.abs(before)) & reached
+        sides = shares * jnp.sign(before * before[k])
+
+        def side(t: jax.Array, sense: jax.Array) -> tuple[jax.Array, jax.Array]:
+            def output(t: jax.Array) -> jax.Array:
+                return switches.forced([*tile.consts, t, *row], sense * sides)
+
+            return (output(t), gradient(output)(t)) if is_objective else (sense * 0, output(t))
+
+        points = jnp.stack([on_surface, on_surface, theta, theta])
+        values, scores = jax.vmap(side)(points, jnp.array([1.0, -1.0, 1.0, -1.0]))
+
+        def breaks(x: jax.Array, rounding: float) -> jax.Array:
+            # Across a seamless join, the difference shrinks with the distance to it.
+            there, away = jnp.abs(x[0] - x[1]), jnp.abs(x[2] - x[3])
+            noise = rounding * (jnp.abs(x[0]) + jnp.abs(x[1]))
+            return (there > jnp.maximum(noise, jnp.sqrt(miss) * away)).any()
+
+        finite = jnp.isfinite(values)
+        verdicts = {
+            Break.UNREACHED: ~reached,
+            Break.WALL_BELOW: finite[0] & (values[1] == jnp.inf),
+            Break.WALL_ABOVE: finite[1] & (values[0] == jnp.inf),
+            Break.JUMP: breaks(values, 1e-9),
+            Break.KINK: breaks(scores, 1e-7),
+            Break.NONE: finite.all() & jnp.isfinite(scores).all(),
+        }
+        verdict = jnp.select([*verdicts.values()], [*map(int, verdicts)], int(Break.UNDEFINED))
+        return jnp.append(verdict, sides).astype(jnp.int8)
+
+    ks = jnp.arange(switches.count)
+    return jax.lax.map(lambda k: tile.each_row(lambda *row: survey(k, *row)), ks)

@@ -1,0 +1,51 @@
+"""Solving replicates of a function with kinks, jumps or walls."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mest_jax.inference.fitted import Fitted
+from mest_jax.resample.outcome import Outcome, Solver
+from mest_jax.resample.schemes import Scheme
+from mest_jax.solvers import interior, jumps
+from mest_jax.solvers.continuation import LAST_LEVEL, follow, levels, solve_at
+from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.system import System
+
+
+def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
+    """The fast path, if there is one, and the solver for whatever it leaves."""
+    roughness, solved = fitted.solution.roughness, fitted.solution.attempt.system
+    assert roughness is not None
+    family, theta = roughness.family, fitted.solution.estimate[solved.free]
+    like = roughness.coarse
+    # Smoothing starts as wide as a replicate's typical move.
+    level = min(5 * np.sqrt(len(theta) / scheme.size), 1.0)
+    model = interior.linearise(family, solved, theta, like, for_batches=True)
+
+    def batch(numbers: np.ndarray) -> tuple[System, np.ndarray]:
+        counts = scheme.row_counts(scheme.unit_counts(numbers))
+        return replace(solved, counts=counts), np.tile(theta, (len(numbers), 1))
+
+    def by_interior_point(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        system, _ = batch(numbers)
+        assert model is not None
+        found = solve_at(family, system, model.propose(system, level), LAST_LEVEL, like, 3)
+        verified = found.stop == Stop.CONVERGED
+        return system.full(found.theta), np.where(verified, Outcome.SOLVED, Outcome.NO_SOLUTION)
+
+    def by_continuation(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        system, starts = batch(numbers)
+        (coarsest, _), *_, (finest, limit) = follow(family, system, starts, levels(level), like)
+        outcomes = np.where(finest.is_stationary, Outcome.SOLVED, Outcome.NO_SOLUTION)
+        return system.full(limit), np.where(coarsest.stop == Stop.FLAT, Outcome.SINGULAR, outcomes)
+
+    def by_annealing(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        system, starts = batch(numbers)
+        return system.full(jumps.anneal(family, system, starts)), np.full(
+            len(numbers), Outcome.SOLVED
+        )
+
+    if roughness.cause == "jump":
+        return None, by_annealing
+    return (None if model is None else by_interior_point), by_continuation

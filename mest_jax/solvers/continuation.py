@@ -1,0 +1,102 @@
+"""Following the solution of a smoothed problem as the smoothing is taken away."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mest_jax.engine.kinks import Surface
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.smoothing import Kernel, smoothed
+from mest_jax.solvers.attempt import Attempt, attempt, nudged
+from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.system import System
+
+LAST_LEVEL = 1e-10
+_WALL_WEIGHT = 0.01
+
+
+@dataclass(frozen=True)
+class Family:
+    """The problem at every level of smoothing.
+
+    Attributes:
+        exact: The rows under the function as written.
+        scales: The spread of each surface's argument: its bandwidth at level 1.
+        floors: Bandwidths below these would be lost in the rounding of the arguments.
+        near: A point near the solution, at which the size of each kink is measured.
+    """
+
+    exact: Rows
+    surfaces: tuple[Surface, ...]
+    scales: np.ndarray
+    floors: np.ndarray
+    near: np.ndarray
+
+    def bandwidths(self, level: float) -> np.ndarray:
+        return np.maximum(level * self.scales, self.floors)
+
+    def at(self, system: System, level: float, kernel: Kernel = "barrier") -> System:
+        is_wall = np.array([surface.is_wall for surface in self.surfaces])
+        # A wall's bandwidth is where its barrier turns quadratic, well short of the nearest row.
+        shares = np.where(is_wall, 1e-3 * _WALL_WEIGHT / self.exact.sample.n_obs, 1.0)
+        bandwidths = self.bandwidths(level) * shares
+        return self.with_bandwidths(system, bandwidths, kernel, level * _WALL_WEIGHT)
+
+    def with_bandwidths(
+        self, system: System, bandwidths: np.ndarray, kernel: Kernel, wall_weight: float = 0.0
+    ) -> System:
+        offset = nudged(self.near, 1e-6) - self.near
+        references = self.near + np.outer([1, -1], offset)
+        rows = smoothed(self.exact, self.surfaces, kernel, bandwidths, references, wall_weight)
+        return replace(system, rows=rows.carefully() if system.rows.program.careful else rows)
+
+    def unsmoothed(self, system: System) -> System:
+        return replace(system, rows=self.exact)
+
+
+def levels(first: float, last: float = LAST_LEVEL, factor: float = 10.0) -> np.ndarray:
+    return np.geomspace(
+        first, last, max(int(np.ceil(np.log(first / last) / np.log(factor))), 1) + 1
+    )
+
+
+def solve_at(
+    family: Family,
+    system: System,
+    start: np.ndarray,
+    level: float,
+    like: Diagonal | None,
+    max_steps: int,
+) -> Attempt:
+    """Solve at one level, until the scores balance to a thousandth of one observation's."""
+    tolerance = 1e-3 / np.sqrt(family.exact.sample.n_obs)
+    smooth = family.at(system, level)
+    return attempt(smooth, start, max_steps, tolerance=tolerance, like=like, confirm=False)
+
+
+def follow(
+    family: Family,
+    system: System,
+    start: np.ndarray,
+    schedule: np.ndarray,
+    like: Diagonal | None = None,
+    max_steps: int = 200,
+) -> Iterator[tuple[Attempt, np.ndarray]]:
+    """Yield the solve at each level, for one start or a batch, and the limit that it points to.
+
+    Once the rows that end on a kink have been picked out, the path is a straight line in the
+    level. So each solve starts from the line through the last two, and the limit is on it too.
+    """
+    theta, velocity, previous = start, np.zeros_like(start), None
+    for level in schedule:
+        guess = theta if previous is None else theta + velocity * (level - previous)
+        found = solve_at(family, system, guess, level, like, max_steps)
+        is_usable = np.asarray((found.stop != Stop.NOT_FINITE) & (found.stop != Stop.DRIFTING))
+        reached = np.where(is_usable[..., None], found.theta, theta)
+        if previous is not None:
+            velocity = (reached - theta) / (level - previous) * found.is_stationary[..., None]
+        like = found.diagonal if is_usable.all() else like
+        theta, previous = reached, level
+        yield found, system.clip(theta - level * velocity)

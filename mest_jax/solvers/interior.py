@@ -1,0 +1,195 @@
+"""The fast path for kinks: an interior-point method on the problem's linearisation.
+
+Near a point, with one entry i for each row and surface, the equations are
+
+    g + J z + sum_i c_i D_i s_i = 0,   s_i = 1 if u_i + a_i'z > 0, and 0 if it is negative,
+
+which is exact for a piecewise-linear or piecewise-quadratic loss. Mehrotra's predictor-corrector
+method solves this in about twenty steps. It stops on the central path at the finest level of
+smoothing, where the smoothed true function can verify the result in one evaluation.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import kernels, kinks
+from mest_jax.engine.lapack import one_matrix_at_a_time
+from mest_jax.engine.rows import Rows, rounded_up
+from mest_jax.solvers.attempt import irregular_pattern
+from mest_jax.solvers.continuation import LAST_LEVEL, Family
+from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.system import System
+
+_MAX_TABLE_ENTRIES = 2**26
+_MAX_STEPS = 60
+_TO_BOUNDARY = 0.999
+
+
+class _Table(NamedTuple):
+    """u in units of its surface's scale, its gradient a, and the score's jump D, in the frame.
+
+    Attributes:
+        row: Each entry's row, or -1 if it stands for the same entry in all rows.
+        is_real: False for padding.
+        row_weights: The weight of one observation in each row.
+        target: Half the finest bandwidth, in the units of u.
+        outer: Each entry's `D a'`, flattened, if a batch is to share it.
+    """
+
+    u: Any
+    normals: Any
+    jumps: Any
+    state: Any
+    row: Any
+    is_real: Any
+    row_weights: Any
+    target: Any
+    outer: Any
+
+
+class _Iterate(NamedTuple):
+    """`on + off = 1`, and `above - below` is u at z. `on * below` and `off * above` go to 0."""
+
+    z: Any
+    on: Any
+    off: Any
+    above: Any
+    below: Any
+
+
+@dataclass(frozen=True)
+class Linearisation:
+    family: Family
+    theta: np.ndarray
+    diagonal: Diagonal
+    table: _Table
+
+    def propose(self, system: System, level: float) -> np.ndarray:
+        """The solution under `system.counts` if there are any, starting from smoothing `level`."""
+        exact, frame = self.family.unsmoothed(system), (self.diagonal.left, self.diagonal.right)
+        if system.counts is None:
+            counts = exact.rows.sample.counts
+            counts = _padded(exact.rows, 1.0 if counts is None else counts)
+            arguments, solve = (self.theta, *frame), _solve_one
+        else:
+            counts, members = system.counts, len(system.counts)
+            arguments = tuple(np.stack([x] * members) for x in (self.theta, *frame))
+            solve = _solve_batch
+        theta, *frame = arguments
+        score, jacobian = exact.sum(kernels.score_and_jacobian, theta, *exact.frame(*frame))
+        z = np.asarray(solve(self.table, counts, score, jacobian, level))
+        return self.theta + np.nan_to_num(z, posinf=0.0, neginf=0.0) @ self.diagonal.right.T
+
+
+def linearise(
+    family: Family, system: System, theta: np.ndarray, diagonal: Diagonal, for_batches: bool = False
+) -> Linearisation | None:
+    """None if the function has a wall, or the table would be too large."""
+    rows, size = family.exact, len(theta)
+    sample, n_surfaces = rows.sample, len(family.surfaces)
+    too_large = sample.n_rows * n_surfaces * 2 * rows.program.size > _MAX_TABLE_ENTRIES
+    if too_large or any(surface.kind != kinks.Break.KINK for surface in family.surfaces):
+        return None
+    # Exactly on a kink, rounding would decide a row's side, and not the same way each time.
+    se = np.sqrt(np.trace(diagonal.meat) / size)
+    theta = theta + diagonal.right @ (1e-3 * se * irregular_pattern(size))
+    frame = system.frame(diagonal.left, diagonal.right)
+    values = kinks.linear_terms(rows, family.surfaces, system.full(theta), *frame)
+
+    is_shared = (np.ptp(values, axis=-1) == 0).all(0)
+    matters = values[size + 1 : -1].any(0)
+    matters[is_shared, 1:] = False
+    entries = np.flatnonzero(matters)
+    # Padding repeats entries with no weight, so that similar sizes share compiled code.
+    is_real = np.arange(rounded_up(len(entries))) < len(entries)
+    entries = np.resize(entries, len(is_real))
+    surface, row = np.divmod(entries, sample.n_rows)
+    values = values.reshape(len(values), -1).take(entries, axis=1)
+    if not is_real.any() or not np.isfinite(values).all():
+        return None
+    values[: size + 1] /= family.scales[surface]
+    u, normals, jumps, state = values[0], values[1 : size + 1], values[size + 1 : -1], values[-1]
+    outer = None
+    if for_batches and len(entries) * size**2 <= _MAX_TABLE_ENTRIES // 4:
+        outer = (jumps.T[:, :, None] * normals.T[:, None, :]).reshape(len(entries), -1)
+    weights = _padded(rows, (1.0 if sample.weights is None else sample.weights) / sample.n_obs)
+    target = (family.bandwidths(LAST_LEVEL) / family.scales / 2)[surface]
+    row = np.where(is_shared[surface], -1, row)
+    table = _Table(u, normals, jumps, state, row, is_real, weights, target, outer)
+    return Linearisation(family, theta, diagonal, rows.put(table))
+
+
+def _padded(rows: Rows, values: Any) -> np.ndarray:
+    result = np.zeros(rows.padded_rows)
+    result[: rows.sample.n_rows] = values
+    return result
+
+
+def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) -> jax.Array:
+    weight = counts * table.row_weights
+    weight = table.is_real * jnp.where(table.row < 0, weight.sum(), weight[table.row])
+    live, size = weight > 0, len(score)
+    constant = score - table.jumps @ (weight * table.state)
+
+    def step(carry: tuple[_Iterate, Any, Any]) -> tuple[_Iterate, Any, Any]:
+        now, _, count = carry
+        per_on, per_off = 1 / now.on, 1 / now.off
+        give = 1 / (now.above * per_off + now.below * per_on)
+        if table.outer is None:
+            matrix = (table.jumps * (weight * give)) @ table.normals.T
+        else:
+            matrix = ((weight * give) @ table.outer).reshape(size, size)
+        matrix += jacobian
+        # Where the solution is not unique, the matrix tends to a singular one.
+        inverse = jnp.linalg.inv(matrix + 1e-15 * jnp.diag(jnp.diag(matrix)))
+        u = table.u + now.z @ table.normals
+
+        def towards(on_target: Any, off_target: Any) -> tuple[_Iterate, Any]:
+            pull = u - off_target * per_off + on_target * per_on
+            moved = (weight * (now.on + give * pull)) @ table.jumps.T
+            dz = -inverse @ (constant + jacobian @ now.z + moved)
+            on = live * give * (dz @ table.normals + pull)
+            above = live * ((off_target + now.above * on) * per_off - now.above)
+            below = live * ((on_target - now.below * on) * per_on - now.below)
+            shrinkage = jnp.maximum(
+                jnp.maximum(-on * per_on, on * per_off),
+                -jnp.minimum(above / now.above, below / now.below),
+            )
+            return _Iterate(dz, on, -on, above, below), shrinkage.max()
+
+        def advanced(change: _Iterate, share: Any) -> _Iterate:
+            return jax.tree.map(lambda x, dx: x + share * dx, now, change)
+
+        def gap(point: _Iterate) -> jax.Array:
+            return weight @ (point.on * point.below + point.off * point.above) / (2 * weight.sum())
+
+        trial, shrinkage = towards(0.0, 0.0)
+        aim = gap(now) * (gap(advanced(trial, 1 / jnp.maximum(shrinkage, 1))) / gap(now)) ** 3
+        has_arrived = aim <= table.target.min()
+        second_order = jnp.where(has_arrived, 0.0, trial.on)
+        aim = jnp.maximum(aim, table.target)
+        change, shrinkage = towards(
+            aim - second_order * trial.below, aim + second_order * trial.above
+        )
+        is_done = has_arrived & (shrinkage < 1e-2)
+        return (
+            advanced(change, jnp.minimum(1, _TO_BOUNDARY / shrinkage)),
+            is_done | jnp.isnan(shrinkage),
+            count + 1,
+        )
+
+    root = jnp.sqrt(table.u**2 + level**2)
+    above, below = (root + table.u + level) / 2, (root - table.u + level) / 2
+    first = _Iterate(jnp.zeros(size), level / 2 / below, level / 2 / above, above, below)
+    last, _, _ = jax.lax.while_loop(
+        lambda carry: ~carry[1] & (carry[2] < _MAX_STEPS), step, (first, False, 0)
+    )
+    return last.z
+
+
+_solve_one = jax.jit(_solve)
+_solve_batch = jax.jit(one_matrix_at_a_time(jax.vmap(_solve, in_axes=(None, 0, 0, 0, None))))

@@ -1,0 +1,127 @@
+"""From an attempt to a verified solution, a named irregularity, or an error that says why not."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers import divergence, failure, plateau, singular
+from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.search import Searcher, best_of
+from mest_jax.solvers.singular import Reduction
+from mest_jax.solvers.solution import Solution, is_real_change, locate
+from mest_jax.solvers.system import System
+
+_MAX_ESCAPES = 6
+
+
+@dataclass(frozen=True)
+class Judge:
+    parameters: Parameters
+    searcher: Searcher
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.parameters.layout.names
+
+    def conclude(self, system: System, first: Attempt) -> Solution:
+        """Accept `first`, or look further until the problem is solved or understood."""
+        parameters, searcher = self.parameters, self.searcher
+        start = parameters.start[system.free]
+        found, others = first, searcher.others(first, parameters.start[first.system.free])
+        for _ in range(_MAX_ESCAPES):
+            reduction = singular.reduce(system, found)
+            if reduction is None and found.regular and len(found.theta) == len(start):
+                return _solution(found, parameters)
+            escape, responds = _way_out(system, found, reduction)
+            if escape is not None:
+                found = searcher.descend(system, escape).after(found)
+                continue
+            if reduction and not responds and singular.is_structural(reduction, start):
+                return _solution(reduction.reduced, parameters, reduction)
+            # With no sign of non-convexity, another route could only arrive at the same infinity.
+            is_convex = system.is_objective and not found.watch.met_concavity
+            if is_convex and found.stop != Stop.RUNNING:
+                _refuse_divergent(found, reduction, parameters)
+            better = _first_improvement(found, others, parameters.start[first.system.free])
+            if better is not found:
+                found = better
+            elif reduction is None:
+                break
+            else:
+                _refuse_divergent(found, reduction, parameters)
+                return _solution(reduction.reduced, parameters, reduction)
+        raise failure.explain(found, self.names, searcher.max_steps)
+
+
+def _way_out(
+    system: System, found: Attempt, reduction: Reduction | None
+) -> tuple[np.ndarray | None, bool]:
+    """A start beyond the flat region, and whether parameters dead here matter elsewhere."""
+    if reduction is None:
+        stuck = found.diagonal.flat.all() and system.is_objective
+        return plateau.scan(system, found, system.free) if stuck else (None, False)
+    if reduction.better is not None:
+        return reduction.better[system.free], True
+    if len(reduction.dead):
+        return plateau.scan(system, reduction.reduced, reduction.dead)
+    return None, False
+
+
+def _first_improvement(found: Attempt, others: Any, start: np.ndarray) -> Attempt:
+    """The first other attempt that is verified and as good; failing that, a clearly better one."""
+    best = found
+    for other in others:
+        if len(other.theta) != len(found.theta):
+            continue
+        if other.regular and best_of([best, other], start) is other:
+            return other
+        if other.badness < best.badness - max(best.resolution, 1e-6 * abs(best.badness)):
+            best = other
+    return best
+
+
+def _refuse_divergent(found: Attempt, reduction: Reduction | None, parameters: Parameters) -> None:
+    """Raise if the point is flat, or nearly, because it is on the way to infinity."""
+    rays, free = None, found.system.free
+    if reduction is not None:
+        tangents = reduction.ridge.directions * reduction.ridge.moves()
+        homes = parameters.start, np.zeros_like(parameters.start)
+        rays = np.array([tangents @ (reduction.estimate - home)[reduction.held] for home in homes])
+    signs = divergence.along_rays(found, None if rays is None else rays[:, free])
+    if reduction is not None and not signs.any():
+        # A curved way to infinity has no ray, but it leaves the start far behind.
+        path = np.abs(found.trace.estimates)
+        signs = divergence.along_path(found) * (path[-1] > 1e4 * path[:4].max(0))
+    if signs.any():
+        raise failure.no_finite_solution(found, parameters.layout.names, signs)
+
+
+def _solution(
+    found: Attempt, parameters: Parameters, reduction: Reduction | None = None
+) -> Solution:
+    solution = locate(found, parameters, found.estimate)
+    if found.system.is_objective and solution.on_bound.any():
+        _refuse_unbounded(found, solution.estimate, solution.on_bound, parameters)
+    if reduction is None:
+        return solution
+    ridge = reduction.ridge
+    change = ridge.witness - reduction.estimate
+    moved = is_real_change(change, solution.estimate, solution.right, solution.meat)
+    return replace(solution, unidentified=ridge.moves().any(1) | moved, ridge=ridge)
+
+
+def _refuse_unbounded(
+    found: Attempt, estimate: np.ndarray, on_bound: np.ndarray, parameters: Parameters
+) -> None:
+    """Towards a finite limit the gains die out; towards infinity each factor gains as much."""
+    system = found.system
+    inside = system.full(found.estimate)
+    gap = np.where(on_bound, inside - estimate, 0.0)
+    points = [np.where(on_bound, estimate + factor * gap, inside) for factor in (1, 1e2, 1e4)]
+    nearest, near, far = (system.slope(point[system.free]).value for point in points)
+    if near - nearest > max(1e-11 * found.local.size, (far - near) / 2):
+        limits = {j: float(estimate[j]) for j in np.flatnonzero(on_bound).tolist()}
+        raise failure.unbounded(found, parameters.layout.names, limits)
