@@ -95,7 +95,7 @@ def test_flags_work_in_arithmetic_in_logic_and_as_indexes(dtype):
 
 
 def test_an_index_column_leaves_other_integer_columns_safe_from_overflow():
-    data = {"g": np.array([0, 0, 1, 1], "int8"), "t": np.full(4, 1_700_000_000) + [0, 2, 4, 8]}
+    data = {"g": np.array([0, 0, 1, 1], "int8"), "t": 1_700_000_000 + np.array([0, 2, 4, 8])}
     res = mx.fit(lambda m, r: squared(m[r["g"]], r["t"] ** 3), [0, 0], data)
     assert_allclose(res.estimate, (data["t"] ** 3.0).reshape(2, 2).mean(1))
 

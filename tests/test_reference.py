@@ -135,7 +135,32 @@ def fit_case(name, start=0.0):
 
 @pytest.mark.parametrize(
     "name",
-    ["ols_publicschools", "wls_caschools", "logit_swisslabor", "probit_swisslabor", "poisson_offset_insurance", "negbin_quine", "gamma_log_cps1985", "gamma_shape_cps1985", "mlogit_bankwages", "ologit_bankwages", "ologit_freqweights_housing", "tobit_affairs", "weibull_aft_lung", "zip_biochemists", "huber_stackloss", "cluster_firm_petersen", "cluster_year_petersen", "cluster_unbalanced_caschools", "gee_independence_ohio", "iv_2sls_just_mroz", "iv_2sls_over_mroz", "ate_ipw_ht_nhefs", "ate_ipw_hajek_nhefs", "ate_aipw_nhefs"],
+    [
+        "ols_publicschools",
+        "wls_caschools",
+        "logit_swisslabor",
+        "probit_swisslabor",
+        "poisson_offset_insurance",
+        "negbin_quine",
+        "gamma_log_cps1985",
+        "gamma_shape_cps1985",
+        "mlogit_bankwages",
+        "ologit_bankwages",
+        "ologit_freqweights_housing",
+        "tobit_affairs",
+        "weibull_aft_lung",
+        "zip_biochemists",
+        "huber_stackloss",
+        "cluster_firm_petersen",
+        "cluster_year_petersen",
+        "cluster_unbalanced_caschools",
+        "gee_independence_ohio",
+        "iv_2sls_just_mroz",
+        "iv_2sls_over_mroz",
+        "ate_ipw_ht_nhefs",
+        "ate_ipw_hajek_nhefs",
+        "ate_aipw_nhefs",
+    ],
 )
 def test_estimate_and_covariances(name):
     case, res = fit_case(name)

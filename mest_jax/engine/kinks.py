@@ -46,12 +46,20 @@ class Surface(NamedTuple):
         return self.kind >= Break.WALL_BELOW
 
 
-def find_surfaces(rows: Rows, theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
-    """The surfaces where the function breaks, and whether some switch could not be judged."""
+def find_surfaces(rows: Rows, points: list[np.ndarray]) -> tuple[tuple[Surface, ...], bool]:
+    """The surfaces where the function breaks, and whether some switch could not be judged.
+
+    Each switch is judged from the first of `points` from which its surface can be reached.
+    """
     count = rows.program.switches.count
     if not count:
         return (), rows.program.switches.has_others
-    findings = _sample(rows, np.arange(rows.sample.n_rows)).map(_survey, theta)
+    sample = some_of(rows, np.arange(rows.sample.n_rows))
+    findings = sample.map(_survey, points[0])
+    for point in points[1:]:
+        unreached = (findings[:, :, 0] <= Break.UNDEFINED).all(0)
+        if unreached.any():
+            findings[:, unreached] = sample.map(_survey, point)[:, unreached]
     verdicts, shared = findings[:, :, 0], findings[:, :, 1:]
     surfaces, seen, undecided = [], np.zeros(count, bool), rows.program.switches.has_others
     for k in range(count):
@@ -97,15 +105,8 @@ def linear_terms(
     return np.concatenate([piece for _, piece in pieces], axis=-1)
 
 
-def normals(
-    rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray, chosen: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For (a sample of) the rows `chosen`: u, and its gradient on a last axis."""
-    values = _sample(rows, chosen).map(_normals, theta)[:, [s.leader for s in surfaces]]
-    return values[..., 0], values[..., 1:]
-
-
-def _sample(rows: Rows, chosen: np.ndarray) -> Rows:
+def some_of(rows: Rows, chosen: np.ndarray) -> Rows:
+    """The rows `chosen`, or as many of them as is cheap, in a shape that never recompiles."""
     size = rows.program.switches.count * max(rows.program.switches.count, rows.program.size)
     limit = int(np.clip(2 ** np.floor(np.log2(2**21 / size)), 8, _SURVEYED_ROWS))
     if len(chosen) > limit:
@@ -148,17 +149,12 @@ def _jump_sizes(tile: Tile, theta: jax.Array, sides: jax.Array) -> jax.Array:
     return jax.vmap(lambda own: tile.each_row(partial(size, own)))(sides) * tile.weight
 
 
-def _normals(tile: Tile, theta: jax.Array) -> jax.Array:
-    slopes = jax.jacfwd(lambda t: _arguments(tile, t))(theta)
-    return jnp.concatenate([_arguments(tile, theta)[:, None], slopes.swapaxes(1, 2)], axis=1)
-
-
 def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
     """For each switch, its `Break` and then the sense of each switch that shares its surface."""
     switches, is_objective = tile.program.switches, tile.program.is_objective
     gradient = jax.jacfwd if tile.program.careful else jax.grad
 
-    def survey(k: jax.Array, *row: jax.Array) -> jax.Array:
+    def survey(k: jax.Array, *row: jax.Array) -> tuple[jax.Array, ...]:
         def us(t: jax.Array) -> jax.Array:
             return switches.run([*tile.consts, t, *row])[1]
 
@@ -169,7 +165,9 @@ def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
         on_surface = jax.lax.fori_loop(0, _PROJECTION_STEPS, project, theta)
         before, after = us(theta), us(on_surface)
         miss = jnp.maximum(jnp.abs(after[k] / before[k]), 1e-16)
-        reached = (miss < 1e-5) & jnp.isfinite(on_surface).all()
+        # Steps that do not shrink are approaching a limit, not a crossing.
+        remaining = jnp.linalg.norm(project(0, on_surface) - on_surface)
+        reached = (miss < 1e-5) & (remaining <= 1e-5 * jnp.linalg.norm(on_surface - theta))
         shares = (jnp.abs(after) <= jnp.sqrt(miss) * jnp.abs(before)) & reached
         sides = shares * jnp.sign(before * before[k])
 
@@ -180,13 +178,17 @@ def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
             return (output(t), gradient(output)(t)) if is_objective else (sense * 0, output(t))
 
         points = jnp.stack([on_surface, on_surface, theta, theta])
-        values, scores = jax.vmap(side)(points, jnp.array([1.0, -1.0, 1.0, -1.0]))
+        return reached, miss, sides, *jax.vmap(side)(points, jnp.array([1.0, -1.0, 1.0, -1.0]))
+
+    def judge(k: jax.Array) -> jax.Array:
+        reached, miss, sides, values, scores = tile.each_row(partial(survey, k))
 
         def breaks(x: jax.Array, rounding: float) -> jax.Array:
             # Across a seamless join, the difference shrinks with the distance to it.
             there, away = jnp.abs(x[0] - x[1]), jnp.abs(x[2] - x[3])
-            noise = rounding * (jnp.abs(x[0]) + jnp.abs(x[1]))
-            return (there > jnp.maximum(noise, jnp.sqrt(miss) * away)).any()
+            typical = jnp.nan_to_num(jnp.abs(x[2]), posinf=0.0).mean(-1, keepdims=True)
+            noise = rounding * (jnp.abs(x[0]) + jnp.abs(x[1])) + 1e-13 * typical
+            return (there > jnp.maximum(noise, jnp.sqrt(miss) * away)).reshape(-1, len(miss)).any(0)
 
         finite = jnp.isfinite(values)
         verdicts = {
@@ -195,10 +197,9 @@ def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
             Break.WALL_ABOVE: finite[1] & (values[0] == jnp.inf),
             Break.JUMP: breaks(values, 1e-9),
             Break.KINK: breaks(scores, 1e-7),
-            Break.NONE: finite.all() & jnp.isfinite(scores).all(),
+            Break.NONE: finite.all(0) & jnp.isfinite(scores).all((0, 1)),
         }
         verdict = jnp.select([*verdicts.values()], [*map(int, verdicts)], int(Break.UNDEFINED))
-        return jnp.append(verdict, sides).astype(jnp.int8)
+        return jnp.vstack([verdict, sides]).astype(jnp.int8)
 
-    ks = jnp.arange(switches.count)
-    return jax.lax.map(lambda k: tile.each_row(lambda *row: survey(k, *row)), ks)
+    return jax.lax.map(judge, jnp.arange(switches.count))

@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
 
     columns: tuple[jax.Array, ...]
     unit_weight: jax.Array
-    count: jax.Array
+    counts: jax.Array
     place: jax.Array
 
 
@@ -101,12 +101,18 @@ class Rows:
         sample = self.sample.take(rows)
         return Rows(self.program, self.consts, self._columns, sample, self.device, shape, rows)
 
-    def typical_values(self) -> np.ndarray:
-        """About a hundred numbers from the data, spread over rows and columns."""
+    def subsample(self, size: int, shape: tuple[int, int] | None = None) -> "Rows":
+        """One row at random from each of `size` runs: spread out, whatever the order or period."""
+        edges = np.linspace(0, self.sample.n_rows, size + 1).astype(np.int64)
+        return self.take(np.random.default_rng(0).integers(edges[:-1], edges[1:]), shape)
+
+    def typical_rows(self) -> np.ndarray:
+        """A few dozen rows from all over the data, each as one vector."""
         chosen = np.unique(np.linspace(0, self.sample.n_rows - 1, 64).astype(np.int64))
-        values = np.unique(np.concatenate([[], *(c[chosen].ravel() for c in self._columns)]))
-        values = values[np.isfinite(values)].astype(float)
-        return values[:: len(values) // 128 + 1] if len(values) else np.zeros(1)
+        columns = [column[chosen].reshape(len(chosen), -1) for column in self._columns]
+        return np.nan_to_num(
+            np.hstack(columns or [np.zeros((1, 1))]).astype(float), posinf=0, neginf=0
+        )
 
     def sum(self, kernel: Kernel, *args: Any) -> Any:
         """The sum of `kernel(tile, *args)` over all tiles, as NumPy."""
@@ -224,7 +230,7 @@ def sum_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args
 def _sum_chunk_batch(
     program: Program, kernel: Kernel, consts: Any, chunk: Chunk, counts: Any, *args: Any
 ) -> Any:
-    tile_rows = chunk.count.shape[1]
+    tile_rows = chunk.counts.shape[1]
 
     def on_tile(k: Any) -> Any:
         def member(count: Any, *own: Any) -> Any:
@@ -240,13 +246,13 @@ def _sum_chunk_batch(
 
 
 def _map_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
-    tiles = jnp.arange(len(chunk.count))
+    tiles = jnp.arange(len(chunk.counts))
     output = jax.lax.map(lambda k: kernel(_tile(program, consts, chunk, k), *args), tiles)
     return jnp.moveaxis(output, 0, -2).reshape(*output.shape[1:-1], -1)
 
 
 def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:
-    if len(chunk.count) == 1:
+    if len(chunk.counts) == 1:
         return on_tile(0)
     live = chunk.place[0]
     on_tile = jax.jit(on_tile)  # So that finding the shape and the loop share one trace.

@@ -10,6 +10,7 @@ was spelled. J is measured at two fixed reference points, and is not differentia
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -34,83 +35,75 @@ def smoothed(
     surfaces: tuple[Surface, ...],
     kernel: Kernel,
     bandwidths: np.ndarray,
+    strengths: np.ndarray,
     references: np.ndarray,
-    wall_weight: float = 0.0,
 ) -> Rows:
-    """The same rows under the smoothed function. A wall becomes `-wall_weight * log(u)`."""
+    """The same rows under the smoothed function.
+
+    Each surface's term is multiplied by its strength. A wall's term is `-log(u / h)`.
+    """
     program = rows.program.derived(_build, surfaces, kernel)
-    return rows.under(program, [*rows.consts, bandwidths, references, np.float64(wall_weight)])
+    return rows.under(program, [*rows.consts, bandwidths, strengths, references])
+
+
+class _Sides:
+    """One row's function at one point, and what it would be across each surface."""
+
+    def __init__(self, program: Program, surfaces: tuple[Surface, ...], inputs: list[Any]) -> None:
+        self._forced = partial(program.switches.forced, inputs)
+        self._is_objective = program.is_objective
+        sides = np.array([surface.sides for surface in surfaces], float)
+        leaders = np.array([surface.leader for surface in surfaces])
+        is_wall = np.array([surface.is_wall for surface in surfaces])
+        senses = sides[np.arange(len(sides)), leaders]
+        self._sides, self._inside = jnp.asarray(sides), sides[is_wall].sum(0)
+        _, arguments, states = program.switches.run(inputs)
+        self.u = arguments[leaders] * senses
+        self.sign = jnp.where(states[leaders], senses, -senses)
+        # Where u is exactly 0, switches on one surface may disagree unless they are told.
+        self.value = self._forced(self.sign @ (sides * ~is_wall[:, None]) + self._inside)
+
+    def change(self, k: Any) -> Any:
+        """f* - f for surface k."""
+        own = self._sides[k]
+        change = self._forced(jnp.where(own == 0, self._inside, -self.sign[k] * own)) - self.value
+        return jnp.where(jnp.isfinite(change), change, 0.0) if self._is_objective else change
 
 
 def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> Program:
-    switches = program.switches
-    sides = np.array([surface.sides for surface in surfaces], float)
-    leaders = np.array([surface.leader for surface in surfaces])
-    senses = sides[np.arange(len(sides)), leaders]
-    is_wall = np.array([surface.is_wall for surface in surfaces])
+    walls = [k for k, surface in enumerate(surfaces) if surface.is_wall]
+    others = [k for k, surface in enumerate(surfaces) if not surface.is_wall]
     is_kink = np.array([surface.kind == Break.KINK for surface in surfaces])
-    inside = sides[is_wall].sum(0)
 
-    def function(
-        consts: list[Any], bandwidths: Any, references: Any, wall_weight: Any, theta: Any, *row: Any
-    ) -> Any:
-        def across(t: Any) -> tuple[Any, Callable[[Any], tuple[Any, Any, Any]]]:
-            """f, and for a surface: f* - f, u, and the sign of the side that the row is on."""
-            inputs = [*consts, t, *row]
-            _, arguments, states = switches.run(inputs)
-            signs = jnp.where(states[leaders], senses, -senses)
-            # Where u is exactly 0, switches on one surface may disagree unless they are told.
-            agreed = signs @ (sides * ~is_wall[:, None]) + inside
-            own = switches.forced(inputs, agreed)
+    def function(consts: list[Any], tuning: list[Any], theta: Any, *row: Any) -> Any:
+        bandwidths, strengths, references = tuning
+        here, *elsewhere = (
+            _Sides(program, surfaces, [*consts, t, *row]) for t in (theta, *references)
+        )
 
-            def other(k: Any) -> tuple[Any, Any, Any]:
-                mine = jnp.asarray(sides)[k]
-                change = (
-                    switches.forced(inputs, jnp.where(mine == 0, inside, -signs[k] * mine)) - own
-                )
-                u = arguments[jnp.asarray(leaders)[k]] * jnp.asarray(senses)[k]
-                return (
-                    jnp.where(jnp.isfinite(change), change, 0.0)
-                    if program.is_objective
-                    else change,
-                    u,
-                    signs[k],
-                )
-
-            return own, other
-
-        value, here = across(theta)
-        elsewhere = [across(point)[1] for point in references] if program.is_objective else []
-
-        def correction(k: Any) -> Any:
-            change, u, sign = here(k)
+        def term(k: Any) -> Any:
+            change, a = here.change(k), here.sign[k] * here.u[k] / bandwidths[k]
             if kernel == "logistic":
-                return jnp.minimum(change, 0) + jnp.abs(change) * jnp.logaddexp(
-                    0.0, -jnp.sign(change) * sign * u / bandwidths[k]
-                )
-            tail, bump = (_chained(shape)(sign * u / bandwidths[k]) for shape in _SHAPES[kernel])
+                loss = jnp.logaddexp(0.0, -jnp.sign(change) * a)
+                return jnp.minimum(change, 0) + jnp.abs(change) * loss
+            tail, bump = (strengths[k] * _chained(shape)(a) for shape in _SHAPES[kernel])
             if not program.is_objective:
                 return change * tail
-            changes, us, signs = map(
-                jnp.stack, zip(*(there(k) for there in elsewhere), strict=True)
-            )
-            slope_jump = jnp.nan_to_num(-jnp.sum(changes * signs * us) / jnp.sum(us**2))
+            slope_jump = -sum(there.change(k) * there.sign[k] * there.u[k] for there in elsewhere)
+            slope_jump = jnp.nan_to_num(slope_jump / sum(there.u[k] ** 2 for there in elsewhere))
             return change * tail + jnp.asarray(is_kink)[k] * slope_jump * bandwidths[k] * bump
 
-        for k in np.flatnonzero(is_wall):
-            value += wall_weight * _relaxed_barrier(here(k)[1] / bandwidths[k])
-        soft = np.flatnonzero(~is_wall)
-        if len(soft) > _UNROLLED_SURFACES:
-            return value + jax.vmap(correction)(soft).sum(0)
-        return sum(map(correction, soft.tolist()), value)
+        barriers = (strengths[k] * _relaxed_barrier(here.u[k] / bandwidths[k]) for k in walls)
+        value = sum(barriers, here.value)
+        if len(others) > _UNROLLED_SURFACES:
+            return value + jax.vmap(term)(np.array(others)).sum(0)
+        return sum(map(term, others), value)
 
-    shapes = jaxprs.shapes_of(program.closed.jaxpr.invars)
-    extras = [np.zeros(len(surfaces)), np.zeros((2, program.size)), np.float64(0)]
-    traced = jax.make_jaxpr(function)(
-        shapes[: program.n_consts], *extras, *shapes[program.n_consts :]
-    )
+    shapes, n_consts = jaxprs.shapes_of(program.closed.jaxpr.invars), program.n_consts
+    tuning = [np.zeros(len(surfaces)), np.zeros(len(surfaces)), np.zeros((2, program.size))]
+    traced = jax.make_jaxpr(function)(shapes[:n_consts], tuning, *shapes[n_consts:])
     closed, _ = jaxprs.prune(traced, [True] * len(traced.jaxpr.invars))
-    return Program(closed, program.n_consts + len(extras))
+    return Program(closed, n_consts + len(tuning))
 
 
 def _chained(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

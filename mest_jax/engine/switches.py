@@ -48,9 +48,8 @@ class Switches:
                 varying.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating))
             size, inputs = (math.prod(v.aval.shape) for v in (eqn.outvars[0], eqn.invars[0]))
             # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
-            if name.startswith("reduce_") or name in ("max", "min"):
-                if eqn.outvars[0] not in differentiated:
-                    continue
+            if name in _PAIRWISE and eqn.outvars[0] not in differentiated:
+                continue
             if name in _SWITCHES and inputs <= _LONGEST_REDUCTION * size:
                 self._eqns.add(id(eqn))
                 reduces = name.startswith("reduce_")
@@ -60,7 +59,8 @@ class Switches:
 
     def run(self, inputs: Sequence[Any], choose: Chooser | None = None) -> tuple[Any, Any, Any]:
         """The function's output, and each switch's argument and state."""
-        arguments, states = [], []
+        arguments: list[jax.Array] = []
+        states: list[jax.Array] = []
 
         def switch(argument: jax.Array, natural: Any = None) -> jax.Array:
             start = sum(a.size for a in arguments)

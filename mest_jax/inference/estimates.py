@@ -139,7 +139,7 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     on_bound, not_normal = (slopes[:, m].any(1) for m in (solution.on_bound, solution.not_normal))
     free = fitted.parameters.free
     constant = slopes[:, ~free].any(1) & ~slopes[:, free].any(1)
-    masks = unidentified, on_bound, not_normal, constant
+    masks: tuple[Any, Any, Any, Any] = unidentified, on_bound, not_normal, constant
     return Target(layouts[0], estimate, right, *masks, solution.roughness, function)
 
 

@@ -34,7 +34,7 @@ class Fitted:
 
     @property
     def curved(self) -> Attempt:
-        """The evaluation that gave the bread. Its rows have the derivatives of the expected score."""
+        """The evaluation that gave the bread, on rows smoothed to stand for their expectation."""
         roughness = self.solution.roughness
         return self.solution.attempt if roughness is None else roughness.curved
 

@@ -64,7 +64,7 @@ def _calibrate(
     model_variance = np.sum(solution.right**2, axis=1) / n
     calibration = estimates.se**2 / model_variance
     slope = np.zeros(len(calibration))
-    for j in np.flatnonzero(solution.on_bound):
+    for j in np.flatnonzero(solution.on_bound).tolist():
         calibration[j], slope[j] = _calibrate_on_bound(fitted, j)
     if fitted.kind == "loglik":
         calibration = np.where(trusts_likelihood(fitted) | ~(calibration > 0), 1.0, calibration)

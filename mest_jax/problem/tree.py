@@ -47,7 +47,7 @@ def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool] = is_list_of_nu
             visit(child, field(key.name) if hasattr(key, "name") else f"{name or root}{key}")
             for (key,), child in children
         ]
-        return lambda values: structure.unflatten([part(values) for part in builders])
+        return lambda values: jax.tree.unflatten(structure, [part(values) for part in builders])
 
     return Flat(names, leaves, visit(tree, ""))
 

@@ -87,7 +87,8 @@ def solution_notes(fitted: Fitted) -> list[str]:
 
 
 def _roughness_notes(fitted: Fitted) -> list[str]:
-    roughness, notes = fitted.solution.roughness, []
+    roughness = fitted.solution.roughness
+    notes: list[str] = []
     if roughness is None:
         return notes
     if len(roughness.bandwidths):

@@ -151,8 +151,8 @@ class Draws:
         if not isinstance(b, int | np.integer) or not -len(self.ok) <= b < len(self.ok):
             raise InputError(f"There is no replicate {b!r}; they run from 0 to {len(self.ok) - 1}.")
         sample = self.fitted.sample
-        counts = self.scheme.row_counts(self.scheme.unit_counts(np.array([b % len(self.ok)])))
-        counts = np.array(counts, float)[0, : sample.n_rows]
+        drawn = self.scheme.row_counts(self.scheme.unit_counts(np.array([b % len(self.ok)])))
+        counts = np.array(drawn, float)[0, : sample.n_rows]
         return counts if sample.weights is None else counts * sample.weights
 
     def _acceleration(self) -> np.ndarray:

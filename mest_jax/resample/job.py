@@ -34,7 +34,7 @@ class Job:
     progress: Any
 
     def run(self, fitted: Fitted, target: Target) -> Draws:
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
 
         self._check_numbers()
         roughness = fitted.solution.roughness

@@ -19,7 +19,7 @@ def estimate(deviations: Mapping[int, np.ndarray], population: int, replace: boo
     """
     logs = []
     for size, values in deviations.items():
-        typical = np.nanquantile(np.abs(values), np.linspace(0.5, 0.95, 10), axis=0)
+        typical = np.nanquantile(np.abs(values), np.linspace(0.5, 0.9, 9), axis=0)
         logs.append(np.log(typical * finite_population_factor(size, population, replace)).mean(0))
     sizes = np.log(list(deviations)) - np.log(list(deviations)).mean()
     return -(sizes @ np.array(logs)) / (sizes @ sizes)

@@ -17,7 +17,7 @@ from mest_jax.solvers.loop import Stop
 
 _MAX_NEWTON_STEPS = 300
 # Replicates times rows in one tile's temporaries, which a CPU should keep in its cache.
-_CPU_TILE_ENTRIES = 2**16
+_CPU_TILE_ENTRIES = 2**17
 
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # Replicate numbers, estimates, outcomes.

@@ -1,4 +1,4 @@
-"""How widely to smooth a kink in order to estimate the derivative of the expected score."""
+"""How to smooth a kink in order to estimate the derivative of the expected score."""
 
 from statistics import NormalDist
 
@@ -7,37 +7,39 @@ import numpy as np
 from mest_jax.problem.sample import Sample
 
 _NORMAL = NormalDist()
-# The normal kernel's standard deviation, as a share of the window's width. A uniform kernel of
-# equal variance would give 0.29; the wider one offsets the rows that a fit puts on the kink.
+# The normal kernel's standard deviation, as a share of the window's width.
 _KERNEL_SHARE = 0.4
 
 
-def bandwidth(u: np.ndarray, sample: Sample) -> float:
-    """A bandwidth in the units of u, from the quantiles of u around its kink at 0.
+def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, float]:
+    """A normal kernel's bandwidth in the units of u, and a factor for the density that it gives.
 
-    With a share t of the rows below the kink and z its normal quantile, the window runs between
-    the quantiles t - d and t + d, where d is Hall and Sheather's
+    With a share t of the rows below the kink at u = 0, and z its normal quantile, take the window
+    between the quantiles t - d and t + d of u, where d is Hall and Sheather's
     `n^(-1/3) 1.96^(2/3) (1.5 phi(z)^2 / (2 z^2 + 1))^(1/3)`. Ties widen it until it has a width.
+
+    The kernel says which rows are near the kink, but overstates their density: in a tail, and
+    because a fit puts one row on the kink for each parameter. The factor scales it to the
+    window's share of the other rows over its width.
     """
-    weights = np.ones(len(u))
+    masses = np.broadcast_to(1 / sample.n_obs, len(u))
     for factor in (sample.weights, sample.counts):
-        weights = weights if factor is None else weights * factor
-    order = np.argsort(u)
-    values, weights = u[order], weights[order] / weights.sum()
-    ends = np.cumsum(weights)
-    n = (
-        sample.n_obs
-        if sample.weights is None
-        else 1 / np.sum(weights * sample.weights[order]) * sample.n_obs
-    )
-    on_kink = np.abs(values) <= 1e-9 * np.abs(values).mean()
-    below = weights[(values < 0) & ~on_kink].sum() + weights[on_kink].sum() / 2
-    below = float(np.clip(below, 0.5 / n, 1 - 0.5 / n))
+        masses = masses if factor is None else masses * factor
+    n = sample.n_obs / (1.0 if sample.weights is None else masses @ sample.weights)
+    negligible = 1e-9 * np.abs(u).mean()
+    on_kink = masses @ (np.abs(u) <= negligible)
+    below = float(np.clip(masses @ (u < -negligible) + on_kink / 2, 0.5 / n, 1 - 0.5 / n))
     z = _NORMAL.inv_cdf(below)
     reach = (1.96**2 * 1.5 * _NORMAL.pdf(z) ** 2 / (2 * z * z + 1) / n) ** (1 / 3)
+    fitted = min(on_kink, n_parameters / n)
+    weights = None if sample.weights is None and sample.counts is None else masses
     while True:
-        window = np.clip([below - reach, below + reach], 0, 1)
-        low, high = values[np.minimum(np.searchsorted(ends, window), len(values) - 1)]
-        if high - low > 1e-9 * np.abs(values).mean() or reach > 1:
-            return _KERNEL_SHARE * float(high - low)
+        window = np.clip(below + np.array([-1, 1]) * (reach + fitted / 2), 0, 1)
+        low, high = np.quantile(u, window, weights=weights, method="inverted_cdf")
+        if high - low > negligible or reach > 1:
+            break
         reach *= 1.5
+    h = _KERNEL_SHARE * (high - low)
+    inside = masses @ ((low < u) & (u < high)) + masses @ ((u == low) | (u == high)) / 2
+    by_kernel = masses @ np.exp(-((u / h) ** 2) / 2) / (h * np.sqrt(2 * np.pi))
+    return float(h), float(max(inside - fitted, inside / 2) / (high - low) / by_kernel)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mest_jax.engine import kinks
 from mest_jax.engine.kinks import Surface
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.smoothing import Kernel, smoothed
@@ -14,7 +15,7 @@ from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
 
 LAST_LEVEL = 1e-10
-_WALL_WEIGHT = 0.01
+_WALL_STRENGTH = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,46 @@ class Family:
     floors: np.ndarray
     near: np.ndarray
 
+    @staticmethod
+    def around(
+        system: System,
+        surfaces: tuple[Surface, ...],
+        theta: np.ndarray,
+        old: "Family | None" = None,
+    ) -> "Family":
+        """The family whose scales are those of the arguments at `theta`."""
+        point = system.full(theta)
+        u = kinks.arguments(system.rows, surfaces, point)
+        sizes = np.abs(u[:: len(u) // 4096 + 1])
+        medians, means = np.median(sizes, axis=0), sizes.mean(0)
+        # If most rows are tied on the kink, the median says nothing about the rest.
+        scales = np.where(medians > 1e-7 * np.quantile(sizes, 0.9, axis=0), medians, means)
+        fallback = np.ones(len(scales)) if old is None else old.scales
+        # With one value in all rows, as in a penalty, u says how far off the kink is, no more.
+        scales = np.where(np.ptp(u, axis=0) > 0, scales, np.maximum(scales, fallback))
+        scales = np.where(scales > 0, scales, fallback)
+        sensitivity = np.abs(kinks.arguments(system.rows, surfaces, point * (1 + 1e-9)) - u) / 1e-9
+        floors = 1e-14 * sensitivity.max(0)
+        return Family(system.rows, surfaces, np.maximum(scales, floors), floors, point)
+
+    @property
+    def is_wall(self) -> np.ndarray:
+        return np.array([surface.is_wall for surface in self.surfaces])
+
     def bandwidths(self, level: float) -> np.ndarray:
         return np.maximum(level * self.scales, self.floors)
 
     def at(self, system: System, level: float, kernel: Kernel = "barrier") -> System:
-        is_wall = np.array([surface.is_wall for surface in self.surfaces])
         # A wall's bandwidth is where its barrier turns quadratic, well short of the nearest row.
-        shares = np.where(is_wall, 1e-3 * _WALL_WEIGHT / self.exact.sample.n_obs, 1.0)
-        bandwidths = self.bandwidths(level) * shares
-        return self.with_bandwidths(system, bandwidths, kernel, level * _WALL_WEIGHT)
+        shares = np.where(self.is_wall, 1e-3 * _WALL_STRENGTH / self.exact.sample.n_obs, 1.0)
+        strengths = np.where(self.is_wall, level * _WALL_STRENGTH, 1.0)
+        return self.smoothed(system, kernel, self.bandwidths(level) * shares, strengths)
 
-    def with_bandwidths(
-        self, system: System, bandwidths: np.ndarray, kernel: Kernel, wall_weight: float = 0.0
+    def smoothed(
+        self, system: System, kernel: Kernel, bandwidths: np.ndarray, strengths: np.ndarray
     ) -> System:
-        offset = nudged(self.near, 1e-6) - self.near
-        references = self.near + np.outer([1, -1], offset)
-        rows = smoothed(self.exact, self.surfaces, kernel, bandwidths, references, wall_weight)
+        references = self.near + np.outer([1, -1], nudged(self.near, 1e-6) - self.near)
+        rows = smoothed(self.exact, self.surfaces, kernel, bandwidths, strengths, references)
         return replace(system, rows=rows.carefully() if system.rows.program.careful else rows)
 
     def unsmoothed(self, system: System) -> System:

@@ -144,7 +144,8 @@ def _eigen(hessian: jax.Array, right: jax.Array, on_bound: Any) -> tuple[Any, An
     """Eigenvalues and vectors, among the directions that leave `on_bound` where they are."""
     size = len(hessian)
     if on_bound is None:
-        return *jnp.linalg.eigh(hessian), jnp.zeros(size, bool)
+        curvature, rotation = jnp.linalg.eigh(hessian)
+        return curvature, rotation, jnp.zeros(size, bool)
     normals = right[jnp.argsort(~on_bound)].T
     across = jnp.linalg.qr(normals)[0] * (jnp.arange(size) < on_bound.sum())
     across = across @ across.T

@@ -70,44 +70,57 @@ class Linearisation:
 
     def propose(self, system: System, level: float) -> np.ndarray:
         """The solution under `system.counts` if there are any, starting from smoothing `level`."""
-        exact, frame = self.family.unsmoothed(system), (self.diagonal.left, self.diagonal.right)
-        if system.counts is None:
-            counts = exact.rows.sample.counts
-            counts = _padded(exact.rows, 1.0 if counts is None else counts)
-            arguments, solve = (self.theta, *frame), _solve_one
+        exact, counts = self.family.unsmoothed(system), system.counts
+        theta, left, right = self.theta, self.diagonal.left, self.diagonal.right
+        if counts is None:
+            own = exact.rows.sample.counts
+            solve, counts = _solve_one, _padded(exact.rows, 1.0 if own is None else own)
         else:
-            counts, members = system.counts, len(system.counts)
-            arguments = tuple(np.stack([x] * members) for x in (self.theta, *frame))
             solve = _solve_batch
-        theta, *frame = arguments
-        score, jacobian = exact.sum(kernels.score_and_jacobian, theta, *exact.frame(*frame))
+            theta, left, right = (np.stack([x] * len(counts)) for x in (theta, left, right))
+        score, jacobian = exact.sum(kernels.score_and_jacobian, theta, *exact.frame(left, right))
         z = np.asarray(solve(self.table, counts, score, jacobian, level))
         return self.theta + np.nan_to_num(z, posinf=0.0, neginf=0.0) @ self.diagonal.right.T
 
 
 def linearise(
-    family: Family, system: System, theta: np.ndarray, diagonal: Diagonal, for_batches: bool = False
+    family: Family,
+    system: System,
+    theta: np.ndarray,
+    diagonal: Diagonal,
+    share: float = 1.0,
+    for_batches: bool = False,
 ) -> Linearisation | None:
-    """None if the function has a wall, or the table would be too large."""
+    """With the `share` of the rows that lie nearest to a kink; the others keep their sides.
+
+    None if the function has a wall or a jump, or the table would be too large.
+    """
     rows, size = family.exact, len(theta)
     sample, n_surfaces = rows.sample, len(family.surfaces)
-    too_large = sample.n_rows * n_surfaces * 2 * rows.program.size > _MAX_TABLE_ENTRIES
+    too_large = share * sample.n_rows * n_surfaces * 2 * rows.program.size > _MAX_TABLE_ENTRIES
     if too_large or any(surface.kind != kinks.Break.KINK for surface in family.surfaces):
         return None
     # Exactly on a kink, rounding would decide a row's side, and not the same way each time.
     se = np.sqrt(np.trace(diagonal.meat) / size)
     theta = theta + diagonal.right @ (1e-3 * se * irregular_pattern(size))
     frame = system.frame(diagonal.left, diagonal.right)
-    values = kinks.linear_terms(rows, family.surfaces, system.full(theta), *frame)
+    chosen, part = np.arange(sample.n_rows), rows
+    if share < 1:
+        u = kinks.arguments(rows, family.surfaces, system.full(theta))
+        distance = np.where(np.ptp(u, axis=0) > 0, np.abs(u) / family.scales, np.inf).min(1)
+        count = int(share * sample.n_rows)
+        chosen = np.sort(np.argpartition(distance, count)[: count + 1])
+        part = rows.take(chosen, rows.shape)
+    values = kinks.linear_terms(part, family.surfaces, system.full(theta), *frame)
 
     is_shared = (np.ptp(values, axis=-1) == 0).all(0)
-    matters = values[size + 1 : -1].any(0)
+    matters = np.abs(values[size + 1 : -1]).max(0) != 0
     matters[is_shared, 1:] = False
     entries = np.flatnonzero(matters)
     # Padding repeats entries with no weight, so that similar sizes share compiled code.
     is_real = np.arange(rounded_up(len(entries))) < len(entries)
     entries = np.resize(entries, len(is_real))
-    surface, row = np.divmod(entries, sample.n_rows)
+    surface, row = np.divmod(entries, len(chosen))
     values = values.reshape(len(values), -1).take(entries, axis=1)
     if not is_real.any() or not np.isfinite(values).all():
         return None
@@ -118,7 +131,7 @@ def linearise(
         outer = (jumps.T[:, :, None] * normals.T[:, None, :]).reshape(len(entries), -1)
     weights = _padded(rows, (1.0 if sample.weights is None else sample.weights) / sample.n_obs)
     target = (family.bandwidths(LAST_LEVEL) / family.scales / 2)[surface]
-    row = np.where(is_shared[surface], -1, row)
+    row = np.where(is_shared[surface], -1, chosen[row])
     table = _Table(u, normals, jumps, state, row, is_real, weights, target, outer)
     return Linearisation(family, theta, diagonal, rows.put(table))
 

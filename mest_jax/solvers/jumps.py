@@ -1,15 +1,59 @@
 """Searching an objective that jumps, such as a count of errors. Derivatives see none of it."""
 
+from functools import partial
+
 import numpy as np
 
 from mest_jax.engine import kinks
+from mest_jax.engine.kinks import Surface
 from mest_jax.solvers.attempt import attempt
-from mest_jax.solvers.continuation import Family, follow, levels
+from mest_jax.solvers.bread import without_bread
+from mest_jax.solvers.continuation import LAST_LEVEL, Family, follow, levels
+from mest_jax.solvers.solution import Solution
+from mest_jax.solvers.starts import Starts, other_points
 from mest_jax.solvers.system import System
+from mest_jax.solvers.verdict import Judge
 
+_DEFAULT_STARTS = 8
 _LINE_SEARCHES_PER_PARAMETER = 40
 _MAX_LINE_SEARCHES = 400
 _STEPS_PER_LEVEL = 15
+
+
+def solve(
+    system: System, surfaces: tuple[Surface, ...], judge: Judge, starts: Starts | None, seed: int
+) -> Solution:
+    """The best point found; an objective that jumps offers no test of having found the best."""
+    start = system.base[system.free]
+    family = Family.around(system, surfaces, start)
+    convex = _surrogate_solution(family, system, start)
+    family = Family.around(system, surfaces, convex if np.isfinite(convex).all() else start, family)
+    coarse = attempt(family.at(system, 1.0), convex, 1)
+    count = _DEFAULT_STARTS if starts is None else starts
+    points = np.vstack([convex, start, other_points(coarse, count, seed)])
+    ends = np.array([anneal(family, system, point) for point in points])
+    values = np.nan_to_num([system.slope(end).value for end in ends], nan=np.inf)
+    best = ends[np.argmin(values)]
+    # A classifier's loss ignores the parameters' scale, which annealing inflates without end.
+    rescaled = best * np.nan_to_num(np.linalg.norm(convex) / np.linalg.norm(best), nan=1.0)
+    is_scale_free = all(system.slope(x).value == values.min() for x in (rescaled, 3 * best))
+    best = rescaled if is_scale_free and convex.any() else best
+    theta = _refine(family, system, best, coarse.diagonal.right, seed)
+
+    # Parameters in which the objective is smooth are finished without crossing any jump.
+    family = Family.around(system, surfaces, theta, family)
+    found = attempt(family.at(system, LAST_LEVEL), theta, 30, confirm=False)
+    if system.slope(found.theta).value < system.slope(theta).value:
+        theta = found.theta
+    trace = partial(system.trace_through, [start, best, theta])
+    return without_bread(
+        family,
+        coarse,
+        theta,
+        trace,
+        "scale-free jump" if is_scale_free else "jump",
+        judge.parameters,
+    )
 
 
 def anneal(family: Family, system: System, starts: np.ndarray) -> np.ndarray:
@@ -22,16 +66,24 @@ def anneal(family: Family, system: System, starts: np.ndarray) -> np.ndarray:
         is_better = values <= np.nan_to_num(lowest, nan=np.inf)
         best = np.where(is_better[..., None], found.theta, best)
         lowest = np.where(is_better, values, lowest)
+    # Past the last jump the objective is level all the way to infinity, so come back from there.
+    for _ in range(200):
+        nearer = (starts + best) / 2
+        is_far = (np.abs(best - starts) > np.abs(starts)).any(-1)
+        comes_back = is_far & (exact.slope(nearer).value <= lowest) & starts.any(-1)
+        if not comes_back.any():
+            break
+        best = np.where(comes_back[..., None], nearer, best)
     return best
 
 
-def surrogate_solution(family: Family, system: System, start: np.ndarray) -> np.ndarray:
+def _surrogate_solution(family: Family, system: System, start: np.ndarray) -> np.ndarray:
     """The minimum of the convex surrogate; for a count of errors, the logistic regression."""
-    surrogate = family.with_bandwidths(system, family.scales, "logistic")
+    surrogate = family.at(system, 1.0, "logistic")
     return attempt(surrogate, start, 50, confirm=False).theta
 
 
-def refine(
+def _refine(
     family: Family, system: System, theta: np.ndarray, frame: np.ndarray, seed: int
 ) -> np.ndarray:
     """Line searches over all the jumps on a line, along the axes and random directions."""

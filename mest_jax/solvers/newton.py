@@ -149,7 +149,7 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
     arrived = Point(search.trial, local, old.left, old.right, memory, old.equation_scale)
     point = choose(accepted | is_first, arrived, state.point)
     pins_bounds = is_objective and bounds is not None
-    outward = _pushes_outward(point.theta, -point.local.score, bounds) if pins_bounds else None
+    outward: Any = _pushes_outward(point.theta, -point.local.score, bounds) if pins_bounds else None
     diagonalise = frames.diagonalise_objective if is_objective else frames.diagonalise_equations
     diagonal = diagonalise(point, outward | search.blocked if pins_bounds else None)
     convex = (diagonal.flat | (diagonal.curvature > 0)).all()
@@ -321,7 +321,7 @@ def _within_bounds(
     theta: Any, move: Any, bounds: Any, diagonal: Diagonal, slope: Any, bending: Any
 ) -> tuple[Any, Any]:
     """The better of the step clipped to the bounds and the step cut short at the first one."""
-    target = jnp.where(move < 0, *bounds)
+    target = jnp.where(move < 0, bounds[0], bounds[1])
     reach = jnp.where(move == 0, jnp.inf, (target - theta) / move)
     share = jnp.minimum(reach.min(), 1.0)
     cut = jnp.clip(jnp.where(reach <= share, target, theta + share * move), *bounds)

@@ -17,7 +17,8 @@ def scan(system: System, found: Attempt, dead: np.ndarray) -> tuple[np.ndarray |
     """
     theta = found.system.full(found.theta)
     here = system.slope(theta[system.free])
-    values = np.r_[0.0, _MAGNITUDES, -_MAGNITUDES, system.rows.typical_values()]
+    observed = np.unique(system.rows.typical_rows())
+    values = np.r_[0.0, _MAGNITUDES, -_MAGNITUDES, observed[:: len(observed) // 128 + 1]]
     groups = dead[:, None] if len(dead) <= _SCANNED_SINGLY else [dead]
     best, lowest, responds = None, here.value - found.resolution, False
     for group in groups:

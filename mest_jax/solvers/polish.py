@@ -1,10 +1,14 @@
 """The last steps on a function with kinks, taken on the function as written."""
 
+from functools import cache
+
 import numpy as np
 
 from mest_jax.engine import kinks
+from mest_jax.engine.kernels import Slope
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
+from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.system import System
 
 
@@ -15,13 +19,17 @@ def finish(
     if any(surface.is_wall for surface in family.surfaces):
         return _up_to_the_wall(exact, found.theta, limit), True
 
+    @cache
+    def slope_at(point: bytes) -> Slope:
+        return exact.slope(np.frombuffer(point))
+
     def better(candidate: np.ndarray, current: np.ndarray) -> np.ndarray:
-        new, old = exact.slope(candidate), exact.slope(current)
+        new, old = slope_at(candidate.tobytes()), slope_at(current.tobytes())
         return candidate if new.value <= old.value + 1e-14 * old.size else current
 
     theta = better(limit, found.theta)
     reach = 1e3 * family.bandwidths(LAST_LEVEL)
-    snapped = theta + _onto_kinks(family, exact, theta, reach)
+    snapped = theta + _onto_kinks(family, exact, theta, reach, found.diagonal)
     theta = better(
         exact.clip(np.where(np.abs(snapped) < 1e-6 * np.abs(theta), 0.0, snapped)), theta
     )
@@ -36,19 +44,28 @@ def finish(
     return better(theta + direction * np.mean(ends), theta), False
 
 
-def _onto_kinks(family: Family, exact: System, theta: np.ndarray, reach: np.ndarray) -> np.ndarray:
-    """The smallest move that puts the rows that are all but on a kink exactly on it."""
-    point = exact.full(theta)
+def _onto_kinks(
+    family: Family, exact: System, theta: np.ndarray, reach: np.ndarray, diagonal: Diagonal
+) -> np.ndarray:
+    """The move that puts the rows all but on a kink exactly on it.
+
+    It is the response to a change in those rows' shares of each side, so it disturbs no equation.
+    """
+    point, size = exact.full(theta), len(theta)
     u = kinks.arguments(family.exact, family.surfaces, point)
     near = np.flatnonzero((np.abs(u) <= reach).any(1))
     if not len(near):
         return 0 * theta
-    u, normals = kinks.normals(family.exact, family.surfaces, point, near)
-    active = np.abs(u) <= reach
-    normals = normals[active][:, exact.free]
-    scale = np.linalg.norm(normals, axis=0)
-    scale = np.where(scale > 0, scale, 1.0)
-    return -np.linalg.lstsq(normals / scale, u[active])[0] / scale
+    inverse = np.where(diagonal.flat | diagonal.pinned, 0.0, 1 / diagonal.curvature)
+    frame = exact.frame(diagonal.left * inverse[:, None], diagonal.right)
+    terms = kinks.linear_terms(kinks.some_of(family.exact, near), family.surfaces, point, *frame)
+    u, normals, jumps, _ = np.split(terms[:, np.abs(terms[0]) <= reach[:, None]], [1, size + 1, -1])
+    span, sizes, _ = np.linalg.svd(jumps / (np.linalg.norm(jumps, axis=0) + 1e-300), False)
+    span = span[:, sizes > 1e-10 * sizes.max(initial=0.0)]
+    scale = np.linalg.norm(normals, axis=0) + 1e-300
+    return (
+        -diagonal.right @ span @ np.linalg.lstsq((normals / scale).T @ span, u[0] / scale, 1e-10)[0]
+    )
 
 
 def _ends_of_slide(

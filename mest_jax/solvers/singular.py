@@ -89,7 +89,7 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
     points = [system.full(system.clip(point)) for point in (start, nudged(start, 0.01))]
-    response = sum(system.rows.sum(kernels.absolute_score, point) for point in points)
+    response = np.add(*(system.rows.sum(kernels.absolute_score, point) for point in points))
     return system.free[response[system.free] == 0]
 
 

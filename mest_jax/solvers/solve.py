@@ -1,5 +1,6 @@
 """Choosing the route to a solution."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from mest_jax.engine import faults, kinks
+from mest_jax.engine.kinks import Surface
 from mest_jax.engine.rows import Rows
-from mest_jax.errors import InputError
+from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers import failure, first_order, nonsmooth, singular
 from mest_jax.solvers.attempt import nudged
 from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.search import Searcher
 from mest_jax.solvers.solution import Solution
-from mest_jax.solvers.starts import explore
+from mest_jax.solvers.starts import Starts, explore
 from mest_jax.solvers.system import System
 from mest_jax.solvers.verdict import Judge
 
@@ -28,7 +30,7 @@ def solve(
     parameters: Parameters,
     is_loss: bool,
     solver: Any,
-    starts: np.ndarray | int,
+    starts: Starts | None,
     seed: int,
 ) -> Solution:
     """Solve from the start point, and from `starts` if there are any."""
@@ -36,27 +38,49 @@ def solve(
     faults.check_indexing(rows, parameters.start)
     max_steps = (solver if isinstance(solver, Newton) else Newton()).max_steps
     judge = Judge(parameters, Searcher(max_steps, is_loss))
-    surfaces, has_unknown_kinks = kinks.find_surfaces(rows, nudged(parameters.start, 1e-6))
-    if surfaces and isinstance(solver, Newton):
-        solution = nonsmooth.solve(system, surfaces, judge, starts, seed)
-    else:
-        solution = _solve_smooth(system, judge, solver, starts, seed)
-        if surfaces and not kinks.are_untouched(rows, surfaces, solution.estimate):
-            raise InputError(
-                "The function has kinks or jumps, which only the default solver handles."
-            )
+
+    def survey(theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
+        return kinks.find_surfaces(rows, [nudged(theta, share) for share in (1e-2, 1e-6)])
+
+    def solve_with(surfaces: tuple[Surface, ...], system: System) -> Solution:
+        if not surfaces:
+            return _solve_smooth(system, judge, solver, starts, seed)
+        if isinstance(solver, Newton):
+            return nonsmooth.solve(system, surfaces, judge, starts, seed)
+        with suppress(EstimationError):
+            solution = _solve_smooth(system, judge, solver, starts, seed)
+            if kinks.are_untouched(rows, surfaces, solution.estimate):
+                return solution
+        raise InputError("The function has kinks or jumps, which only the default solver handles.")
+
+    at_start, _ = survey(parameters.start)
+    solution = solve_with(at_start, system)
+    # What a switch does can depend on where the parameters are, and the solution is what counts.
+    at_solution, has_unknown_kinks = survey(solution.estimate)
+    if _changes(rows, at_start, at_solution, solution):
+        solution = solve_with(at_solution, replace(system, base=solution.estimate))
     if has_unknown_kinks and solution.roughness is None:
         failure.refuse_hidden_kinks(solution)
     faults.check_indexing(rows, solution.estimate)
     return solution
 
 
+def _changes(
+    rows: Rows, before: tuple[Surface, ...], after: tuple[Surface, ...], solution: Solution
+) -> bool:
+    """Whether surfaces that the rows meet have appeared, or turned out to be of another kind."""
+    known = {(surface.leader, surface.kind) for surface in before}
+    new = tuple(surface for surface in after if (surface.leader, surface.kind) not in known)
+    is_seamless = not after and solution.roughness is not None
+    return is_seamless or (bool(new) and not kinks.are_untouched(rows, new, solution.estimate))
+
+
 def _solve_smooth(
-    system: System, judge: Judge, solver: Any, starts: np.ndarray | int, seed: int
+    system: System, judge: Judge, solver: Any, starts: Starts | None, seed: int
 ) -> Solution:
     init = start = system.base[system.free]
     optima: Any = ()
-    if not np.isscalar(starts) or starts > 1:
+    if starts is not None:
         start, optima = explore(judge.searcher.first(system, start), starts, seed)
     if isinstance(solver, Newton):
         active = _without_unread(system, start)

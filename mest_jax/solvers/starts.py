@@ -14,13 +14,15 @@ from mest_jax.solvers.system import System
 
 _MAX_STEPS = 500
 
+# How many start points there are in all, or those besides `init` as rows.
+Starts = int | np.ndarray
 
-def read_starts(starts: Any, parameters: Parameters) -> np.ndarray | int:
-    """A count of start points, or the extra points as rows."""
+
+def read_starts(starts: Any, parameters: Parameters) -> Starts | None:
     if starts is None:
-        return 1
+        return None
     if isinstance(starts, int | np.integer) and starts >= 1:
-        return int(starts)
+        return int(starts) if starts > 1 else None
     if (not isinstance(starts, list | tuple) and np.ndim(starts) == 0) or not len(starts):
         raise InputError(
             f"starts must be a positive count or a list of points shaped like init, not {starts!r}."
@@ -37,9 +39,7 @@ def batch_size(system: System, at_most: int) -> int:
     return 2 ** int(np.log2(max(min(fits, at_most), 1)))
 
 
-def explore(
-    first: Attempt, starts: np.ndarray | int, seed: int
-) -> tuple[np.ndarray, tuple[Optimum, ...]]:
+def explore(first: Attempt, starts: Starts, seed: int) -> tuple[np.ndarray, tuple[Optimum, ...]]:
     """The best point reached, and the distinct solutions, best first.
 
     Roots cannot be ranked, so they stand in the order found, with the one from `init` first.
@@ -80,7 +80,7 @@ def tally(solutions: list[Optimum], is_same: Callable[[Optimum, int], Any]) -> t
     return tuple(optima)
 
 
-def other_points(first: Attempt, starts: np.ndarray | int, seed: int) -> np.ndarray:
+def other_points(first: Attempt, starts: Starts, seed: int) -> np.ndarray:
     """The start points besides `init`, over the free parameters."""
     if isinstance(starts, int):
         return _random_points(first, starts - 1, np.random.default_rng(seed))
@@ -114,16 +114,18 @@ def _random_points(first: Attempt, count: int, rng: np.random.Generator) -> np.n
         spread = standard_errors(right, meat)[system.free] * np.sqrt(system.rows.sample.n_obs)
     scale = np.maximum(np.abs(start), np.abs(centre))
     scale = np.where(np.maximum(scale, spread) > 0, np.maximum(scale, spread), 1.0)
-    observed = system.rows.typical_values()
+    observed = system.rows.typical_rows()
 
     points: list[np.ndarray] = []
     for k in range(20 * count):
         width = scale * 10 ** rng.uniform(-0.5, 1.0)
-        point = (start, centre, centre)[k % 3] + width * rng.normal(size=len(start))
-        if k % 3 == 2:
-            # Locations, such as a peak's or a component's, lie among the data.
+        point = (start, centre)[k % 2] + width * rng.normal(size=len(start))
+        # Locations, such as a peak's or a component's, lie among the data.
+        if k % 4 == 2:
+            point = np.resize(rng.choice(observed), len(start))
+        elif k % 4 == 3:
             from_data = rng.random(len(start)) < max(rng.random(), 1 / len(start))
-            point = np.where(from_data, rng.choice(observed, len(start)), centre)
+            point = np.where(from_data, rng.choice(observed.ravel(), len(start)), centre)
         is_box = np.isfinite(upper - lower)
         point = np.where(is_box, lower + rng.random(len(start)) * (upper - lower), point)
         point = np.where(point < lower, 2 * lower - point, point)

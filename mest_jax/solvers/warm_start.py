@@ -14,7 +14,7 @@ from mest_jax.solvers.system import System
 
 _SHARE = 16
 _ROWS_PER_PARAMETER = 100
-_WORTHWHILE = 2e7  # In rows times parameters squared: the cost of one Hessian.
+_WORTHWHILE = 4e6  # In rows times parameters squared: the cost of one Hessian.
 # The Hessian is taken just short of the solution; it may differ from the one there by this much.
 _CURVATURE_ERROR = 2e-7
 # A subsample's solution is several standard errors off anyway.
@@ -33,11 +33,7 @@ def warm_attempt(
     n_chosen = max(n_rows // _SHARE, _ROWS_PER_PARAMETER * size, 2000)
     if n_rows * size**2 < _WORTHWHILE or 4 * n_chosen > n_rows:
         return None
-    # One row at random from each run of rows: spread out, whatever their order or period.
-    edges = np.linspace(0, n_rows, n_chosen + 1).astype(np.int64)
-    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    shape = system.rows.shape
-    pilot = search(replace(system, rows=system.rows.take(chosen, shape)))
+    pilot = search(replace(system, rows=system.rows.subsample(n_chosen, system.rows.shape)))
     if not pilot.regular or pilot.diagonal.pinned.all():
         return None
 

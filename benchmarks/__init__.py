@@ -1,0 +1,1 @@
+"""Timings and simulations. Each module runs with `python -m benchmarks.<name>`."""

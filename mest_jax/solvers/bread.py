@@ -1,0 +1,99 @@
+"""The sandwich's parts for a function with kinks, whose bread autodiff cannot see."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from mest_jax.engine import kinks
+from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers.bandwidth import bandwidth
+from mest_jax.solvers.continuation import LAST_LEVEL, Family
+from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.solution import Roughness, Solution, locate
+
+
+def with_bread(
+    family: Family,
+    coarse: Attempt,
+    finest: Attempt,
+    theta: np.ndarray,
+    trace: Callable[[], Trace],
+    is_unique: bool,
+    parameters: Parameters,
+) -> Solution:
+    """The bread is the Jacobian at `theta` under a normal kernel; the meat is that of `finest`."""
+    exact, sample = family.unsmoothed(finest.system), family.exact.sample
+    point = exact.full(theta)
+    u = kinks.arguments(family.exact, family.surfaces, point)
+    widths, strengths = family.bandwidths(LAST_LEVEL), 1.0 * ~family.is_wall
+    touches = np.abs(u) <= 1e3 * widths
+    if (touches & family.is_wall).any():
+        return without_bread(family, coarse, theta, trace, "wall", parameters)
+
+    is_spread = (
+        (np.ptp(u, axis=0) > 1e3 * widths)
+        & (u.min(0) <= 1e3 * widths)
+        & (u.max(0) >= -1e3 * widths)
+    )
+    for k in np.flatnonzero(is_spread):
+        widths[k], strengths[k] = bandwidth(u[:, k], sample, len(theta))
+    bread = family.smoothed(finest.system, "normal", widths, strengths)
+    # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
+    stuck = touches.all(0)
+    steps = 3 if stuck.any() else 1
+    curved = attempt(bread, theta, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
+    diagonal = curved.diagonal
+    if diagonal.flat.any() or not (diagonal.curvature > 0).all():
+        return without_bread(family, coarse, theta, trace, "sparse", parameters)
+
+    not_normal = np.zeros(len(point), bool)
+    if stuck.any():
+        one_row, identity = kinks.some_of(family.exact, np.arange(1)), np.eye(len(point))
+        terms = kinks.linear_terms(one_row, family.surfaces, point, identity, identity)
+        not_normal |= terms[1 : len(point) + 1, stuck, 0].any(1)
+    solution = locate(curved, parameters, theta)
+    change = np.linalg.solve(finest.diagonal.left.T, solution.left[:, exact.equations].T).T
+    repeats = np.ones(len(u)) if sample.counts is None else sample.counts
+    on_kink = int(repeats @ touches[:, ~stuck].any(1))
+    cause = "kink" if stuck.any() else None
+    return replace(
+        solution,
+        attempt=replace(finest, regular=np.asarray(False)),
+        meat=change @ finest.diagonal.meat @ change.T,
+        value=float(exact.slope(theta).value),
+        path=trace,
+        not_normal=not_normal & parameters.free,
+        roughness=Roughness(
+            family, coarse.diagonal, curved, cause, widths[is_spread], on_kink, is_unique
+        ),
+    )
+
+
+def without_bread(
+    family: Family,
+    found: Attempt,
+    theta: np.ndarray,
+    trace: Callable[[], Trace],
+    cause: str,
+    parameters: Parameters,
+) -> Solution:
+    """A solution to which normal theory does not apply, for the reason `cause`."""
+    exact = family.unsmoothed(found.system)
+    point, size = exact.full(theta), len(exact.base)
+    nowhere = np.zeros(size, bool)
+    return Solution(
+        found,
+        point,
+        float(exact.slope(theta).value),
+        trace,
+        left=np.zeros((0, size)),
+        right=np.zeros((size, 0)),
+        meat=np.zeros((0, 0)),
+        rounding=np.zeros(0),
+        on_bound=nowhere,
+        unidentified=nowhere,
+        not_normal=parameters.free,
+        roughness=Roughness(family, found.diagonal, found, cause, np.zeros(0), 0, True),
+    )
