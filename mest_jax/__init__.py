@@ -1,10 +1,13 @@
 """M- and Z-estimation on JAX: from a function of one row to estimates and uncertainty."""
 
 from mest_jax.api import fit
-from mest_jax.bootstrap import Bootstrap
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.problem.model import equations, loglik
-from mest_jax.result import Diagnosis, Estimate, Result
+from mest_jax.inference.hac import HAC
+from mest_jax.problem.model import equations, loglik, moments
+from mest_jax.results.bootstrap import Bootstrap
+from mest_jax.results.estimate import Estimate
+from mest_jax.results.jackknife import Jackknife
+from mest_jax.results.result import Diagnosis, Result
 from mest_jax.solvers.gradient_descent import GradientDescent
 from mest_jax.solvers.lbfgs import LBFGS
 from mest_jax.solvers.loop import Trace
@@ -12,6 +15,7 @@ from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.optax_optimiser import Optax
 
 __all__ = [
+    "HAC",
     "LBFGS",
     "Bootstrap",
     "Diagnosis",
@@ -19,6 +23,7 @@ __all__ = [
     "EstimationError",
     "GradientDescent",
     "InputError",
+    "Jackknife",
     "Newton",
     "Optax",
     "Result",
@@ -26,4 +31,5 @@ __all__ = [
     "equations",
     "fit",
     "loglik",
+    "moments",
 ]

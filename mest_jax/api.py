@@ -7,18 +7,20 @@ from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device, float64
-from mest_jax.errors import EstimationError
+from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.covariance import covariance, read_kind
-from mest_jax.inference.estimates import estimates, parameters_of
+from mest_jax.inference.estimates import parameters_of
 from mest_jax.inference.fitted import Fitted
-from mest_jax.problem.data import read_data
+from mest_jax.inference.gmm import fit_moments
+from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import as_model, sign_of
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import read_sample
 from mest_jax.resample.schemes import read_seed
-from mest_jax.result import Result
+from mest_jax.results.result import Result
 from mest_jax.solvers.first_order import read_solver
+from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.solve import solve
 from mest_jax.solvers.starts import read_starts
 
@@ -32,6 +34,7 @@ def fit(
     weights: Any = None,
     freq_weights: Any = None,
     cluster: Any = None,
+    strata: Any = None,
     cov: Any = None,
     bounds: Any = None,
     fixed: Any = None,
@@ -48,15 +51,17 @@ def fit(
 
     Args:
         model: A function `(params, row)` of one observation, written with jax.numpy. A bare
-            function is a loss to minimise; see also `loglik` and `equations`.
+            function is a loss to minimise; see also `loglik`, `equations` and `moments`.
         init: Start values: a number, a list of numbers, an array, or a pytree of them.
         data: An array, a pytree of arrays with one leading length, or a pandas, Polars or
             Arrow table. A table's row is read as `row["age"]` or `row[["age", "income"]]`.
         weights: Sampling weights, or their column's name. Their scale changes nothing.
         freq_weights: Counts, or their column's name: the same as repeating rows.
-        cluster: Labels of any type, or their column's name.
-        cov: "HC0" (the default) or "HC1"; with clusters "CR0", "CR1" (the default) or "CR1S";
-            for a likelihood also "model" or "opg".
+        cluster: Labels of any type, or their column's name. A tuple of arrays, or a list of
+            names, gives multiway clusters.
+        strata: Labels of the strata within which rows or clusters were sampled.
+        cov: "HC0" (the default) to "HC3"; with clusters "CR0", "CR1" (the default), "CR1S", "CR2"
+            or "CR3"; `HAC()`; for a likelihood "model" or "opg"; for GMM "efficient".
         bounds: `(low, high)` for all parameters, or `{name: (low, high)}`; None is open.
         fixed: `{name: value}`. For equations, those in the same positions are left out.
         names: A name for each parameter, or `{leaf: names}`.
@@ -80,17 +85,27 @@ def fit(
     parameters = read_parameters(init, names, bounds, fixed)
     starts = read_starts(starts, parameters)
     traced = trace(RowFunction(model, parameters.layout, source))
-    design = {"weights": weights, "freq_weights": freq_weights, "cluster": cluster}
+    design = {
+        "weights": weights,
+        "freq_weights": freq_weights,
+        "cluster": cluster,
+        "strata": strata,
+    }
     sample, columns = read_sample(source, traced.dtypes, missing=missing, **design)
     kind = read_kind(cov, model.kind, sample)
     faults.check_reads_its_row(traced, columns, source.n_rows)
     rows = Rows(traced.program, traced.consts, columns, sample, default_device())
+    copied = Copied(source.outline(), list(traced.dtypes))
+    if model.weighting is not None and (starts is not None or solver != Newton()):
+        raise InputError("GMM has its own solver, which takes neither solver= nor starts=.")
     try:
         with serial_if_small(parameters.layout.size):
-            solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
+            if model.weighting is not None:
+                fitted = fit_moments(rows, parameters, model.weighting, kind, copied)
+            else:
+                solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
+                fitted = Fitted(model.kind, parameters, solution, copied)
+            return Result.of(fitted, covariance(fitted, kind), parameters_of(fitted))
     except EstimationError as error:
         error.trace = error.trace.as_written(sign_of(model.kind))
         raise
-    fitted = Fitted(model.kind, parameters, solution)
-    chosen = covariance(fitted, kind)
-    return Result(fitted, chosen, estimates(fitted, parameters_of(fitted), chosen))

@@ -110,7 +110,9 @@ MODELS = {
 }
 MODELS["gee_logit"] = MODELS["logit"]
 COVARIANCES = {"model_observed": "model", "sandwich_observed": "HC0"}
-COVARIANCES |= {kind: kind for kind in ("HC0", "HC1", "CR0", "CR1", "CR1S")}
+COVARIANCES |= {
+    kind: kind for kind in ("HC0", "HC1", "HC2", "HC3", "CR0", "CR1", "CR1S", "CR2", "CR3")
+}
 
 
 def fit_case(name, start=0.0):
@@ -126,7 +128,7 @@ def fit_case(name, start=0.0):
         kind = "weights" if case["weight_type"] == "sampling" else "freq_weights"
         options[kind] = table[case["weights"]]
     if "cluster" in case:
-        options["cluster"] = table[case["cluster"][0]]
+        options["cluster"] = table[case["cluster"]]
     init = np.full(len(case["params"]), start)
     if case["family"] == "ologit":
         init[-1] = 1.0
@@ -153,6 +155,7 @@ def fit_case(name, start=0.0):
         "huber_stackloss",
         "cluster_firm_petersen",
         "cluster_year_petersen",
+        "cluster_twoway_petersen",
         "cluster_unbalanced_caschools",
         "gee_independence_ohio",
         "iv_2sls_just_mroz",
@@ -171,6 +174,8 @@ def test_estimate_and_covariances(name):
     assert kinds
     for key in kinds:
         assert_cov(res.with_cov(COVARIANCES[key]).cov, np.array(expected["cov"][key]), rtol)
+    for kind, want in expected.get("df_satterthwaite", {}).items():
+        assert_allclose(res.with_cov(kind).df, want, rtol=rtol)
     if "loglik" in expected and case["family"] != "ols":
         assert_allclose(res.loglik, expected["loglik"], rtol=rtol)
 
@@ -228,3 +233,76 @@ def test_bootstrap_intervals_on_stored_replicates(method):
         tail = (1 - level) / 2
         got = intervals.interval(method, res.estimate[1:], slopes, tail, lambda: acceleration)
         assert_allclose(got[0], want, rtol=case["rtol"])
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "cov"),
+    [
+        ("fixed_lag", "newey_west", mx.HAC(7)),
+        ("fixed_lag", "newey_west_adjusted", mx.HAC(7, adjust=True)),
+        ("auto_bandwidth", "newey_west_auto", mx.HAC()),
+        ("auto_bandwidth", "andrews_qs", mx.HAC(kernel="quadratic-spectral")),
+    ],
+)
+def test_hac(name, key, cov):
+    case, res = fit_case(f"hac_{name}_frozenjuice")
+    assert_cov(res.with_cov(cov).cov, np.array(case["expected"]["cov"][key]), case["rtol"])
+
+
+def test_tests():
+    case, res = fit_case("tests_logit_birthwt")
+    null, model = {"black": 0, "other": 0}, res.with_cov("model")
+    got = {
+        "wald": model.wald_test(null),
+        "wald_robust": res.wald_test(["black", "other"]),
+        "lr": res.lr_test(null, classical=True),
+        "score": model.score_test(null),
+        "score_robust": res.score_test(null),
+    }
+    for key, test in got.items():
+        want = case["expected"]["statistic"][key], 2, case["expected"]["pvalue"][key]
+        assert_allclose([test.statistic, test.df, test.pvalue], want, rtol=case["rtol"])
+
+
+@pytest.mark.parametrize("name", ["jackknife_logit_birthwt", "jackknife_cluster_caschools"])
+def test_jackknife(name):
+    case, res = fit_case(name)
+    jackknife, expected, rtol = res.jackknife(), case["expected"], case["rtol"]
+    assert_allclose(jackknife.replicates, expected["leave_out_estimates"], rtol=rtol)
+    assert_allclose(jackknife.bias, expected["jackknife_bias"], rtol=rtol)
+    assert_cov(jackknife.cov, np.array(expected["cov"]["jackknife"]), rtol)
+    assert_cov(
+        jackknife.cov_about_estimate, np.array(expected["cov"]["jackknife_about_estimate"]), rtol
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("twostep", {}),
+        ("twostep_centered", {"centered": True}),
+        ("iterated", {"weighting": "iterated"}),
+        ("cue", {"weighting": "cue"}),
+        ("nonlinear_twostep", {}),
+    ],
+)
+def test_gmm(name, options):
+    case, table, X, y = reference_case(f"gmm_{name}_mroz")
+    Z, expected, rtol = (
+        np.column_stack([np.ones(len(y)), table[case["z"]]]),
+        case["expected"],
+        case["rtol"],
+    )
+
+    @mx.moments(**options)
+    def moments(b, row):
+        x, z, y = row
+        return z * (y - x @ b if case["family"] == "gmm_linear" else y * jnp.exp(-x @ b) - 1)
+
+    res = mx.fit(moments, np.zeros(4), (X, Z, y))
+    assert_allclose(res.estimate, expected["estimate"], rtol=rtol)
+    for key, want in expected["cov"].items():
+        assert_cov(res.with_cov("HC0" if key == "sandwich" else key).cov, np.array(want), rtol)
+    test = res.j_test()
+    for key, want in expected["j_test"].items():
+        assert_allclose(getattr(test, key), want, rtol=rtol)

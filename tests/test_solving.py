@@ -256,3 +256,19 @@ def test_many_rows_agree_with_plain_newton(model, order):
     assert_cov(res.cov, influence @ influence.T, 1e-6)
     assert not res.trace.estimates[0].any()
     assert_allclose(res.trace.estimates[-1], res.estimate)
+
+
+@pytest.mark.parametrize(
+    "power", [lambda d, c, h: (d / c) ** h, lambda d, c, h: jnp.exp(h * (jnp.log(d) - jnp.log(c)))]
+)
+def test_dose_response_curve_with_a_control(power):
+    from scipy.optimize import curve_fit
+
+    dose = np.repeat([0, 0.1, 0.3, 1, 3, 10, 30], 4)
+    y = 1 + 9 / (1 + (dose / 2) ** 0.8) + np.random.default_rng(0).normal(size=28) / 5
+    loss = lambda t, r: (r[1] - t[0] - t[1] / (1 + power(r[0], t[2], t[3]))) ** 2  # noqa: E731
+    res = mx.fit(loss, [0, 10, 1, 1], (dose, y))
+    curve = lambda d, a, b, c, h: a + b / (1 + (d / c) ** h)  # noqa: E731
+    want = curve_fit(curve, dose, y, [0, 10, 1, 1], xtol=1e-14, ftol=1e-14)[0]
+    assert_allclose(res.estimate, want, rtol=1e-6)
+    assert res.bootstrap(20).ok.all()

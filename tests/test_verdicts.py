@@ -316,3 +316,40 @@ def test_starts_find_the_highest_mode():
     y = np.r_[np.random.default_rng(0).normal(size=50), 400 + np.linspace(-1, 1, 150)]
     res = mx.fit(lambda m, y: -jnp.exp(-((y - m) ** 2) / 2), 0.0, y, starts=20)
     assert_allclose(res.params, 400)
+
+
+def negative_binomial(mean, size, y):
+    constant = jax.scipy.special.gammaln(y + size) - jax.scipy.special.gammaln(size)
+    return constant - size * jnp.log1p(mean / size) + y * jnp.log(mean / (size + mean))
+
+
+def test_dispersion_whose_formula_loses_its_digits_near_the_limit():
+    y = np.random.default_rng(0).binomial(8, 0.5, 300)
+    model = mx.loglik(lambda t, y: negative_binomial(t[0], 1 / t[1], y))
+    res = mx.fit(model, [1, 1], y, bounds=(0, None))
+    assert res.status == "boundary"
+    assert_allclose(res.estimate, [y.mean(), 0])
+    assert_allclose(res.objective, y.mean() * (np.log(y.mean()) - 1), rtol=1e-4)
+    with pytest.raises(mx.EstimationError, match=r"sends theta\[1\] to \+inf\."):
+        mx.fit(mx.loglik(lambda t, y: negative_binomial(t[0], jnp.exp(t[1]), y)), [1, 0], y)
+
+
+def test_interval_on_a_bound_where_the_score_vanishes():
+    y = 0.9 * np.random.default_rng(0).normal(size=200)
+
+    def fit(variance):
+        model = mx.loglik(lambda t, y: gaussian({"mu": 0, "sigma": jnp.sqrt(1 + variance(t))}, y))
+        return mx.fit(model, 1, y, bounds=(0, None))
+
+    assert_allclose(fit(jnp.square).conf_int() ** 2, fit(lambda t: t).conf_int(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+def test_cluster_effects_have_no_clustered_standard_error(baseline):
+    (X, y), groups = linear_data(), np.arange(200) % 10
+    dummies = np.eye(10)[groups]
+    dummies[:, 0] += baseline * (groups > 0)
+    res = mx.fit(
+        least_squares, np.zeros(11), (np.column_stack([X[:, 1], dummies]), y), cluster=groups
+    )
+    assert np.isnan(res.se).tolist() == [False] + [True] * 10

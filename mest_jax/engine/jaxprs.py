@@ -86,12 +86,12 @@ def as_call(eqn: Any, operands: list[Any]) -> tuple[Any, list[Any]] | None:
     return (as_closed(eqn.params["call_jaxpr"]), operands) if "call_jaxpr" in eqn.params else None
 
 
-def dependents(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
-    """The top-level variables computed from any of `sources`."""
+def dependents(jaxpr: Any, sources: Iterable[Any], blocked: Any = None) -> set[Any]:
+    """The top-level variables computed from any of `sources`, other than through `blocked`."""
     reached = set(sources)
     for eqn in jaxpr.eqns:
         if any(not is_literal(v) and v in reached for v in eqn.invars):
-            reached.update(eqn.outvars)
+            reached.update(v for v in eqn.outvars if v is not blocked)
     return reached
 
 

@@ -108,6 +108,77 @@ def jacobian_derivatives(
     return jax.lax.map(along, directions)
 
 
+def score_products(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """With s and M an observation's shares of the score and Jacobian: sums of M s and of s s'."""
+    shares = tile.masked(tile.projected_scores(theta, left)) * tile.unit_weight
+    products = left @ tile.total(tile.own_derivatives(theta, right @ shares))
+    return products, (shares * tile.count) @ shares.T
+
+
+def score_bending(tile: Tile, theta: jax.Array, directions: jax.Array) -> jax.Array:
+    """The sum of the score's second derivatives along each row of `directions`."""
+
+    def twice(d: jax.Array) -> jax.Array:
+        return jax.jvp(lambda t: jax.jvp(tile.score, (t,), (d,))[1], (theta,), (d,))[1]
+
+    return tile.each_direction(twice, directions).sum(0)
+
+
+def row_information_gaps(
+    tile: Tile, theta: jax.Array, left: jax.Array, entries: jax.Array
+) -> jax.Array:
+    """Some entries of each row's score outer product less its Hessian, in the frame."""
+    scores = tile.projected_scores(theta, left)
+    gaps = scores[:, None] * scores - row_jacobians(tile, theta, left, left.T)
+    return gaps.reshape(len(left) ** 2, -1)[entries]
+
+
+def information_gap_slopes(
+    tile: Tile, theta: jax.Array, left: jax.Array, entries: jax.Array
+) -> jax.Array:
+    """The derivative of their mean along each direction of the frame."""
+
+    def mean_gaps(t: jax.Array) -> jax.Array:
+        return tile.total(row_information_gaps(tile, t, left, entries))
+
+    return jax.lax.map(lambda d: jax.jvp(mean_gaps, (theta,), (d,))[1], left)
+
+
+def row_leveraged_scores(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, power: jax.Array
+) -> jax.Array:
+    """`(I - M)^-power` times each row's score by a power series; NaN where that is too slow."""
+
+    def is_open(carry: tuple[Any, Any, Any]) -> jax.Array:
+        _, term, total = carry
+        return jnp.sum(term**2, axis=0) > 1e-24 * jnp.sum(total**2, axis=0)
+
+    def add_term(carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        k, term, total = carry
+        term = left @ tile.own_derivatives(theta, right @ term) * tile.unit_weight
+        term *= (power + k) / (k + 1)
+        return k + 1, term, total + term
+
+    scores = tile.projected_scores(theta, left)
+    last = jax.lax.while_loop(
+        lambda c: is_open(c).any() & (c[0] < 12), add_term, (0, scores, scores)
+    )
+    # A row that is fitted exactly has no score to show its leverage.
+    is_suspect = row_leverages(tile, theta, left, right) * tile.unit_weight > 0.5
+    return jnp.where(is_open(last) | is_suspect, jnp.nan, last[2])
+
+
+def row_combination(tile: Tile, theta: jax.Array, weights: jax.Array) -> jax.Array:
+    """`weights @ psi` in each row, followed by its gradient."""
+
+    def combined(t: jax.Array) -> jax.Array:
+        return weights @ tile.outputs(t)
+
+    return jnp.vstack([combined(theta), tile.derivatives(combined, theta, jnp.eye(len(theta)))])
+
+
 def row_outputs(tile: Tile, theta: jax.Array) -> jax.Array:
     return tile.outputs(theta)
 

@@ -101,8 +101,7 @@ def linear_terms(
     """u, its gradient and the score's jump in the frame, and the state; by surfaces by rows."""
     leaders = np.array([surface.leader for surface in surfaces])
     sides = np.array([surface.sides for surface in surfaces], float)
-    pieces = rows.map_chunks(_linear_terms, theta, left, right, leaders, sides)
-    return np.concatenate([piece for _, piece in pieces], axis=-1)
+    return rows.by_column(_linear_terms, theta, left, right, leaders, sides)
 
 
 def some_of(rows: Rows, chosen: np.ndarray) -> Rows:

@@ -41,7 +41,9 @@ class Program:
     def __init__(self, closed: Any, n_consts: int) -> None:
         self.closed, self.n_consts = closed, n_consts
         theta, *self.row_shapes = jaxprs.shapes_of(closed.jaxpr.invars[n_consts:])
+        self.const_shapes = jaxprs.shapes_of(closed.jaxpr.invars[:n_consts])
         self.size: int = theta.shape[0]
+        self.outputs = math.prod(closed.jaxpr.outvars[0].aval.shape)
         self.is_objective = not self.closed.jaxpr.outvars[0].aval.shape
         self.primitives = {eqn.primitive.name for eqn in jaxprs.equations(self.closed.jaxpr)}
         self.careful = "while" in self.primitives

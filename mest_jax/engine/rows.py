@@ -8,6 +8,7 @@ compiled code. Padding repeats a real row with count zero, because zero times Na
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -106,12 +107,25 @@ class Rows:
         edges = np.linspace(0, self.sample.n_rows, size + 1).astype(np.int64)
         return self.take(np.random.default_rng(0).integers(edges[:-1], edges[1:]), shape)
 
+    def clustered_by(self, clusters: np.ndarray | None) -> "Rows":
+        twin = copy.copy(self)
+        twin.sample = replace(self.sample, clusters=clusters, more_ways=())
+        return twin
+
+    @property
+    def columns(self) -> list[np.ndarray]:
+        return [column[: self.sample.n_rows] for column in self._columns]
+
+    @property
+    def typical_positions(self) -> np.ndarray:
+        return np.unique(np.linspace(0, self.sample.n_rows - 1, 64).astype(np.int64))
+
     def typical_rows(self) -> np.ndarray:
         """A few dozen rows from all over the data, each as one vector."""
-        chosen = np.unique(np.linspace(0, self.sample.n_rows - 1, 64).astype(np.int64))
+        chosen = self.typical_positions
         columns = [column[chosen].reshape(len(chosen), -1) for column in self._columns]
         return np.nan_to_num(
-            np.hstack(columns or [np.zeros((1, 1))]).astype(float), posinf=0, neginf=0
+            np.hstack(columns or [np.zeros((len(chosen), 1))]).astype(float), posinf=0, neginf=0
         )
 
     def sum(self, kernel: Kernel, *args: Any) -> Any:
@@ -139,14 +153,18 @@ class Rows:
 
         return in_parallel(run, list(zip(self._starts(), self.chunks, strict=True)), self.device)
 
-    def map(self, kernel: Kernel, *args: Any) -> np.ndarray:
-        """The kernel's output for every row, with rows on the first axis."""
+    def by_column(self, kernel: Kernel, *args: Any) -> np.ndarray:
+        """The kernel's output for every row, with rows on the last axis."""
         output = np.empty(0)
         for span, piece in self.map_chunks(kernel, *args):
             if span.start == 0:
-                output = np.empty((self.sample.n_rows, *piece.shape[:-1]), piece.dtype)
-            output[span] = np.moveaxis(piece, -1, 0)
+                output = np.empty((*piece.shape[:-1], self.sample.n_rows), piece.dtype)
+            output[..., span] = piece
         return output
+
+    def map(self, kernel: Kernel, *args: Any) -> np.ndarray:
+        """The same, with rows on the first axis."""
+        return np.moveaxis(self.by_column(kernel, *args), -1, 0)
 
     def unit_sums(self, kernel: Kernel, *args: Any) -> np.ndarray:
         """A per-row kernel, weighted as in the mean and summed over each cluster.
@@ -174,8 +192,7 @@ class Rows:
 
     def _unit_sums(self, part: "Rows", rows: np.ndarray, kernel: Kernel, *args: Any) -> np.ndarray:
         sample, clusters = self.sample, part.sample.clusters
-        weights = np.ones(len(rows)) if sample.weights is None else sample.weights[rows]
-        weights = weights / sample.n_obs
+        weights = np.broadcast_to(sample.unit_weights, sample.n_rows)[rows]
         if clusters is None:
             values = part.map(kernel, *args)
             np.multiply(values.T, weights, out=values.T)
@@ -187,7 +204,9 @@ class Rows:
                 totals = np.zeros((part.sample.n_units, *piece.shape[:-1]))
             order = np.argsort(clusters[span], kind="stable")
             present, starts = np.unique(clusters[span][order], return_index=True)
-            totals[present] += np.add.reduceat((piece * weights[span]).T[order], starts)
+            totals[present] += np.add.reduceat(
+                np.moveaxis(piece * weights[span], -1, 0)[order], starts
+            )
         return totals
 
     def _add_up(self, run: Callable[[Chunk], Any]) -> Any:

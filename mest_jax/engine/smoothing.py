@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine import compose
 from mest_jax.engine.kinks import Break, Surface
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
@@ -75,7 +75,7 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
     others = [k for k, surface in enumerate(surfaces) if not surface.is_wall]
     is_kink = np.array([surface.kind == Break.KINK for surface in surfaces])
 
-    def function(consts: list[Any], tuning: list[Any], theta: Any, *row: Any) -> Any:
+    def function(consts: list[Any], tuning: list[Any], theta: Any, row: list[Any]) -> Any:
         bandwidths, strengths, references = tuning
         here, *elsewhere = (
             _Sides(program, surfaces, [*consts, t, *row]) for t in (theta, *references)
@@ -99,11 +99,10 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
             return value + jax.vmap(term)(np.array(others)).sum(0)
         return sum(map(term, others), value)
 
-    shapes, n_consts = jaxprs.shapes_of(program.closed.jaxpr.invars), program.n_consts
     tuning = [np.zeros(len(surfaces)), np.zeros(len(surfaces)), np.zeros((2, program.size))]
-    traced = jax.make_jaxpr(function)(shapes[:n_consts], tuning, *shapes[n_consts:])
-    closed, _ = jaxprs.prune(traced, [True] * len(traced.jaxpr.invars))
-    return Program(closed, n_consts + len(tuning))
+    return compose.build(
+        function, [program.const_shapes, tuning], program.size, [program.row_shapes]
+    )
 
 
 def _chained(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

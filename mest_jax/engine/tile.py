@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mest_jax.engine import jaxprs
 from mest_jax.engine.program import Program
@@ -35,18 +36,30 @@ class Tile:
 
     def function(self, theta: jax.Array, *row: jax.Array, **options: Any) -> Any:
         """The program's output for one row."""
+        options.setdefault("rule", _level_at_limits if self.program.careful else jaxprs.bind)
         return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], **options)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:
         """The function's value in each row, with rows along the last axis."""
         return self.each_row(lambda *row: self.function(theta, *row))
 
+    def row_score(self, theta: jax.Array, *row: jax.Array) -> jax.Array:
+        """psi for one row."""
+        if not self.program.is_objective:
+            return self.function(theta, *row)
+        return (jax.jacfwd if self.program.careful else jax.grad)(self.function)(theta, *row)
+
     def scores(self, theta: jax.Array) -> jax.Array:
         """psi in each row, p by rows."""
-        if not self.program.is_objective:
-            return self.outputs(theta)
-        gradient = jax.jacfwd if self.program.careful else jax.grad
-        return self.each_row(lambda *row: gradient(self.function)(theta, *row))
+        return self.each_row(lambda *row: self.row_score(theta, *row))
+
+    def own_derivatives(self, theta: jax.Array, directions: jax.Array) -> jax.Array:
+        """The derivative of each row's psi along that row's own column of `directions`."""
+
+        def along(direction: jax.Array, row: Sequence[jax.Array]) -> jax.Array:
+            return jax.jvp(lambda t: self.row_score(t, *row), (theta,), (direction,))[1]
+
+        return jax.vmap(along, (1, 0), 1)(directions, self.columns)
 
     def projected_scores(self, theta: jax.Array, left: jax.Array) -> jax.Array:
         """`left @ scores`. Forward mode shares its matrix product with the Hessian's."""
@@ -94,3 +107,21 @@ class Tile:
     def each_row(self, function: Callable[..., Any], axis: int = -1) -> Any:
         mapped = jax.vmap(lambda row: function(*row), out_axes=axis, axis_size=len(self.count))
         return mapped(self.columns)
+
+
+def _level_at_limits(eqn: Any, operands: list[Any]) -> list[Any]:
+    """Give no derivative to exp(-inf) or a power of 0, which the data hold there.
+
+    A dose of zero in `(dose / c) ** h` or `exp(h * log(dose))` would otherwise make it 0 * inf.
+    """
+    name, outputs = eqn.primitive.name, jaxprs.bind(eqn, operands)
+    is_whole = (
+        name == "pow" and jaxprs.is_literal(eqn.invars[1]) and np.all(eqn.invars[1].val % 1 == 0)
+    )
+    if name in ("exp", "logistic", "tanh"):
+        at_limit = jnp.isinf(operands[0])
+    elif name in ("sqrt", "log") or (name == "pow" and not is_whole):
+        at_limit = operands[0] == 0
+    else:
+        return outputs
+    return [jnp.where(at_limit, jax.lax.stop_gradient(outputs[0]), outputs[0])]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mest_jax.engine import kernels
-from mest_jax.inference.estimates import Estimates, flat_directions
+from mest_jax.inference.covariance import Covariance
+from mest_jax.inference.estimates import estimates, flat_directions, whole_of
 from mest_jax.inference.fitted import Fitted
 
 # Third derivatives and the quadratic are examined along at most this many parameters' paths.
@@ -71,8 +72,9 @@ class Diagnostics:
         return all(self.conditions.values())
 
 
-def diagnose(fitted: Fitted, estimates: Estimates, meat: np.ndarray) -> Diagnostics:
-    solution, parameters, se = fitted.solution, fitted.parameters, estimates.se
+def diagnose(fitted: Fitted, covariance: Covariance) -> Diagnostics:
+    solution, parameters, meat = fitted.solution, fitted.parameters, covariance.meat
+    se = estimates(fitted, whole_of(fitted), covariance).se
     room = np.minimum(solution.estimate - parameters.lower, parameters.upper - solution.estimate)
     third, departure = np.full((2, len(se)), np.nan)
     usable = np.flatnonzero(se > 0)

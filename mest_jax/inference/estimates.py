@@ -1,11 +1,10 @@
 """Named estimates with a covariance: the parameters themselves, or a function of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.program import freeze
@@ -14,7 +13,7 @@ from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted, symmetric
 from mest_jax.problem.function import explain
 from mest_jax.problem.parameters import Layout
-from mest_jax.problem.tree import flatten
+from mest_jax.problem.tree import flatten_values
 from mest_jax.solvers.solution import Roughness, is_real_change
 
 _USE_M_OUT_OF_N = "The ordinary bootstrap fails too; bootstrap() gives an m-out-of-n interval."
@@ -40,6 +39,7 @@ class Target:
         function: From all parameters to the flat target; None for the parameters themselves.
         right: Its derivative along each direction of the solution's frame.
         constant: Entries that depend on fixed parameters only.
+        label: How it was derived, for the title of its summary.
     """
 
     layout: Layout
@@ -51,6 +51,26 @@ class Target:
     constant: np.ndarray
     roughness: Roughness | None
     function: Callable[[Any], Any] | None = None
+    label: str = ""
+
+    def at(self, thetas: np.ndarray) -> np.ndarray:
+        """The target at each row of `thetas`."""
+        if self.function is None:
+            return thetas
+        return np.asarray(jax.jit(jax.vmap(self.function))(thetas))
+
+    def shifted(self, shift: np.ndarray, label: str) -> "Target":
+        """The parameters themselves, moved by a constant."""
+        return replace(
+            self, estimate=self.estimate + shift, function=lambda t: t + shift, label=label
+        )
+
+    def part(self, span: slice, layout: Layout, label: str = "") -> "Target":
+        """Some of the parameters themselves."""
+        arrays = self.estimate, self.right, self.unidentified, self.on_bound, self.not_normal
+        estimate, right, unidentified, on_bound, not_normal = (a[span] for a in arrays)
+        masks = unidentified, on_bound, not_normal, self.constant[span]
+        return Target(layout, estimate, right, *masks, self.roughness, lambda t: t[span], label)
 
     @property
     def status(self) -> str:
@@ -90,11 +110,11 @@ class Target:
 
 @dataclass(frozen=True)
 class Estimates:
-    """`notes` explain every NaN in `cov`."""
+    """`df` is one number or one for each entry. `notes` explain every NaN in `cov`."""
 
     target: Target
     cov: np.ndarray
-    df: float
+    df: Any
     notes: tuple[str, ...]
 
     @property
@@ -102,10 +122,16 @@ class Estimates:
         return np.sqrt(np.diag(self.cov))
 
 
-def parameters_of(fitted: Fitted) -> Target:
+def whole_of(fitted: Fitted) -> Target:
+    """All parameters, the auxiliary ones included."""
     solution, parameters = fitted.solution, fitted.parameters
     masks = solution.unidentified, solution.on_bound, solution.not_normal, ~parameters.free
     return Target(parameters.layout, solution.estimate, solution.right, *masks, solution.roughness)
+
+
+def parameters_of(fitted: Fitted) -> Target:
+    whole, layout = whole_of(fitted), fitted.visible_layout
+    return whole if fitted.moments is None else whole.part(slice(layout.size), layout)
 
 
 def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: Any) -> Target:
@@ -114,12 +140,9 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
 
     def flat(theta: Any) -> jax.Array:
         values = theta if inner.function is None else inner.function(theta)
-        tree = flatten(g(inner.layout.unflatten(values)), "g", _is_list_of_scalars)
-        if not tree.leaves:
-            raise InputError("The function given to transform returned nothing.")
-        leaves = [jnp.asarray(leaf, float) for leaf in tree.leaves]
-        layouts.append(Layout(tree, [leaf.shape for leaf in leaves], names))
-        return jnp.concatenate([leaf.ravel() for leaf in leaves])
+        tree, values = flatten_values(g(inner.layout.unflatten(values)))
+        layouts.append(Layout(tree, [leaf.shape for leaf in tree.leaves], names))
+        return values
 
     try:
         function = freeze(flat, fitted.theta)
@@ -140,7 +163,9 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     free = fitted.parameters.free
     constant = slopes[:, ~free].any(1) & ~slopes[:, free].any(1)
     masks: tuple[Any, Any, Any, Any] = unidentified, on_bound, not_normal, constant
-    return Target(layouts[0], estimate, right, *masks, solution.roughness, function)
+    return Target(
+        layouts[0], estimate, right, *masks, solution.roughness, function, "by the delta method"
+    )
 
 
 def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimates:
@@ -155,19 +180,25 @@ def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimat
         # Their frame gives every direction that varies at all a like variance.
         noise += 1e-12 * np.sum(right**2, axis=1) * np.trace(solution.meat)
     degenerate = ~(np.diag(cov) > noise) & ~irregular & ~target.constant
-    unknown = irregular | degenerate
+    blind = covariance.is_blind_to(right) & ~irregular & ~degenerate
+    unknown = irregular | degenerate | blind
     cov[unknown] = cov[:, unknown] = np.nan
 
-    notes = target.notes
+    notes = [*target.notes, *covariance.notes]
+    if blind.any():
+        notes.append(
+            f"No standard error for {target.named(blind)}: it rests in part on a single row or "
+            "cluster, of leverage 1, whose variance the sample cannot show."
+        )
     if covariance.problem is not None:
         notes.append(f"No standard errors: {covariance.problem}")
     if degenerate.any() and covariance.problem is None:
         cause = "" if target.function is None else ", or the function's slope is zero or undefined"
         notes.append(
             f"No standard error for {target.named(degenerate)}: the sample shows no variation. "
-            f"The fit is exact, or rests on a single row or cluster{cause}."
+            f"The fit is exact, rests on a single row or cluster, or is at a symmetry{cause}."
         )
-    return Estimates(target, cov, covariance.df, tuple(notes))
+    return Estimates(target, cov, covariance.df_of(right), tuple(notes))
 
 
 def flat_directions(fitted: Fitted) -> list[dict[str, float]]:
@@ -182,7 +213,3 @@ def flat_directions(fitted: Fitted) -> list[dict[str, float]]:
             dict(zip((names[j] for j in np.flatnonzero(moves)), entries.tolist(), strict=True))
         )
     return result
-
-
-def _is_list_of_scalars(node: Any) -> bool:
-    return isinstance(node, list) and all(getattr(item, "shape", None) == () for item in node)

@@ -1,27 +1,85 @@
 """A solved problem, and the derivatives of the user's function on its data."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
+from mest_jax.problem.data import Copied
 from mest_jax.problem.model import Kind, sign_of
-from mest_jax.problem.parameters import Parameters
+from mest_jax.problem.parameters import Layout, Parameters
 from mest_jax.problem.sample import Sample
 from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Solution
+from mest_jax.solvers.solve import solve
 
 MAX_THIRD_DERIVATIVE_PARAMETERS = 400
 
 
+class Moments(NamedTuple):
+    """What a GMM fit was, before it was restated as equations with multipliers.
+
+    Attributes:
+        root: `W = root' root`, in the last step.
+        centre: The mean moments at the estimate.
+        variance: The estimator of S behind W, for values with rows on the last axis.
+    """
+
+    rows: Rows
+    layout: Layout
+    method: str
+    root: np.ndarray
+    centre: np.ndarray
+    variance: Callable[[np.ndarray], np.ndarray]
+    trace: Trace
+
+
 @dataclass(frozen=True)
 class Fitted:
+    """A solution with the problem that it solves.
+
+    Attributes:
+        n_auxiliary: How many of the last parameters are GMM's multipliers or means over rows.
+    """
+
     kind: Kind
     parameters: Parameters
     solution: Solution
+    data: Copied
+    moments: Moments | None = None
+    n_auxiliary: int = 0
+
+    @property
+    def visible_layout(self) -> Layout:
+        """The parameters that the user's function takes."""
+        return self.parameters.layout if self.moments is None else self.moments.layout
+
+    @property
+    def rank(self) -> int:
+        """How many of the user's parameters were estimated."""
+        return len(self.solution.meat) - self.n_auxiliary
+
+    def refit(self, parameters: Parameters, rows: Rows | None = None) -> "Fitted":
+        rows = rows or self.rows_as_written
+        with serial_if_small(parameters.layout.size):
+            solution = solve(rows, parameters, self.kind == "loss")
+        added = parameters.layout.size - self.parameters.layout.size
+        return replace(
+            self, parameters=parameters, solution=solution, n_auxiliary=self.n_auxiliary + added
+        )
+
+    def require_regular(self, what: str) -> None:
+        solution = self.solution
+        if self.moments is not None:
+            raise InputError(f"{what} is not available for GMM.")
+        if solution.roughness or solution.ridge or solution.on_bound.any():
+            raise InputError(f'{what} needs a fit whose status is "regular".')
 
     @property
     def rows(self) -> Rows:
@@ -50,34 +108,38 @@ class Fitted:
 
     @property
     def objective(self) -> float:
+        if self.moments is not None:
+            return float(np.sum((self.moments.root @ self.moments.centre) ** 2))
         if self.kind == "equations":
             return np.nan
         return sign_of(self.kind) * self.solution.value
 
     def scores(self, at: Any) -> np.ndarray:
-        rows = self.rows if at is None else self.rows_as_written
+        rows = self._of_user(self.rows if at is None else self.rows_as_written)
         return sign_of(self.kind) * rows.map(kernels.row_scores, self._point(at))
 
     def hessian(self, at: Any) -> np.ndarray:
-        identity = np.eye(len(self.theta))
-        matrix = self.curved.system.rows.sum(
-            kernels.local, self._point(at), identity, identity
-        ).jacobian
+        rows, frame = self._of_user(self.curved.system.rows), self._identities()
+        _, matrix = rows.sum(kernels.score_and_jacobian, self._point(at), *frame)
         return matrix.copy() if self.kind == "equations" else sign_of(self.kind) * symmetric(matrix)
 
     def third_derivatives(self, at: Any) -> np.ndarray:
-        size = len(self.theta)
+        size = self.visible_layout.size
         if size > MAX_THIRD_DERIVATIVE_PARAMETERS:
             raise InputError(
                 f"Dense third derivatives of {size:,} parameters would take "
                 f"{8 * size**3 / 1e9:,.1f} GB; the limit is {MAX_THIRD_DERIVATIVE_PARAMETERS} "
                 "parameters. diagnose() measures their size without forming them."
             )
-        theta, identity = self._point(at), np.eye(size)
-        result = np.empty((size, size, size))
+        rows, theta, (left, right) = (
+            self._of_user(self.curved.system.rows),
+            self._point(at),
+            self._identities(),
+        )
+        result = np.empty((len(left), size, size))
         for k in range(size):
-            result[:, :, k] = self.curved.system.rows.sum(
-                kernels.jacobian_derivatives, theta, identity, identity, identity[k : k + 1]
+            result[:, :, k] = rows.sum(
+                kernels.jacobian_derivatives, theta, left, right, right[k : k + 1]
             )[0]
         result *= sign_of(self.kind)
         return result
@@ -89,7 +151,15 @@ class Fitted:
         return -(values if weights is None else values * weights[:, None]) @ right.T
 
     def _point(self, at: Any) -> np.ndarray:
-        return self.theta if at is None else self.parameters.layout.flatten(at, "at")
+        layout = self.visible_layout
+        return self.theta[: layout.size] if at is None else layout.flatten(at, "at")
+
+    def _of_user(self, rows: Rows) -> Rows:
+        return rows if self.moments is None else self.moments.rows
+
+    def _identities(self) -> tuple[np.ndarray, np.ndarray]:
+        size = self.visible_layout.size
+        return np.eye(size if self.moments is None else len(self.moments.centre)), np.eye(size)
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:

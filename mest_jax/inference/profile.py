@@ -6,7 +6,8 @@ likelihood of independent observations c_j = 1. Otherwise c_j is the ratio of th
 variance to the inverse Hessian's, which gives the statistic its chi-square limit.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,13 @@ from mest_jax.inference.covariance import unit_totals
 from mest_jax.inference.estimates import Estimates
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.wald import critical_value
-from mest_jax.solvers.attempt import attempt
+from mest_jax.problem.columns import as_numbers
+from mest_jax.problem.model import sign_of
+from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.starts import batch_size
 
-_MAX_ROUNDS = 60
+_MAX_ROUNDS = 100
 _MAX_STEPS = 200
 
 
@@ -33,31 +36,100 @@ def is_default(fitted: Fitted) -> bool:
 
 def trusts_likelihood(fitted: Fitted) -> bool:
     sample = fitted.sample
-    return fitted.kind == "loglik" and sample.clusters is None and sample.weights is None
+    return (
+        fitted.kind == "loglik"
+        and sample.clusters is None
+        and sample.weights is None
+        and sample.strata is None
+    )
 
 
-def interval(fitted: Fitted, estimates: Estimates, level: float) -> np.ndarray:
+def interval(fitted: Fitted, estimates: Estimates, level: float, is_serial: bool) -> np.ndarray:
     """p by 2. An end is infinite, or on a bound, if the objective never rises enough."""
-    if fitted.kind == "equations":
-        raise InputError("A profile interval needs an objective, and equations have none.")
+    _check(fitted)
     solution = fitted.solution
-    if solution.roughness is not None:
-        raise InputError("A profile interval needs a smooth objective. Use the bootstrap.")
-    quantile = critical_value(level, estimates.df)
-    calibration, first_step = _calibrate(fitted, estimates, quantile)
+    quantile = np.broadcast_to(critical_value(level, estimates.df), len(fitted.theta))
+    calibration, first_step = _calibrate(fitted, estimates, quantile, is_serial)
     result = np.where(fitted.parameters.free, np.nan, solution.estimate)[:, None].repeat(2, axis=1)
     wanted = np.flatnonzero(fitted.parameters.free & ~solution.unidentified & (calibration > 0))
     ends = np.array([(j, side) for j in wanted for side in (0, 1)]).reshape(-1, 2)
     size = batch_size(solution.attempt.system, min(max(2 * len(ends) - 1, 1), 64))
     for begin in range(0, len(ends), size):
         which, side = np.resize(ends[begin : begin + size], (size, 2)).T
-        rise = calibration[which] * quantile**2 / (2 * fitted.sample.n_obs)
+        rise = calibration[which] * quantile[which] ** 2 / (2 * fitted.sample.n_obs)
         result[which, side] = _find_ends(fitted, which, 2.0 * side - 1, rise, first_step[which])
     return result
 
 
+@dataclass(frozen=True)
+class Profile:
+    """The best fit at each value of one parameter.
+
+    Attributes:
+        estimates: All parameters at each value; NaN where there is no solution.
+        objectives: The mean of the function as written.
+        statistics: Twice the rise in the total objective, divided by c_j: chi-square(1).
+    """
+
+    name: str
+    values: np.ndarray
+    estimates: np.ndarray
+    objectives: np.ndarray
+    statistics: np.ndarray
+
+
+def curve(fitted: Fitted, estimates: Estimates, name: Any, values: Any, is_serial: bool) -> Profile:
+    """By default at 41 values, three standard errors either way and within the bounds."""
+    _check(fitted)
+    solved, parameters = fitted.solution.attempt, fitted.parameters
+    j = parameters.layout.position(name)
+    if j not in solved.system.free or fitted.solution.unidentified[j]:
+        raise InputError(f"{name} is fixed or not identified, so it has no profile.")
+    calibration, reach = (a[j] for a in _calibrate(fitted, estimates, 3.0, is_serial))
+    limits = parameters.lower[j], parameters.upper[j]
+    if values is None:
+        low, high = np.clip(fitted.solution.estimate[j] + np.array([-reach, reach]), *limits)
+        values = np.linspace(low, high, 41)
+    values = np.array(as_numbers(values, "values"), float).ravel()
+    if not len(values) or not (np.clip(values, *limits) == values).all():
+        raise InputError(f"values must be numbers within the bounds of {name}.")
+    size = batch_size(solved.system, 64)
+    thetas, objectives = [], []
+    for begin in range(0, len(values), size):
+        pinned = np.resize(values[begin : begin + size], size)
+        found = _solve_pinned(fitted, np.full(size, j), pinned, np.tile(solved.estimate, (size, 1)))
+        thetas.append(
+            np.where(found.is_stationary[:, None], found.system.full(found.estimate), np.nan)
+        )
+        objectives.append(np.where(found.is_stationary, found.local.value, np.nan))
+    lowest = np.concatenate(objectives)[: len(values)]
+    statistics = 2 * fitted.sample.n_obs * np.maximum(lowest - solved.local.value, 0) / calibration
+    path = np.concatenate(thetas)[: len(values)]
+    return Profile(
+        parameters.layout.names[j], values, path, sign_of(fitted.kind) * lowest, statistics
+    )
+
+
+def _check(fitted: Fitted) -> None:
+    if fitted.kind == "equations":
+        raise InputError("A profile needs a loss or a likelihood.")
+    if fitted.solution.roughness is not None:
+        raise InputError("A profile needs a smooth objective. Use the bootstrap.")
+
+
+def _solve_pinned(
+    fitted: Fitted, which: np.ndarray, values: np.ndarray, starts: np.ndarray
+) -> Attempt:
+    """A batch of fits, each with one parameter held at a value by its own bounds."""
+    system = fitted.solution.attempt.system
+    is_pinned = np.arange(len(system.base)) == which[:, None]
+    values = np.clip(values, system.lower[which], system.upper[which])[:, None]
+    lower, upper = (np.where(is_pinned, values, bound) for bound in (system.lower, system.upper))
+    return attempt(replace(system, lower=lower, upper=upper), starts, _MAX_STEPS, confirm=False)
+
+
 def _calibrate(
-    fitted: Fitted, estimates: Estimates, quantile: float
+    fitted: Fitted, estimates: Estimates, quantile: Any, is_serial: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """c_j, and a guess at the distance from the estimate to each end."""
     solution, n = fitted.solution, fitted.sample.n_obs
@@ -67,7 +139,9 @@ def _calibrate(
     for j in np.flatnonzero(solution.on_bound).tolist():
         calibration[j], slope[j] = _calibrate_on_bound(fitted, j)
     if fitted.kind == "loglik":
-        calibration = np.where(trusts_likelihood(fitted) | ~(calibration > 0), 1.0, calibration)
+        calibration = np.where(
+            (trusts_likelihood(fitted) and not is_serial) | ~(calibration > 0), 1.0, calibration
+        )
     by_curvature = quantile * np.sqrt(calibration * model_variance)
     by_slope = calibration * quantile**2 / (2 * n * np.abs(slope))
     step = np.where(by_curvature > 0, by_curvature, by_slope)
@@ -100,17 +174,12 @@ def _find_ends(
     """Bracketed Newton steps on the root of the profile's rise, for a batch of ends."""
     solved, theta = fitted.solution.attempt, fitted.theta
     system, members = solved.system, np.arange(len(which))
-    is_pinned = np.arange(len(theta)) == which[:, None]
     room = np.abs(np.where(side > 0, system.upper[which], system.lower[which]) - theta[which])
     inside, outside = np.zeros(len(which)), np.full(len(which), np.inf)
     starts, done = np.tile(solved.estimate, (len(which), 1)), room == 0
     distance = np.minimum(distance, room)
     for _ in range(_MAX_ROUNDS):
-        value = (theta[which] + side * distance)[:, None]
-        lower, upper = (np.where(is_pinned, value, b) for b in (system.lower, system.upper))
-        found = attempt(
-            replace(system, lower=lower, upper=upper), starts, _MAX_STEPS, confirm=False
-        )
+        found = _solve_pinned(fitted, which, theta[which] + side * distance, starts)
         root = np.sqrt(np.maximum(found.local.value - solved.local.value, 0.0) / rise)
         root = np.where(
             (found.stop == Stop.NOT_FINITE) | (found.stop == Stop.RUNNING), np.inf, root
@@ -121,7 +190,12 @@ def _find_ends(
         starts = np.where(is_inside[:, None], found.theta, starts)
         slope = side * found.local.score[members, np.searchsorted(system.free, which)]
         guess = distance + (1 - root) * 2 * root * rise / slope
-        fallback = np.where(np.isinf(outside), 4 * distance, (inside + outside) / 2)
+        middle = np.where(
+            outside > 4 * inside,
+            np.sqrt(np.maximum(inside, 1e-4 * outside) * outside),
+            (inside + outside) / 2,
+        )
+        fallback = np.where(np.isinf(outside), np.where(root < 1e-3, 1e3, 4) * distance, middle)
         usable = (inside <= guess) & (guess <= np.minimum(outside, 10 * distance)) & (root < 2)
         following = np.minimum(np.where(usable, guess, fallback), room)
         is_cornered = (np.minimum(outside, room) - inside) <= 1e-12 * distance

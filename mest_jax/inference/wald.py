@@ -9,6 +9,8 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.inference.estimates import Estimates
 
+_SUP_T_DRAWS = 200_000
+
 
 def tail(level: Any) -> float:
     """The probability outside a two-sided interval, on each side."""
@@ -17,25 +19,46 @@ def tail(level: Any) -> float:
     return (1 - float(level)) / 2
 
 
-def critical_value(level: float, df: float) -> float:
-    if math.isinf(df):
+def critical_value(level: float, df: Any) -> Any:
+    if np.isinf(df).all():
         return -NormalDist().inv_cdf(tail(level))
     from scipy.special import stdtrit
 
-    return -float(stdtrit(df, tail(level)))
+    return -stdtrit(df, tail(level))
 
 
-def interval(estimates: Estimates, level: float) -> np.ndarray:
+def interval(estimates: Estimates, level: float, simultaneous: bool = False) -> np.ndarray:
     """`estimate -+ quantile * se`."""
-    margin = critical_value(level, estimates.df) * estimates.se
-    return estimates.target.estimate[:, None] + np.outer(margin, [-1, 1])
+    quantile = _sup_t(estimates, level) if simultaneous else critical_value(level, estimates.df)
+    return estimates.target.estimate[:, None] + np.outer(quantile * estimates.se, [-1, 1])
 
 
 def statistics(estimates: Estimates) -> tuple[np.ndarray, np.ndarray]:
     """`estimate / se` and its two-sided p-value."""
     statistic = estimates.target.estimate / np.where(estimates.se > 0, estimates.se, np.nan)
-    if math.isinf(estimates.df):
+    if np.isinf(estimates.df).all():
         return statistic, np.array([math.erfc(abs(z) / math.sqrt(2)) for z in statistic])
     from scipy.special import stdtr
 
     return statistic, 2 * stdtr(estimates.df, -np.abs(statistic))
+
+
+def _sup_t(estimates: Estimates, level: float) -> float:
+    """The quantile of the largest absolute t statistic, from a fixed set of draws."""
+    known, df = estimates.se > 0, float(np.min(estimates.df))
+    pointwise = float(critical_value(level, df))
+    if known.sum() < 2:
+        return pointwise
+    se = estimates.se[known]
+    variances, axes = np.linalg.eigh(estimates.cov[np.ix_(known, known)] / np.outer(se, se))
+    factor = (axes * np.sqrt(np.abs(variances)))[:, variances > 1e-12].T
+    rng, batch = np.random.default_rng(0), max(2**22 // len(se), 1)
+    largest = np.concatenate(
+        [
+            np.abs(rng.normal(size=(min(batch, _SUP_T_DRAWS), len(factor))) @ factor).max(1)
+            for _ in range(0, _SUP_T_DRAWS, batch)
+        ]
+    )
+    if not math.isinf(df):
+        largest /= np.sqrt(rng.chisquare(df, len(largest)) / df)
+    return max(float(np.quantile(largest, level)), pointwise)

@@ -64,6 +64,8 @@ def as_codes(value: Any, name: str) -> np.ndarray:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise InputError(f"{name} must hold one label for each row; its shape is {labels.shape}.")
+    if labels.dtype.kind in "iub":
+        return compact(labels.astype(np.int64) if labels.dtype != np.uint64 else labels)
     if labels.dtype != object:
         codes = np.unique(labels, return_inverse=True)[1]
         return np.where(labels != labels, -1, codes)
@@ -71,6 +73,17 @@ def as_codes(value: Any, name: str) -> np.ndarray:
     present.sort(key=lambda x: (0, x, "") if isinstance(x, int | float) else (1, 0, str(x)))
     code_of = {label: code for code, label in enumerate(present)}
     return np.array([code_of.get(label, -1) for label in labels], dtype=np.int64)
+
+
+def compact(codes: np.ndarray) -> np.ndarray:
+    """Integers renumbered from 0 in order, without gaps."""
+    low = codes.min()
+    if int(codes.max()) - int(low) > 8 * len(codes):
+        return np.unique(codes, return_inverse=True)[1]
+    codes = (codes - low).astype(np.int64, copy=False)
+    is_used = np.zeros(codes.max() + 1, bool)
+    is_used[codes] = True
+    return codes if is_used.all() else (np.cumsum(is_used) - 1)[codes]
 
 
 def _from_sequence(values: Any, name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The caller's data: its columns on demand, and the `row` that the function receives."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.columns import as_numbers
-from mest_jax.problem.tree import flatten, is_list_of_numbers
+from mest_jax.problem.tree import Flat, flatten, is_list_of_numbers
 
 Reader = Callable[[Hashable], Any]
 
@@ -16,8 +17,12 @@ Reader = Callable[[Hashable], Any]
 class Data(Protocol):
     """Rows of data, split into columns that are converted only when they are read."""
 
-    n_rows: int
-    indexes: dict[str, Any]
+    @property
+    def n_rows(self) -> int: ...
+
+    @property
+    def indexes(self) -> dict[str, Any]:
+        """The pandas index of each part that has one."""
 
     def column(self, key: Hashable) -> np.ndarray:
         """The numbers under `key`, with rows along the first axis."""
@@ -33,6 +38,9 @@ class Data(Protocol):
 
     def row(self, read: Reader) -> Any:
         """One row, whose entries come from `read(key)`."""
+
+    def outline(self) -> Flat | list[str]:
+        """The form of a row, without the data: a tree, or a table's column names."""
 
 
 def read_data(data: Any) -> Data:
@@ -108,6 +116,9 @@ class Arrays:
         keys = range(len(self._tree.leaves))
         return self._tree.rebuild(self._unreadable.get(key) or read(key) for key in keys)
 
+    def outline(self) -> Flat:
+        return self._tree._replace(leaves=[])
+
 
 class Table:
     """A pandas, Polars or Arrow table. A key is a column name or a tuple of them."""
@@ -144,6 +155,56 @@ class Table:
 
     def row(self, read: Reader) -> Any:
         return Row(read, self._names)
+
+    def outline(self) -> list[str]:
+        return self._names
+
+
+@dataclass(frozen=True)
+class Copied:
+    """The columns that a fit copied, in the form in which the caller gave them."""
+
+    form: Flat | list[str]
+    keys: list[Hashable]
+    columns: Sequence[np.ndarray] = ()
+    n_rows: int = 0
+    indexes: dict[str, Any] = field(default_factory=dict)
+
+    def with_columns(self, columns: Sequence[np.ndarray]) -> "Copied":
+        return replace(self, columns=columns, n_rows=len(columns[0]) if columns else 0)
+
+    def column(self, key: Any) -> np.ndarray:
+        for known, column in zip(self.keys, self.columns, strict=True):
+            if known == key:
+                return column
+            if isinstance(known, tuple) and key in known:
+                return column[:, known.index(key)]
+        if isinstance(key, tuple):
+            return np.column_stack([self.column(name) for name in key])
+        raise self._not_copied(key)
+
+    def describe(self, key: Any, where: np.ndarray | None = None) -> str:
+        return self.form.names[key] if isinstance(self.form, Flat) else f"Column {key!r}"
+
+    def lookup(self, name: str) -> Any:
+        return self.column(name)
+
+    def known_keys(self) -> list[Hashable]:
+        return self.keys if isinstance(self.form, Flat) else []
+
+    def row(self, read: Reader) -> Any:
+        if not isinstance(self.form, Flat):
+            return Row(read, self.form)
+        keys = range(len(self.form.names))
+        return self.form.rebuild(
+            read(k) if k in self.keys else _Unreadable(self._not_copied(k)) for k in keys
+        )
+
+    def outline(self) -> Flat | list[str]:
+        return self.form
+
+    def _not_copied(self, key: Any) -> InputError:
+        return InputError(f"{self.describe(key)} was not read by the model. Pass data= again.")
 
 
 # Static, so that a row can be handed to the user's own jitted helpers.

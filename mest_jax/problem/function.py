@@ -1,7 +1,7 @@
 """Tracing the user's function on one row, and saying what is wrong when that fails."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from mest_jax.errors import InputError
 from mest_jax.problem.data import Data
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
-from mest_jax.problem.tree import flatten, in_order_of
+from mest_jax.problem.tree import Flat, flatten, flatten_values, in_order_of
 
 FLOAT, INT, BOOL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
 _TRACING_ERRORS = (TypeError, ValueError, LookupError, AttributeError)
@@ -25,6 +25,7 @@ class RowFunction:
     model: Model
     layout: Layout
     data: Data
+    _outputs: list[tuple[Flat, list[tuple[int, ...]]]] = field(default_factory=list)
 
     def trace(self) -> tuple[Any, dict[Hashable, np.dtype]]:
         """Return the jaxpr, and the key and type of each column that it takes.
@@ -46,6 +47,10 @@ class RowFunction:
             except _TRACING_ERRORS as error:
                 failure = error
         raise InputError(explain(failure) or self._explain_shapes(failure)) from failure
+
+    def output_layout(self, names: Any) -> Layout:
+        """The tree that a function of kind "values" returned when it was last traced."""
+        return Layout(*self._outputs[-1], names)
 
     def flat(self, keys: list[Hashable], on_new_key: Any = None) -> Callable[..., jax.Array]:
         """A new function object on each call, which JAX therefore cannot have cached."""
@@ -99,7 +104,16 @@ class RowFunction:
         return jaxpr, dtypes
 
     def _checked(self, output: Any, params: Any) -> jax.Array:
-        if isinstance(output, dict) and isinstance(params, dict) and output.keys() != params.keys():
+        if self.model.kind == "values":
+            tree, values = flatten_values(output)
+            self._outputs.append((tree._replace(leaves=[]), [leaf.shape for leaf in tree.leaves]))
+            return values
+        if (
+            self.model.kind != "moments"
+            and isinstance(output, dict)
+            and isinstance(params, dict)
+            and output.keys() != params.keys()
+        ):
             raise InputError(
                 f"The function returned the keys {list(output)}, but init has {list(params)}."
             )
@@ -115,11 +129,13 @@ class RowFunction:
             if size % self.data.n_rows == 0
             else ""
         )
-        if self.model.kind == "equations":
-            if size != self.layout.size:
+        if self.model.kind == "moments" and size < self.layout.size:
+            raise InputError(f"{size} moments cannot identify {self.layout.size} parameters.")
+        if self.model.kind in ("equations", "moments"):
+            if self.model.kind == "equations" and size != self.layout.size:
                 raise InputError(
                     f"The function returned {size} equations for {self.layout.size} parameters; "
-                    f"there must be as many of each.{whole_data}"
+                    f"there must be as many of each. With more, use mx.moments.{whole_data}"
                 )
             return jnp.concatenate([part.astype(FLOAT).ravel() for part in parts])
         if size != 1:

@@ -2,11 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
+
+import numpy as np
 
 from mest_jax.errors import InputError
 
-Kind = Literal["loss", "loglik", "equations"]
+# "values" are not fitted but averaged.
+Kind = Literal["loss", "loglik", "equations", "moments", "values"]
+
+_WEIGHTINGS = {
+    "two-step": "two-step",
+    "iterated": "iterated",
+    "cue": "cue",
+    "continuously-updated": "cue",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Weighting:
+    """How GMM weights its moments. `matrix` is W if `method` is "fixed", and else the first W."""
+
+    method: str
+    matrix: np.ndarray | None
+    centered: bool
 
 
 @dataclass(frozen=True)
@@ -15,6 +35,7 @@ class Model:
 
     function: Callable[[Any, Any], Any]
     kind: Kind
+    weighting: Weighting | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -44,6 +65,37 @@ def equations(function: Callable[[Any, Any], Any]) -> Model:
     numbers, or a pytree shaped like `params`.
     """
     return Model(function, "equations")
+
+
+def moments(
+    function: Callable[[Any, Any], Any] | None = None,
+    weighting: Any = "two-step",
+    *,
+    first: Any = None,
+    centered: bool = False,
+) -> Any:
+    """Mark `function(params, row)` as moment conditions for GMM, which minimises `gbar' W gbar`.
+
+    Works as a decorator, with or without arguments.
+
+    Args:
+        weighting: "two-step", "iterated", "cue" (continuously updated), or a fixed matrix W.
+            The first three take W as the inverse variance of the moments, under the fit's
+            clusters, strata or HAC covariance.
+        first: W in the first step. By default `(Z'Z)^-1` if the moments are instruments times
+            one residual, and otherwise each moment's inverse mean square at `init`.
+        centered: Whether the moments' mean is removed before their variance is taken.
+    """
+    if function is None:
+        return partial(moments, weighting=weighting, first=first, centered=centered)
+    if not isinstance(weighting, str):
+        method, first = "fixed", weighting
+    elif (method := _WEIGHTINGS.get(weighting.lower().replace(" ", "-"), "")) == "":
+        raise InputError(
+            f'weighting must be "two-step", "iterated", "cue" or a matrix, not {weighting!r}.'
+        )
+    matrix = None if first is None and method != "fixed" else np.array(first, float)
+    return Model(function, "moments", Weighting(method, matrix, bool(centered)))
 
 
 def as_model(model: Any) -> Model:

@@ -1,5 +1,6 @@
 """Parameters: a pytree for the user, a named flat vector for everything else."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -70,6 +71,29 @@ class Layout:
             )
         return found
 
+    def position(self, name: Any) -> int:
+        """Where one parameter lies, given its name or its place in the flat vector."""
+        if isinstance(name, int | np.integer) and -self.size <= name < self.size:
+            return int(name) % self.size
+        found = self.positions(name, "The argument")
+        if len(found) > 1:
+            raise InputError(
+                f"{name!r} is {len(found)} parameters. Name one, such as {self.names[found[0]]!r}."
+            )
+        return found[0]
+
+    def extended(self, count: int, name: str) -> "Layout":
+        """A flat vector of these parameters and `count` more, which keeps their names."""
+        longer, extra = copy.copy(self), [f"({name} {k})" for k in range(count)]
+        longer.size = self.size + count
+        longer._tree, longer._shapes, longer._ends = (
+            Flat([name], [], next),
+            [(longer.size,)],
+            [longer.size],
+        )
+        longer._positional, longer.names = [*self._positional, *extra], (*self.names, *extra)
+        return longer
+
     def _branch(self, name: str) -> list[int]:
         prefixes = (f"{name}[", f"{name}.")
         return [j for j, n in enumerate(self._positional) if n == name or n.startswith(prefixes)]
@@ -104,8 +128,16 @@ class Parameters:
     upper: np.ndarray
     free: np.ndarray
 
-    def named(self, mask: np.ndarray) -> list[str]:
-        return [self.layout.names[j] for j in np.flatnonzero(mask)]
+    def extended(self, start: np.ndarray, more: np.ndarray, name: str) -> "Parameters":
+        """These parameters from a new start, and free ones that start at `more`."""
+        unbounded = np.full(len(more), np.inf)
+        return Parameters(
+            self.layout.extended(len(more), name),
+            np.r_[start, more],
+            np.r_[self.lower, -unbounded],
+            np.r_[self.upper, unbounded],
+            np.r_[self.free, unbounded > 0],
+        )
 
     def admissible(self, point: np.ndarray) -> np.ndarray:
         """`point` with the fixed values in place, moved strictly inside the bounds."""

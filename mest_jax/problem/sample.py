@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from mest_jax.errors import InputError, rows_named
-from mest_jax.problem.columns import as_codes, as_numbers
+from mest_jax.problem.columns import as_codes, as_numbers, compact
 from mest_jax.problem.data import Data, row_labels
+
+_WEIGHTS = {"weights", "freq_weights"}
+_MAX_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,16 @@ class Sample:
         positions: Where each row stands in the caller's data.
         weights: Sampling weights with mean 1 over observations, or None.
         counts: How many observations each row stands for, or None.
-        clusters: Codes from 0 to `n_clusters - 1`, or None.
+        clusters, strata: Codes from 0 without gaps, or None. Clusters lie within strata.
+        more_ways: With multiway clusters, the codes of the second and further ways.
     """
 
     positions: np.ndarray
     weights: np.ndarray | None = None
     counts: np.ndarray | None = None
     clusters: np.ndarray | None = None
+    strata: np.ndarray | None = None
+    more_ways: tuple[np.ndarray, ...] = ()
     n_left_out: int = 0
 
     @property
@@ -45,19 +51,54 @@ class Sample:
         """The clusters if there are any, and otherwise the rows."""
         return self.n_clusters or self.n_rows
 
-    def take(self, rows: np.ndarray) -> "Sample":
+    @property
+    def ways(self) -> tuple[np.ndarray, ...]:
+        return () if self.clusters is None else (self.clusters, *self.more_ways)
+
+    @property
+    def is_complex(self) -> bool:
+        """Whether the units are anything other than independent draws from one population."""
+        return self.strata is not None or bool(self.more_ways)
+
+    @property
+    def unit_strata(self) -> np.ndarray | None:
+        if self.strata is None or self.clusters is None:
+            return self.strata
+        strata = np.zeros(self.n_units, np.int64)
+        strata[self.clusters] = self.strata
+        return strata
+
+    @property
+    def design_df(self) -> float:
+        """Units less strata, if there are clusters or strata; with several ways, the fewest."""
+        if not self.ways and self.strata is None:
+            return np.inf
+        units = min((int(way.max()) + 1 for way in self.ways), default=self.n_obs)
+        return units - (1 if self.strata is None else int(self.strata.max()) + 1)
+
+    @property
+    def unit_weights(self) -> Any:
+        """The weight of one observation in each row, or in all; observations sum to 1."""
+        return (1.0 if self.weights is None else self.weights) / self.n_obs
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        """Each row's weight in a mean."""
+        return self.unit_weights * (np.ones(self.n_rows) if self.counts is None else self.counts)
+
+    def take(self, rows: np.ndarray | slice) -> "Sample":
         """The sample of some of the rows."""
-        weights, counts, clusters = (
-            None if a is None else a[rows] for a in (self.weights, self.counts, self.clusters)
-        )
+        weights, counts = (None if a is None else a[rows] for a in (self.weights, self.counts))
         if weights is not None:
             weights = weights / weights.max()
             weights /= np.average(weights, weights=counts)
-        if clusters is not None:
-            clusters = np.unique(clusters, return_inverse=True)[1]
+        clusters, strata = (
+            None if a is None else compact(a[rows]) for a in (self.clusters, self.strata)
+        )
+        more_ways = tuple(compact(way[rows]) for way in self.more_ways)
         positions = self.positions[rows]
         left_out = self.n_left_out + self.n_rows - len(positions)
-        return Sample(positions, weights, counts, clusters, left_out)
+        return Sample(positions, weights, counts, clusters, strata, more_ways, left_out)
 
 
 def read_sample(
@@ -67,22 +108,22 @@ def read_sample(
     weights: Any,
     freq_weights: Any,
     cluster: Any,
+    strata: Any,
     missing: str,
 ) -> tuple[Sample, list[np.ndarray]]:
     """Choose the rows to use. Returns them with the columns in `dtypes`, not yet copied."""
     if missing not in ("raise", "drop", "pass"):
         raise InputError(f'missing must be "raise", "drop" or "pass", not {missing!r}.')
-    given = {"weights": weights, "freq_weights": freq_weights, "cluster": cluster}
-    given = {k: data.lookup(v) if isinstance(v, str) else v for k, v in given.items()}
-    _check_alignment({**data.indexes, **{k: row_labels(v) for k, v in given.items()}})
-    design = {
-        name: _read_design(value, name, data.n_rows)
-        for name, value in given.items()
-        if value is not None
+    ways = _read_ways(cluster, data.n_rows)
+    given = {"weights": weights, "freq_weights": freq_weights, "strata": strata, **ways}
+    given = {
+        k: data.lookup(v) if isinstance(v, str) else v for k, v in given.items() if v is not None
     }
+    _check_alignment({**data.indexes, **{k: row_labels(v) for k, v in given.items()}})
+    design = {name: _read_design(value, name, data.n_rows) for name, value in given.items()}
 
     keep = np.ones(data.n_rows, dtype=bool)
-    for name in design.keys() - {"cluster"}:
+    for name in design.keys() & _WEIGHTS:
         keep &= design[name] != 0
     if not keep.any():
         raise InputError("Every row has weight zero.")
@@ -96,7 +137,7 @@ def read_sample(
         keep[gaps] = False
 
     for name, values in design.items():
-        exclude(values < 0 if name == "cluster" else np.isnan(values), name)
+        exclude(np.isnan(values) if name in _WEIGHTS else values < 0, name)
     columns = [data.column(key) for key in dtypes]
     for (key, dtype), column in zip(dtypes.items(), columns, strict=True):
         # An index cannot hold NaN, so the function could not handle it there.
@@ -106,11 +147,74 @@ def read_sample(
     if not keep.any():
         raise InputError("No rows are left after dropping those with missing values.")
 
-    weights, freq_weights, cluster = map(design.get, given)
-    sample = Sample(np.arange(data.n_rows), weights, freq_weights, cluster)
-    if not keep.all():
-        columns = [column[keep] for column in columns]
-    return (sample.take(keep) if design or not keep.all() else sample), columns
+    more_ways = [design[name] for name in ways]
+    clusters = more_ways.pop(0) if more_ways else None
+    if "strata" in design and more_ways:
+        raise InputError("Strata cannot be combined with multiway clusters.")
+    if "strata" in design and clusters is not None:
+        # Surveys number their clusters afresh in each stratum.
+        clusters = design["strata"] * (clusters.max() + 1) + clusters
+    weights, freq_weights, strata = map(design.get, ("weights", "freq_weights", "strata"))
+    sample = Sample(
+        np.arange(data.n_rows), weights, freq_weights, clusters, strata, tuple(more_ways)
+    )
+    if keep.all():
+        sample = sample.take(slice(None)) if design else sample
+    else:
+        sample, columns = sample.take(keep), [column[keep] for column in columns]
+    _check_strata(sample)
+    return sample, columns
+
+
+def columns_for(
+    data: Data, dtypes: Mapping[Hashable, np.dtype], sample: Sample | None
+) -> list[np.ndarray]:
+    """Further columns for a fit's `sample`, from all of the rows that were passed to it."""
+    if sample is None:
+        return [data.column(key) for key in dtypes]
+    if data.n_rows != sample.n_rows + sample.n_left_out:
+        raise InputError(
+            f"data must have the {sample.n_rows + sample.n_left_out:,} rows passed to fit."
+        )
+    columns = [data.column(key)[sample.positions] for key in dtypes]
+    for key, column in zip(dtypes, columns, strict=True):
+        if _may_have_gaps(column):
+            gaps = np.isnan(column).reshape(len(column), -1).any(1)
+            raise InputError(
+                f"{data.describe(key)} is missing in {rows_named(sample.positions[gaps])}."
+            )
+    return columns
+
+
+def _read_ways(cluster: Any, n_rows: int) -> dict[str, Any]:
+    """Several label arrays, column names or columns of a table make several ways."""
+    if hasattr(cluster, "columns"):
+        cluster = tuple(cluster[name] for name in getattr(cluster, "column_names", cluster.columns))
+    elif getattr(cluster, "ndim", 1) == 2 and len(cluster) == n_rows:
+        cluster = tuple(cluster.T)
+    is_several = (
+        isinstance(cluster, tuple | list)
+        and 0 < len(cluster) <= _MAX_WAYS
+        and (
+            all(np.ndim(way) > 0 for way in cluster)
+            or (len(cluster) != n_rows and all(isinstance(way, str) for way in cluster))
+        )
+    )
+    if is_several:
+        return {f"cluster[{k}]": way for k, way in enumerate(cluster)}
+    return {} if cluster is None else {"cluster": cluster}
+
+
+def _check_strata(sample: Sample) -> None:
+    if sample.strata is None or (strata := sample.unit_strata) is None:
+        return
+    is_lonely = np.bincount(strata, sample.counts if sample.clusters is None else None) < 2
+    if is_lonely.any():
+        raise InputError(
+            f"A stratum has a single {'row' if sample.clusters is None else 'cluster'}, so its "
+            f"variance is unknown: {rows_named(sample.positions[is_lonely[sample.strata]])}. "
+            "Merge it with a similar stratum."
+        )
 
 
 def _may_have_gaps(column: np.ndarray) -> bool:
@@ -119,14 +223,14 @@ def _may_have_gaps(column: np.ndarray) -> bool:
 
 
 def _read_design(value: Any, name: str, n_rows: int) -> np.ndarray:
-    values = as_codes(value, name) if name == "cluster" else as_numbers(value, name).astype(float)
+    values = as_numbers(value, name).astype(float) if name in _WEIGHTS else as_codes(value, name)
     if values.shape not in ((n_rows,), (n_rows, 1)):
         raise InputError(
             f"{name} needs one value for each of the {n_rows} rows; its shape is {values.shape}."
         )
     values = values.ravel()
     faults = {}
-    if name != "cluster":
+    if name in _WEIGHTS:
         faults = {"negative": values < 0, "infinite": np.isinf(values)}
     if name == "freq_weights":
         faults["not a whole number (sampling weights go in weights=)"] = values > np.floor(values)

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from mest_jax.errors import InputError
 
 
 class Flat(NamedTuple):
@@ -50,6 +53,19 @@ def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool] = is_list_of_nu
         return lambda values: jax.tree.unflatten(structure, [part(values) for part in builders])
 
     return Flat(names, leaves, visit(tree, ""))
+
+
+def flatten_values(output: Any) -> tuple[Flat, jax.Array]:
+    """A function's traced output as a tree of arrays, and as one float vector."""
+
+    def is_vector(node: Any) -> bool:
+        return isinstance(node, list) and all(getattr(x, "shape", None) == () for x in node)
+
+    tree = flatten(output, "g", is_vector)
+    leaves = [jnp.asarray(leaf, float) for leaf in tree.leaves]
+    if not sum(leaf.size for leaf in leaves):
+        raise InputError("The function returned nothing. Is its return statement missing?")
+    return tree._replace(leaves=leaves), jnp.concatenate([leaf.ravel() for leaf in leaves])
 
 
 def in_order_of(tree: Any, template: Any) -> Any:

@@ -20,11 +20,20 @@ _TITLES = {
     "loglik": "Maximum likelihood estimate",
     "equations": "Z-estimate (estimating equations)",
 }
-_COVARIANCES = {"model": "inverse information", "opg": "outer product of scores"}
+_COVARIANCES = {
+    "model": "inverse information",
+    "opg": "outer product of scores",
+    "efficient": "GMM",
+}
 
 
 def title(fitted: Fitted, target: Target) -> str:
-    return _TITLES[fitted.kind] + ("" if target.function is None else ", by the delta method")
+    base = (
+        _TITLES[fitted.kind]
+        if fitted.moments is None
+        else f"GMM estimate ({fitted.moments.method})"
+    )
+    return f"{base}, {target.label}" if target.label else base
 
 
 def sample_facts(fitted: Fitted) -> dict[str, str]:
@@ -33,7 +42,10 @@ def sample_facts(fitted: Fitted) -> dict[str, str]:
     if sample.counts is not None:
         details.append(f"counted from {sample.n_rows:,} rows")
     if sample.clusters is not None:
-        details.append(f"in {sample.n_clusters:,} cluster{'s' * (sample.n_units > 1)}")
+        sizes = " by ".join(f"{way.max() + 1:,}" for way in sample.ways)
+        details.append(f"in {sizes} cluster{'s' * (sizes != '1')}")
+    if sample.strata is not None:
+        details.append(f"within {sample.strata.max() + 1:,} strata")
     if sample.weights is not None:
         details.append("with sampling weights")
     if sample.n_left_out:
@@ -43,10 +55,22 @@ def sample_facts(fitted: Fitted) -> dict[str, str]:
 
 def fit_facts(fitted: Fitted, target: Target, covariance: Covariance) -> dict[str, str]:
     quantiles = "normal" if math.isinf(covariance.df) else f"t({covariance.df:g})"
-    described = _COVARIANCES.get(covariance.kind, "sandwich")
+    if np.ndim(covariance.df_of(target.right[:0])):
+        quantiles = "Satterthwaite t"
+    described, (_, kernel, bandwidth) = (
+        _COVARIANCES.get(covariance.name, "sandwich"),
+        covariance.estimator,
+    )
+    if kernel is not None:
+        reach = (
+            f"lag {bandwidth - 1:g}"
+            if bandwidth == int(bandwidth)
+            else f"bandwidth {bandwidth:.4g}"
+        )
+        described = f"{kernel.capitalize()} kernel, {reach}"
     facts = {
         **sample_facts(fitted),
-        "Covariance": f"{covariance.kind} ({described}), {quantiles} quantiles",
+        "Covariance": f"{covariance.name} ({described}), {quantiles} quantiles",
         "Status": target.status,
     }
     if fitted.kind == "loglik":
@@ -103,7 +127,7 @@ def _roughness_notes(fitted: Fitted) -> list[str]:
         )
     if roughness.on_kink > 2 * len(fitted.theta) + 0.01 * fitted.sample.n_obs:
         notes.append(
-            f"{roughness.on_kink:,} observations lie exactly on a kink. With data so discrete, "
+            f"{roughness.on_kink:,} observations lie exactly on a kink. If that is from ties, "
             "the standard errors are rough guides."
         )
     return notes
@@ -125,11 +149,11 @@ def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
 
 
 def coefficients(
-    target: Target, columns: Mapping[str, np.ndarray], level: float, df: float
+    target: Target, columns: Mapping[str, np.ndarray], level: float, df: Any
 ) -> list[list[str]]:
     """A header and one row for each estimate."""
     labels = {
-        "statistic": "z" if math.isinf(df) else "t",
+        "statistic": "z" if np.isinf(df).all() else "t",
         "pvalue": "p-value",
         "lower": f"[{50 * (1 - level):g}%",
         "upper": f"{50 * (1 + level):g}%]",

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from mest_jax.engine.runtime import float64
@@ -45,7 +44,7 @@ class Draws:
     @float64()
     def replicates(self) -> np.ndarray:
         known = (self.outcomes == Outcome.SOLVED)[:, None] & ~self.target.unidentified
-        return np.where(known, self._seen(self.thetas), np.nan)
+        return np.where(known, self.target.at(self.thetas), np.nan)
 
     @property
     def is_smaller(self) -> bool:
@@ -58,7 +57,9 @@ class Draws:
         if not self.other_sizes:
             return np.full(len(self.target.estimate), self.given_rate)
         sizes = {**self.other_sizes, self.scheme.size: self.thetas}
-        deviations = {m: self._seen(thetas) - self.target.estimate for m, thetas in sizes.items()}
+        deviations = {
+            m: self.target.at(thetas) - self.target.estimate for m, thetas in sizes.items()
+        }
         found = rates.estimate(deviations, self.scheme.population, self.scheme.replace)
         roughness = self.target.roughness
         if self.given_rate is None and roughness is not None:
@@ -158,7 +159,3 @@ class Draws:
     def _acceleration(self) -> np.ndarray:
         influence = -unit_totals(self.fitted, self.fitted.solution.left) @ self.target.right.T
         return intervals.acceleration(influence, self.scheme.expected)
-
-    def _seen(self, thetas: np.ndarray) -> np.ndarray:
-        function = self.target.function
-        return thetas if function is None else np.asarray(jax.jit(jax.vmap(function))(thetas))

@@ -20,6 +20,13 @@ _SECONDS_BEFORE_PROGRESS_BAR = 3.0
 _REPLICATES_FOR_A_RATE = 200
 
 
+def progress_bar(title: str, total: int, progress: bool | None) -> Any:
+    from tqdm import tqdm
+
+    delay = 0.0 if progress else _SECONDS_BEFORE_PROGRESS_BAR
+    return tqdm(total=total, desc=title, unit="rep", delay=delay, disable=progress is False)
+
+
 @dataclass(frozen=True)
 class Job:
     """The arguments of `Estimate.bootstrap`."""
@@ -33,9 +40,12 @@ class Job:
     batch_size: Any
     progress: Any
 
-    def run(self, fitted: Fitted, target: Target) -> Draws:
-        from tqdm import tqdm
-
+    def run(self, fitted: Fitted, target: Target, is_serial: bool) -> Draws:
+        if is_serial or fitted.sample.is_complex:
+            raise InputError(
+                "The bootstrap resamples independent rows or one-way clusters. It would ignore "
+                "this fit's strata, multiway clusters or time order; use its covariance instead."
+            )
         self._check_numbers()
         roughness = fitted.solution.roughness
         cause = None if roughness is None else roughness.cause
@@ -47,12 +57,8 @@ class Job:
             sizes = {max(scheme.size // 3, 2), min(2 * scheme.size, scheme.population - 1)}
             others = sorted(sizes - {scheme.size})
 
-        bar = tqdm(
-            total=self.reps + _REPLICATES_FOR_A_RATE * len(others),
-            desc="Bootstrap",
-            unit="rep",
-            delay=0.0 if self.progress else _SECONDS_BEFORE_PROGRESS_BAR,
-            disable=self.progress is False,
+        bar = progress_bar(
+            "Bootstrap", self.reps + _REPLICATES_FOR_A_RATE * len(others), self.progress
         )
 
         def solve(scheme: Scheme, reps: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers import interior, jumps
 from mest_jax.solvers.continuation import LAST_LEVEL, follow, levels, solve_at
 from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.solution import standard_errors
 from mest_jax.solvers.system import System
 
 
@@ -27,12 +28,22 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
         counts = scheme.row_counts(scheme.unit_counts(numbers))
         return replace(solved, counts=counts), np.tile(theta, (len(numbers), 1))
 
+    def snapped(thetas: np.ndarray) -> np.ndarray:
+        """Many replicates end on the estimate's own kinks, but for the last trace of smoothing."""
+        solution = fitted.solution
+        is_same = np.abs(thetas - solution.estimate) <= 1e-7 * standard_errors(
+            solution.right, solution.meat
+        )
+        return np.where(is_same, solution.estimate, thetas)
+
     def by_interior_point(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system, _ = batch(numbers)
         assert model is not None
         found = solve_at(family, system, model.propose(system, level), LAST_LEVEL, like, 3)
         verified = found.stop == Stop.CONVERGED
-        return system.full(found.theta), np.where(verified, Outcome.SOLVED, Outcome.NO_SOLUTION)
+        return snapped(system.full(found.theta)), np.where(
+            verified, Outcome.SOLVED, Outcome.NO_SOLUTION
+        )
 
     def by_continuation(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system, starts = batch(numbers)

@@ -18,13 +18,11 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
     between the quantiles t - d and t + d of u, where d is Hall and Sheather's
     `n^(-1/3) 1.96^(2/3) (1.5 phi(z)^2 / (2 z^2 + 1))^(1/3)`. Ties widen it until it has a width.
 
-    The kernel says which rows are near the kink, but overstates their density: in a tail, and
-    because a fit puts one row on the kink for each parameter. The factor scales it to the
-    window's share of the other rows over its width.
+    The kernel overstates the density: in a tail, and because a fit puts one row on the kink for
+    each parameter. The window's share of the other rows, over its width, understates it in a
+    tail. The factor gives the geometric mean of the two.
     """
-    masses = np.broadcast_to(1 / sample.n_obs, len(u))
-    for factor in (sample.weights, sample.counts):
-        masses = masses if factor is None else masses * factor
+    masses = sample.row_weights
     n = sample.n_obs / (1.0 if sample.weights is None else masses @ sample.weights)
     negligible = 1e-9 * np.abs(u).mean()
     on_kink = masses @ (np.abs(u) <= negligible)
@@ -42,4 +40,5 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
     h = _KERNEL_SHARE * (high - low)
     inside = masses @ ((low < u) & (u < high)) + masses @ ((u == low) | (u == high)) / 2
     by_kernel = masses @ np.exp(-((u / h) ** 2) / 2) / (h * np.sqrt(2 * np.pi))
-    return float(h), float(max(inside - fitted, inside / 2) / (high - low) / by_kernel)
+    by_window = max(inside - fitted, inside / 2) / (high - low)
+    return float(h), float(np.sqrt(by_window / by_kernel))

@@ -12,7 +12,12 @@ _MAX_TESTED = 300
 
 def along_path(found: Attempt) -> np.ndarray:
     """Those that were still growing steadily when the solver stopped, and need to."""
-    system, path = found.system, found.trace.estimates[:, found.system.free]
+    system, trace = found.system, found.trace
+    path = trace.estimates[:, system.free]
+    if system.is_objective:
+        # Once rounding error rules the objective, the steps say nothing.
+        gains = -np.diff(trace.objectives, prepend=np.inf)
+        path = path[: np.flatnonzero(~(gains <= 1e-8 * np.abs(trace.objectives)))[-1] + 2]
     if len(path) < 8:
         return _signs(found, 0 * found.theta)
     middle, late, end = path[len(path) // 2], path[3 * len(path) // 4], path[-1]
@@ -20,7 +25,7 @@ def along_path(found: Attempt) -> np.ndarray:
     steady = ((end - late) * drift > 0) & (np.abs(end - late) > 0.05 * np.abs(drift))
     growing = steady & (np.abs(drift) > 0.05 * np.abs(path - path[0]).max(0)) & (drift * end > 0)
     # Under complete separation, a parameter may merely be carried along.
-    point, limit = end, found.badness + _indifference(found, path[0])
+    point, limit = end, system.badness(system.slope(end)) + _indifference(found, path[0])
     candidates = np.flatnonzero(growing)
     for j in candidates[np.argsort((np.abs(drift) * sensitivity(found))[growing])][:_MAX_TESTED]:
         without = np.where(np.arange(len(end)) == j, path[0], point)

@@ -129,7 +129,7 @@ def linearise(
     outer = None
     if for_batches and len(entries) * size**2 <= _MAX_TABLE_ENTRIES // 4:
         outer = (jumps.T[:, :, None] * normals.T[:, None, :]).reshape(len(entries), -1)
-    weights = _padded(rows, (1.0 if sample.weights is None else sample.weights) / sample.n_obs)
+    weights = _padded(rows, sample.unit_weights)
     target = (family.bandwidths(LAST_LEVEL) / family.scales / 2)[surface]
     row = np.where(is_shared[surface], -1, chosen[row])
     table = _Table(u, normals, jumps, state, row, is_real, weights, target, outer)

@@ -61,6 +61,14 @@ def gauge(right: np.ndarray, meat: np.ndarray, floor: np.ndarray) -> np.ndarray:
     return np.vstack([by_parameter, np.eye(len(meat)) / pooled])
 
 
+def at_origin(chart: Chart) -> State:
+    """The state before any step."""
+    zero = np.zeros(chart.right.shape[1])
+    return State(
+        chart.origin, zero, np.eye(len(zero)), zero * np.nan, zero, np.float64(np.inf), np.int64(0)
+    )
+
+
 def init(chart: Chart, z: Any, inverse: Any, score: Any, usable: Any = True) -> State:
     """The state after a first step to `z`. Traceable."""
     length = jnp.linalg.norm(z)

@@ -23,20 +23,21 @@ from mest_jax.solvers.verdict import Judge
 
 # From this many parameters on, it pays to set aside those that no row reads before solving.
 _MANY_PARAMETERS = 200
+_NEWTON = Newton()
 
 
 def solve(
     rows: Rows,
     parameters: Parameters,
     is_loss: bool,
-    solver: Any,
-    starts: Starts | None,
-    seed: int,
+    solver: Any = _NEWTON,
+    starts: Starts | None = None,
+    seed: int = 0,
 ) -> Solution:
     """Solve from the start point, and from `starts` if there are any."""
     system = System.of(rows, parameters)
     faults.check_indexing(rows, parameters.start)
-    max_steps = (solver if isinstance(solver, Newton) else Newton()).max_steps
+    max_steps = (solver if isinstance(solver, Newton) else _NEWTON).max_steps
     judge = Judge(parameters, Searcher(max_steps, is_loss))
 
     def survey(theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:

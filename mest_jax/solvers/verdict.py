@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers import divergence, failure, plateau, singular
+from mest_jax.solvers import divergence, edges, failure, plateau, singular
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.search import Searcher, best_of
@@ -32,6 +32,7 @@ class Judge:
         start = parameters.start[system.free]
         found, others = first, searcher.others(first, parameters.start[first.system.free])
         for _ in range(_MAX_ESCAPES):
+            found = edges.backed_off(found, parameters)
             reduction = singular.reduce(system, found)
             if reduction is None and found.regular and len(found.theta) == len(start):
                 return _solution(found, parameters)
@@ -103,25 +104,9 @@ def _solution(
     found: Attempt, parameters: Parameters, reduction: Reduction | None = None
 ) -> Solution:
     solution = locate(found, parameters, found.estimate)
-    if found.system.is_objective and solution.on_bound.any():
-        _refuse_unbounded(found, solution.estimate, solution.on_bound, parameters)
     if reduction is None:
         return solution
     ridge = reduction.ridge
     change = ridge.witness - reduction.estimate
     moved = is_real_change(change, solution.estimate, solution.right, solution.meat)
     return replace(solution, unidentified=ridge.moves().any(1) | moved, ridge=ridge)
-
-
-def _refuse_unbounded(
-    found: Attempt, estimate: np.ndarray, on_bound: np.ndarray, parameters: Parameters
-) -> None:
-    """Towards a finite limit the gains die out; towards infinity each factor gains as much."""
-    system = found.system
-    inside = system.full(found.estimate)
-    gap = np.where(on_bound, inside - estimate, 0.0)
-    points = [np.where(on_bound, estimate + factor * gap, inside) for factor in (1, 1e2, 1e4)]
-    nearest, near, far = (system.slope(point[system.free]).value for point in points)
-    if near - nearest > max(1e-11 * found.local.size, (far - near) / 2):
-        limits = {j: float(estimate[j]) for j in np.flatnonzero(on_bound).tolist()}
-        raise failure.unbounded(found, parameters.layout.names, limits)

@@ -57,10 +57,7 @@ def _approach(
     meat *= pilot.system.rows.sample.n_obs / system.rows.sample.n_obs
     gauge = secant.gauge(right, meat, np.abs(origin) * 1e-9)
     chart = secant.Chart(origin, left, right, gauge, system.lower, system.upper)
-    zero = np.zeros(len(meat))
-    state = secant.State(
-        origin, zero, np.eye(len(meat)), zero * np.nan, zero, np.float64(np.inf), np.int64(0)
-    )
+    state = secant.at_origin(chart)
     points = [pilot.estimate]
     while state.stop == Stop.RUNNING and len(points) < secant.MAX_PASSES:
         score = system.rows.sum(kernels.score, np.asarray(state.theta))

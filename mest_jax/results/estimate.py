@@ -1,24 +1,22 @@
-"""What `fit` returns. The methods here only hand over to the layers below."""
+"""Estimates with their uncertainty."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from mest_jax.bootstrap import Bootstrap
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError
-from mest_jax.inference import covariance, diagnostics, estimates, profile, wald
+from mest_jax.inference import covariance, estimates, hypotheses, wald
 from mest_jax.inference.fitted import Fitted
-from mest_jax.problem.model import sign_of
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary, summary
 from mest_jax.resample.job import Job
-from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import Optimum
+from mest_jax.resample.leave_out import leave_out
+from mest_jax.results.bootstrap import Bootstrap
+from mest_jax.results.jackknife import Jackknife
 
 _COLUMNS = ("estimate", "se", "statistic", "pvalue", "lower", "upper")
 
@@ -33,6 +31,10 @@ class Estimate(Printable):
     _fitted: Fitted
     _covariance: covariance.Covariance
     _estimates: estimates.Estimates
+
+    @classmethod
+    def of(cls, fitted: Fitted, chosen: covariance.Covariance, target: estimates.Target) -> Self:
+        return cls(fitted, chosen, estimates.estimates(fitted, target, chosen))
 
     @property
     def estimate(self) -> np.ndarray:
@@ -61,11 +63,11 @@ class Estimate(Printable):
 
     @property
     def cov_type(self) -> str:
-        return self._covariance.kind
+        return self._covariance.name
 
     @property
-    def df(self) -> float:
-        """The degrees of freedom of intervals and p-values; infinite for normal ones."""
+    def df(self) -> Any:
+        """Of the t quantiles; infinite for normal ones. For CR2 and CR3, one for each estimate."""
         return self._estimates.df
 
     @property
@@ -85,12 +87,27 @@ class Estimate(Printable):
 
     @float64()
     def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
-        """Wald intervals, `estimate -+ quantile * se`, one row for each estimate."""
-        if method not in (None, "wald"):
+        """Intervals `estimate -+ quantile * se`, one row for each estimate.
+
+        Args:
+            method: "wald", or "sup-t" for a band that covers all of them at once.
+        """
+        if method not in (None, "wald", "sup-t"):
             raise InputError(
-                f'method must be "wald" or, for parameters, "profile", not {method!r}.'
+                f'method must be "wald", "sup-t" or, for parameters, "profile", not {method!r}.'
             )
-        return wald.interval(self._estimates, level)
+        return wald.interval(self._estimates, level, simultaneous=method == "sup-t")
+
+    @float64()
+    def wald_test(self, hypothesis: Any, value: Any = 0.0) -> hypotheses.Test:
+        """Test that `g(params) = value` by `(g - value)' cov(g)^-1 (g - value)`.
+
+        Args:
+            hypothesis: The function g; a name or a list of names; `{name: value}`; or a matrix
+                R for `R @ estimate`.
+        """
+        g = hypotheses.restriction(self._target.layout, hypothesis, value)
+        return hypotheses.wald(self.transform(g)._estimates)
 
     @float64()
     def transform(self, g: Callable[[Any], Any], *, names: Any = None) -> "Estimate":
@@ -100,18 +117,19 @@ class Estimate(Printable):
         fit, whatever is the same for all solutions keeps its standard error.
         """
         target = estimates.transformed(self._fitted, self._target, g, names)
-        values = estimates.estimates(self._fitted, target, self._covariance)
-        return Estimate(self._fitted, self._covariance, values)
+        return Estimate.of(self._fitted, self._covariance, target)
 
     @float64()
-    def with_cov(self, kind: Any) -> Any:
+    def with_cov(self, kind: Any) -> Self:
         """The same estimates with another covariance, without refitting."""
         fitted = self._fitted
-        other = covariance.covariance(
-            fitted, covariance.read_kind(kind, fitted.kind, fitted.sample)
+        model = (
+            "moments"
+            if fitted.moments and fitted.n_auxiliary == len(fitted.moments.centre)
+            else fitted.kind
         )
-        values = estimates.estimates(fitted, self._target, other)
-        return replace(self, _covariance=other, _estimates=values)
+        other = covariance.covariance(fitted, covariance.read_kind(kind, model, fitted.sample))
+        return self.of(fitted, other, self._target)
 
     @float64()
     def influence(self) -> np.ndarray:
@@ -150,7 +168,16 @@ class Estimate(Printable):
             progress: Whether to show a progress bar; by default, only on long runs.
         """
         job = Job(reps, seed, scheme, m, rate, tol, batch_size, progress)
-        return Bootstrap(job.run(self._fitted, self._target))
+        return Bootstrap(job.run(self._fitted, self._target, self._covariance.is_serial))
+
+    @float64()
+    def jackknife(self, *, exact: bool = True, progress: bool | None = None) -> Jackknife:
+        """Refit without each observation, or each cluster if there are any.
+
+        Args:
+            exact: If false, take one Newton step for each, in time linear in n.
+        """
+        return Jackknife(leave_out(self._fitted, self._target, self._covariance, exact, progress))
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame by name: estimate, se, statistic, pvalue, lower and upper."""
@@ -171,85 +198,3 @@ class Estimate(Printable):
         lower, upper = self.conf_int(level).T
         values = self.estimate, self._estimates.se, statistic, pvalue, lower, upper
         return dict(zip(_COLUMNS, values, strict=True))
-
-
-class Result(Estimate):
-    """A verified fit."""
-
-    @property
-    def objective(self) -> float:
-        """The weighted mean of the function as written; NaN for equations."""
-        return self._fitted.objective
-
-    @property
-    def loglik(self) -> float:
-        """The total log-likelihood; NaN unless the function is marked as one."""
-        return self.objective * self.n_obs if self._fitted.kind == "loglik" else np.nan
-
-    @cached_property
-    @float64()
-    def trace(self) -> Trace:
-        """The solver's path."""
-        return self._fitted.solution.trace.as_written(sign_of(self._fitted.kind))
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The positions in the data of the rows used; per-row outputs follow this order."""
-        return read_only(self._fitted.sample.positions)
-
-    @property
-    def optima(self) -> list[Optimum]:
-        """With `starts=`, the distinct solutions found: estimate, objective and starts."""
-        sign = np.nan if self._fitted.kind == "equations" else sign_of(self._fitted.kind)
-        return [
-            Optimum(read_only(estimate), sign * objective, starts)
-            for estimate, objective, starts in self._fitted.solution.optima
-        ]
-
-    @property
-    def flat_directions(self) -> list[dict[str, float]]:
-        """In a singular fit, the changes of parameters, by name, that leave it as it is."""
-        return estimates.flat_directions(self._fitted)
-
-    @property
-    def notes(self) -> list[str]:
-        return [*super().notes, *tables.solution_notes(self._fitted)]
-
-    @float64()
-    def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
-        """Confidence intervals, one row for each parameter.
-
-        Args:
-            method: "wald" or "profile". The default is Wald's, unless the status is "boundary".
-        """
-        if method == "profile" or (method is None and profile.is_default(self._fitted)):
-            return profile.interval(self._fitted, self._estimates, level)
-        return super().conf_int(level, method)
-
-    @float64()
-    def scores(self, at: Any = None) -> np.ndarray:
-        """Each row's gradient of the function as written, or its psi: rows by p, unweighted."""
-        return self._fitted.scores(at)
-
-    @float64()
-    def hessian(self, at: Any = None) -> np.ndarray:
-        """The weighted mean Hessian; for equations, entry [r, j] is `d psi_r / d theta_j`."""
-        return self._fitted.hessian(at)
-
-    @float64()
-    def third_derivatives(self, at: Any = None) -> np.ndarray:
-        """Entry [r, j, k] is the derivative of `hessian()[r, j]` in parameter k."""
-        return self._fitted.third_derivatives(at)
-
-    @float64()
-    def diagnose(self) -> "Diagnosis":
-        """How well the conditions behind the standard errors hold, with their figures."""
-        figures = diagnostics.diagnose(self._fitted, self._estimates, self._covariance.meat)
-        return Diagnosis(*(getattr(figures, field.name) for field in fields(figures)))
-
-
-class Diagnosis(Printable, diagnostics.Diagnostics):
-    """The figures of `Result.diagnose`, which print as a table."""
-
-    def summary(self) -> Summary:
-        return tables.diagnosis(self)

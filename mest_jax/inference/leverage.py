@@ -1,0 +1,147 @@
+"""Leverage for any model.
+
+In the solution's frame the Jacobian is the identity, and M is one row's or cluster's share of it.
+Its score s becomes `(I - M)^(-1/2) s` in HC2 and CR2, and `(I - M)^-1 s` in HC3 and CR3. For least
+squares these are the textbook corrections.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.engine.rows import Rows
+from mest_jax.errors import InputError
+from mest_jax.inference.fitted import Fitted
+
+_MAX_TERMS = 60
+_BLOCK_ENTRIES = 2**22
+_MAX_CLUSTER_ENTRIES = 2**28
+
+
+class Adjusted(NamedTuple):
+    """Attributes are in the solution's frame.
+
+    Attributes:
+        totals: Each unit's adjusted score, as a row.
+        blind: Directions, as rows, that rest on one unit alone, which hides their variance.
+        sole_units: The unit for each of those.
+        shares, adjustments: Each cluster's M and the power of I - M; None without clusters.
+    """
+
+    totals: np.ndarray
+    blind: np.ndarray
+    sole_units: np.ndarray
+    shares: np.ndarray | None = None
+    adjustments: np.ndarray | None = None
+
+
+def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjusted:
+    """Scores times `(I - M)^-power`, for clusters with these codes or for single observations."""
+    solution, size = fitted.solution, len(fitted.solution.left)
+    rows, curved = (r.clustered_by(clusters) for r in (fitted.rows, fitted.curved.system.rows))
+    frame = fitted.theta, solution.left, solution.right
+    if clusters is not None:
+        shares = cluster_shares(curved, *frame)
+        adjustments, blind, sole = _powers(shares, power)
+        totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
+        return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments)
+
+    totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
+    pending = np.arange(len(totals))
+    if solution.roughness is None:
+        series = rows.unit_sums(kernels.row_leveraged_scores, *frame, power)
+        is_done = np.isfinite(series).all(1)
+        totals[is_done], pending = series[is_done], np.flatnonzero(~is_done)
+    blinds, soles = [np.zeros((0, size))], [pending[:0]]
+    for block in np.array_split(pending, len(pending) * size**2 // _BLOCK_ENTRIES + 1):
+        if len(block):
+            shares = curved.unit_table(kernels.row_jacobians, block, size**2, *frame)
+            adjustments, blind, sole = _powers(shares, power)
+            totals[block] = np.matvec(adjustments, totals[block])
+            blinds.append(blind)
+            soles.append(block[sole])
+    return Adjusted(totals, np.vstack(blinds), np.concatenate(soles))
+
+
+def within_one_cluster(fitted: Fitted) -> np.ndarray:
+    """Directions, as rows, to which a single cluster's scores respond, as with cluster effects."""
+    solution, clusters = fitted.solution, fitted.sample.clusters
+    assert clusters is not None
+    responds = fitted.rows.by_column(kernels.row_scores, fitted.theta) != 0
+    owners = [np.unique(clusters[rows]) for rows in responds]
+    is_own = np.array([len(own) == 1 for own in owners]) & solution.right.any(1)
+    directions = np.linalg.pinv(solution.right).T[is_own]
+    others = np.setdiff1d(clusters, [own[0] for own in owners if len(own) == 1])
+    if len(others) != 1:
+        return directions
+    # The cluster without an effect of its own is the baseline.
+    scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
+    scores = scores[:, clusters != others[0]]
+    sizes, axes = np.linalg.eigh(scores @ scores.T)
+    return np.vstack([directions, axes.T[sizes < 1e-12 * sizes.max()]])
+
+
+def cluster_shares(
+    rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> np.ndarray:
+    """M for each cluster."""
+    if rows.sample.n_units * len(left) ** 2 > _MAX_CLUSTER_ENTRIES:
+        raise InputError(
+            f"This needs a matrix for each of {rows.sample.n_units:,} clusters; the limit is "
+            f"{_MAX_CLUSTER_ENTRIES:,} for clusters times parameters squared."
+        )
+    return rows.unit_table(kernels.row_jacobians, None, len(left) ** 2, theta, left, right)
+
+
+def satterthwaite(clusters: Adjusted, contrasts: np.ndarray) -> np.ndarray:
+    """Degrees of freedom `tr(W)^2 / tr(W^2)` for each row c of `contrasts`.
+
+    With `a_g = (I - M_g)^-power c`, `W_gh = [g = h] a_g' M_g a_g - (M_g a_g)'(M_h a_h)`. This is
+    Bell and McCaffrey's formula, which takes each cluster's variance as proportional to M.
+    """
+    assert clusters.shares is not None and clusters.adjustments is not None
+    result = []
+    for contrast in contrasts:
+        a = np.vecmat(contrast, clusters.adjustments)
+        m = np.vecmat(a, clusters.shares)
+        own, lengths = np.vecdot(a, m), np.vecdot(m, m)
+        squares = own @ own - 2 * own @ lengths + np.sum((m.T @ m) ** 2)
+        result.append((own.sum() - lengths.sum()) ** 2 / squares)
+    return np.clip(np.nan_to_num(result, nan=1.0), 1, len(clusters.totals))
+
+
+def _powers(shares: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`(I - M)^-power` for each M, zero along any direction that it fills; those, and whose."""
+    size = shares.shape[-1]
+    term, result = power * shares, np.eye(size) + power * shares
+    active = np.arange(len(shares))
+    for k in range(1, _MAX_TERMS):
+        keep = ~(np.einsum("gij,gij->g", term, term) <= 1e-26)
+        active, term = (active, term) if keep.all() else (active[keep], term[keep])
+        if not len(active):
+            break
+        term = term @ shares[active] * ((power + k) / (k + 1))
+        result[active] += term
+    blind = [np.zeros((0, size))]
+    for g in active:
+        result[g], filled = _power_by_factoring(np.eye(size) - shares[g], power)
+        blind.append(filled)
+    return result, np.vstack(blind), np.repeat(active, np.array([len(b) for b in blind[1:]], int))
+
+
+def _power_by_factoring(rest: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.linalg import fractional_matrix_power, schur, solve_sylvester
+
+    # A sorted Schur form separates the two parts even if the matrix cannot be diagonalised.
+    form, basis, kept = schur(rest, sort=lambda real, _: real > 1e-7)
+    inner = np.zeros_like(rest)
+    if kept:
+        inner[:kept, :kept] = fractional_matrix_power(form[:kept, :kept], -power).real
+    if kept == len(rest):
+        return basis @ inner @ basis.T, basis[:, :0].T
+    coupling = np.zeros((kept, len(rest) - kept))
+    if kept:
+        coupling = solve_sylvester(form[:kept, :kept], -form[kept:, kept:], -form[:kept, kept:])
+    inner[:kept, kept:] = -inner[:kept, :kept] @ coupling
+    return basis @ inner @ basis.T, (basis @ np.vstack([coupling, np.eye(len(rest) - kept)])).T

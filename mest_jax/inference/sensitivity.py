@@ -1,0 +1,99 @@
+"""The fewest rows whose removal changes a conclusion (after Broderick, Giordano and Meager)."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import EstimationError, InputError, listing
+from mest_jax.inference import wald
+from mest_jax.inference.covariance import Covariance, covariance
+from mest_jax.inference.estimates import Estimates, estimates, parameters_of
+from mest_jax.inference.fitted import Fitted
+
+_GOALS = ("sign", "significance")
+
+
+@dataclass(frozen=True)
+class Flip:
+    """Rows whose removal was confirmed, by a refit, to change a conclusion.
+
+    Attributes:
+        rows: Their positions in the data, the most influential first; None if none were found.
+        estimate, se: The parameter's, without those rows.
+    """
+
+    name: str
+    goal: str
+    rows: np.ndarray | None
+    n_rows: int
+    estimate: float = np.nan
+    se: float = np.nan
+
+    def __repr__(self) -> str:
+        what = f"the {self.goal} of {self.name}"
+        if self.rows is None:
+            return f"No removal of up to half of the rows was found to change {what}."
+        return (
+            f"Removing {len(self.rows):,} of {self.n_rows:,} rows ({listing(self.rows)}) changes "
+            f"{what}: it becomes {self.estimate:.5g}, with standard error {self.se:.5g}."
+        )
+
+
+def fewest_to_flip(
+    fitted: Fitted, chosen: Covariance, own: Estimates, name: Any, goal: str, level: float
+) -> Flip:
+    """Rank the rows by influence, and find by refitting how many of the first must go.
+
+    The ranking is first-order, so a smaller set may exist.
+    """
+    if goal not in _GOALS:
+        raise InputError(f"goal must be one of {listing(_GOALS)}, not {goal!r}.")
+    if fitted.moments is not None:
+        raise InputError("This is not available for GMM.")
+    j = fitted.parameters.layout.position(name)
+    estimate, se, n_rows = own.target.estimate[j], own.se[j], fitted.sample.n_rows
+    if not se > 0:
+        raise InputError(f"{name} has no standard error, so its rows have no influence to rank.")
+
+    def margin(values: Estimates) -> float:
+        """Positive if the estimate has its original sign or, for that goal, is significant."""
+        quantile = np.broadcast_to(wald.critical_value(level, values.df), len(values.se))[j]
+        doubt = quantile * values.se[j] if goal == "significance" else 0.0
+        return float(np.sign(estimate) * values.target.estimate[j] - doubt)
+
+    each = fitted.influence(fitted.solution.right[[j]])[:, 0] / fitted.sample.n_obs
+    counts = 1.0 if fitted.sample.counts is None else fitted.sample.counts
+    before = margin(own)
+    # Removing a row moves the estimate, and also takes its square out of the variance.
+    loss = counts * (np.sign(estimate) * each - (abs(estimate) - before) * each**2 / (2 * se**2))
+    order = np.argsort(-np.sign(before) * loss, kind="stable")
+    helpful = min(int((np.sign(before) * loss > 0).sum()), n_rows // 2)
+
+    @cache
+    def without(count: int) -> Estimates | None:
+        kept = fitted.rows_as_written.take(np.sort(order[count:]), fitted.rows.shape)
+        try:
+            refitted = fitted.refit(replace(fitted.parameters, start=fitted.theta), kept)
+        except EstimationError:
+            return None
+        return estimates(refitted, parameters_of(refitted), covariance(refitted, chosen.kind))
+
+    def flips(count: int) -> bool:
+        values = without(count)
+        return values is not None and not np.isnan(values.se[j]) and margin(values) * before < 0
+
+    predicted = np.searchsorted(np.cumsum(np.sign(before) * loss[order[:helpful]]), abs(before)) + 1
+    low, high = 0, min(int(predicted), helpful)
+    while high > low and not flips(high):
+        low, high = high, min(2 * high, helpful)
+    if high == low:
+        return Flip(str(name), goal, None, n_rows)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if flips(middle) else (middle, high)
+    after = without(high)
+    assert after is not None
+    rows = fitted.sample.positions[order[:high]]
+    return Flip(str(name), goal, rows, n_rows, float(after.target.estimate[j]), float(after.se[j]))

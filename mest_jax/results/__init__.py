@@ -1,0 +1,1 @@
+"""The objects that users hold. Their methods only hand over to the layers below."""

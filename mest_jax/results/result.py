@@ -1,0 +1,227 @@
+"""What `fit` returns."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mest_jax.engine.runtime import float64
+from mest_jax.errors import InputError
+from mest_jax.inference import (
+    averages,
+    bias,
+    covariance,
+    diagnostics,
+    estimates,
+    gmm,
+    hypotheses,
+    sensitivity,
+)
+from mest_jax.inference import profile as profiles
+from mest_jax.problem.model import sign_of
+from mest_jax.problem.parameters import read_only
+from mest_jax.report import tables
+from mest_jax.report.summary import Printable, Summary
+from mest_jax.results.estimate import Estimate
+from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.solution import Optimum
+
+
+class Result(Estimate):
+    """A verified fit."""
+
+    @property
+    def objective(self) -> float:
+        """The function's weighted mean; NaN for equations, and `gbar' W gbar` for GMM."""
+        return self._fitted.objective
+
+    @property
+    def loglik(self) -> float:
+        """The total log-likelihood; NaN unless the function is marked as one."""
+        return self.objective * self.n_obs if self._fitted.kind == "loglik" else np.nan
+
+    @property
+    def aic(self) -> float:
+        """`2 p - 2 loglik`, with p the parameters estimated."""
+        return 2 * self._fitted.rank - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        """`p log n - 2 loglik`."""
+        return float(self._fitted.rank * np.log(self.n_obs) - 2 * self.loglik)
+
+    @property
+    @float64()
+    def tic(self) -> float:
+        """Takeuchi's `2 tr(A^-1 B) - 2 loglik`, which allows for misspecification and clusters."""
+        return 2 * covariance.effective_parameters(self._fitted, self._covariance) - 2 * self.loglik
+
+    @cached_property
+    @float64()
+    def trace(self) -> Trace:
+        """The solver's path."""
+        fitted = self._fitted
+        if fitted.moments is not None:
+            return fitted.moments.trace.as_written(2.0)
+        return fitted.solution.trace.as_written(sign_of(fitted.kind))
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The positions in the data of the rows used; per-row outputs follow this order."""
+        return read_only(self._fitted.sample.positions)
+
+    @property
+    def optima(self) -> list[Optimum]:
+        """With `starts=`, the distinct solutions found: estimate, objective and starts."""
+        sign = np.nan if self._fitted.kind == "equations" else sign_of(self._fitted.kind)
+        return [
+            Optimum(read_only(estimate), sign * objective, starts)
+            for estimate, objective, starts in self._fitted.solution.optima
+        ]
+
+    @property
+    def flat_directions(self) -> list[dict[str, float]]:
+        """In a singular fit, the changes of parameters, by name, that leave it as it is."""
+        return estimates.flat_directions(self._fitted)
+
+    @property
+    def notes(self) -> list[str]:
+        return [*super().notes, *tables.solution_notes(self._fitted)]
+
+    @float64()
+    def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
+        """Confidence intervals, one row for each parameter.
+
+        Args:
+            method: "wald", "sup-t" or "profile". The default is Wald's, unless the status is
+                "boundary".
+        """
+        if method == "profile" or (method is None and profiles.is_default(self._fitted)):
+            return profiles.interval(
+                self._fitted, self._estimates, level, self._covariance.is_serial
+            )
+        return super().conf_int(level, method)
+
+    @float64()
+    def scores(self, at: Any = None) -> np.ndarray:
+        """Each row's gradient of the function as written, or its psi: rows by p, unweighted."""
+        return self._fitted.scores(at)
+
+    @float64()
+    def hessian(self, at: Any = None) -> np.ndarray:
+        """The weighted mean Hessian; for equations, entry [r, j] is `d psi_r / d theta_j`."""
+        return self._fitted.hessian(at)
+
+    @float64()
+    def third_derivatives(self, at: Any = None) -> np.ndarray:
+        """Entry [r, j, k] is the derivative of `hessian()[r, j]` in parameter k."""
+        return self._fitted.third_derivatives(at)
+
+    def fisher_information(self) -> np.ndarray:
+        """One observation's information: minus the mean Hessian of the log-likelihood."""
+        if self._fitted.kind != "loglik":
+            raise InputError("Fisher information needs a function wrapped in mx.loglik.")
+        return -self.hessian()
+
+    def cramer_rao(self, g: Callable[[Any], Any] | None = None) -> np.ndarray:
+        """The bound `G I^-1 G' / n` on the covariance of unbiased estimators of `g(params)`."""
+        model = self.with_cov("model")
+        return (model if g is None else model.transform(g)).cov
+
+    @float64()
+    def profile(self, name: str | int, values: Any = None) -> profiles.Profile:
+        """The best fit at each of `values` of one parameter; by default, within three SEs."""
+        return profiles.curve(
+            self._fitted, self._estimates, name, values, self._covariance.is_serial
+        )
+
+    @float64()
+    def score_test(self, fixed: Any) -> hypotheses.Test:
+        """The robust score test of `{name: value}`, or that the named parameters are zero.
+
+        After `with_cov("model")` it is Rao's classical test.
+        """
+        return hypotheses.score(self._fitted, self._covariance, fixed)
+
+    @float64()
+    def lr_test(self, fixed: Any, *, classical: bool = False) -> hypotheses.Test:
+        """The likelihood-ratio test of `{name: value}`, or that the named parameters are zero.
+
+        Its p-value holds under misspecification and clustering, and for any loss. With
+        `classical`, it is the plain chi-square's, which trusts the likelihood.
+        """
+        return hypotheses.likelihood_ratio(self._fitted, self._covariance, fixed, classical)
+
+    @float64()
+    def information_test(self) -> hypotheses.Test:
+        """White's test of the likelihood's specification."""
+        return hypotheses.information(self._fitted, self._covariance)
+
+    @float64()
+    def j_test(self) -> hypotheses.Test:
+        """Hansen's test of the over-identifying restrictions of a GMM fit."""
+        return gmm.j_test(self._fitted, self._covariance.estimator)
+
+    @float64()
+    def average(
+        self, g: Callable[[Any, Any], Any], *, data: Any = None, names: Any = None
+    ) -> Estimate:
+        """The weighted mean of `g(params, row)`, such as a marginal effect or a standardised mean.
+
+        Its variance includes that of the rows. Pass the fit's `data` again if g reads a column
+        that the model does not.
+        """
+        stacked, layout = averages.stack_average(self._fitted, g, data, names)
+        kind = covariance.read_kind(self._covariance.kind, "equations", stacked.sample)
+        chosen = covariance.covariance(stacked, kind, self._covariance.estimator)
+        means = estimates.whole_of(stacked).part(
+            slice(-layout.size, None), layout, "means over rows"
+        )
+        return Estimate.of(stacked, chosen, means)
+
+    @float64()
+    def bias(self) -> np.ndarray:
+        """The flat first-order bias of the estimate, from the sample's third derivatives."""
+        return bias.first_order(self._fitted, self._covariance)
+
+    @float64()
+    def reduced_bias(self, method: str = "explicit") -> Estimate:
+        """An estimator whose bias is an order smaller in n, with the same covariance.
+
+        Args:
+            method: "explicit" subtracts `bias()`; "implicit" solves the adjusted equations.
+        """
+        if method not in ("explicit", "implicit"):
+            raise InputError(f'method must be "explicit" or "implicit", not {method!r}.')
+        shift = (
+            -self.bias()
+            if method == "explicit"
+            else bias.implicit_shift(self._fitted, self._covariance)
+        )
+        return Estimate.of(
+            self._fitted, self._covariance, self._target.shifted(shift, f"{method} bias reduction")
+        )
+
+    @float64()
+    def fewest_to_flip(
+        self, name: str | int, goal: str = "sign", level: float = 0.95
+    ) -> sensitivity.Flip:
+        """The fewest rows found whose removal changes a parameter's "sign" or "significance"."""
+        return sensitivity.fewest_to_flip(
+            self._fitted, self._covariance, self._estimates, name, goal, level
+        )
+
+    @float64()
+    def diagnose(self) -> "Diagnosis":
+        """How well the conditions behind the standard errors hold, with their figures."""
+        figures = diagnostics.diagnose(self._fitted, self._covariance)
+        return Diagnosis(*(getattr(figures, field.name) for field in fields(figures)))
+
+
+class Diagnosis(Printable, diagnostics.Diagnostics):
+    """The figures of `Result.diagnose`, which print as a table."""
+
+    def summary(self) -> Summary:
+        return tables.diagnosis(self)
