@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-gpu coverage
+.PHONY: demo test lint bench bench-gpu simulations
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -28,5 +28,6 @@ bench: $(VENV)/.installed
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
-coverage: $(VENV)/.installed
+simulations: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.bias

@@ -13,6 +13,11 @@ def logit(beta, row):
     return jnp.logaddexp(0.0, eta) - y * eta
 
 
+def least_squares(beta, row):
+    x, y = row
+    return (y - x @ beta) ** 2
+
+
 def poisson(beta, row):
     x, y = row
     eta = x @ beta

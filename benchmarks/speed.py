@@ -40,6 +40,10 @@ def resamples(boot):
     return weights, [np.repeat(np.arange(weights.shape[1]), w.astype(int)) for w in weights]
 
 
+def refit_loop(model, X, y, samples, start):
+    return [model(y[i], X[i], check_rank=False).fit(start, disp=0).params for i in samples]
+
+
 def bootstrap(family, n, p, reps=2000, targets=("", "")):
     loss, (X, y) = getattr(problems, family), problems.simulate(family, n, p)
     res = mx.fit(loss, np.zeros(p), (X, y))
@@ -47,13 +51,8 @@ def bootstrap(family, n, p, reps=2000, targets=("", "")):
     weights, samples = resamples(ours[0])
     model = {"logit": sm.Logit, "poisson": sm.Poisson}[family]
 
-    def loop():
-        return [
-            model(y[i], X[i], check_rank=False).fit(res.estimate, disp=0).params for i in samples
-        ]
-
     peers = {
-        "statsmodels loop": loop,
+        "statsmodels loop": lambda: refit_loop(model, X, y, samples, res.estimate),
         "plain vmap of Newton": lambda: problems.plain_vmap(
             loss, res.estimate, (X, y), weights, 20
         ),
@@ -132,12 +131,41 @@ def quantile_bootstrap(n, p, tau, reps=1000, target=""):
     yield row(work, "QuantReg loop", target, ours, seconds * reps / LOOPED, difference)
 
 
+def robust_least_squares(kind, n, p, target=""):
+    X, y = problems.simulate("linear", n, p)
+    groups = np.random.default_rng(1).integers(0, [n // 10, 500], (n, 2))
+    ours_options, name, theirs_options = {
+        "two-way clusters": ({"cluster": groups, "cov": "CR1S"}, "cluster", {"groups": groups}),
+        "HAC, lag 30": ({"cov": mx.HAC(30)}, "HAC", {"maxlags": 30}),
+    }[kind]
+    ours = timed(lambda: mx.fit(problems.least_squares, np.zeros(p), (X, y), **ours_options))
+    se, seconds = timed_peer(
+        lambda: sm.OLS(y, X).fit(cov_type=name, cov_kwds=theirs_options).bse, 2
+    )
+    work = f"Least squares with {kind}, n = {n:,}, p = {p}"
+    yield row(work, "statsmodels", target, ours, seconds, np.abs(se / ours[0].se - 1).max())
+
+
+def jackknife(n, p, target=""):
+    X, y = problems.simulate("logit", n, p)
+    res = mx.fit(problems.logit, np.zeros(p), (X, y))
+    ours = timed(lambda: res.jackknife(progress=False))
+    samples = [np.delete(np.arange(n), i) for i in range(LOOPED)]
+    theirs, seconds = timed_peer(lambda: refit_loop(sm.Logit, X, y, samples, res.estimate), 1)
+    difference = np.abs((theirs - ours[0].replicates[:LOOPED]) / res.se).max()
+    work = f"Jackknife, logit, n = {n:,}, p = {p}"
+    yield row(work, "statsmodels loop", target, ours, seconds * n / LOOPED, difference)
+
+
 JOBS = {
     "bootstrap": lambda: bootstrap("logit", 10_000, 10, targets=(25, 10)),
     "fit": lambda: large_fit(1_000_000, 50, targets=(4, 2)),
     "stacked": lambda: stacked(30_000, 15, target=15),
     "quantile": lambda: quantile(50_000, 10, 0.5, target=2),
     "quantile-bootstrap": lambda: quantile_bootstrap(2000, 10, 0.5, target=10),
+    "two-way": lambda: robust_least_squares("two-way clusters", 1_000_000, 10, target=2),
+    "hac": lambda: robust_least_squares("HAC, lag 30", 1_000_000, 10, target=2),
+    "jackknife": lambda: jackknife(5000, 10, target=25),
     "bootstrap-smaller": lambda: bootstrap("logit", 3000, 6),
     "bootstrap-larger": lambda: bootstrap("logit", 40_000, 20, reps=1000),
     "bootstrap-poisson": lambda: bootstrap("poisson", 15_000, 8),

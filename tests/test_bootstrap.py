@@ -208,3 +208,16 @@ def test_progress_bar(capsys):
 def test_bad_arguments(options):
     with pytest.raises(mx.InputError, match=next(iter(options))):
         mx.fit(squared, 0, Y4).bootstrap(**options)
+
+
+def test_replicates_may_leave_the_bound_that_the_estimate_is_on():
+    from scipy.optimize import nnls
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 2)) @ [[1, 1], [0, 0.2]]
+    y = X @ [1.6, -0.9] + rng.normal(size=200)
+    res = mx.fit(least_squares, [1, 1], (X, y), bounds=(0, None))
+    boot = res.bootstrap(300)
+    want = [nnls(X * np.sqrt(w)[:, None], y * np.sqrt(w))[0] for w in all_weights(boot)]
+    assert res.status == "boundary"
+    assert_allclose(boot.replicates, want, atol=1e-7)

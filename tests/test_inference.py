@@ -134,6 +134,12 @@ def test_delta_method_on_a_pytree():
     assert_allclose([out.se["bet"], *out.se["odds"]], res.se * np.array([2, 1 / 0.16]))
     assert_allclose(out.transform(lambda g: (g["bet"] + 1) / 2).conf_int(), res.conf_int())
     assert np.isnan(res.transform(lambda w: (w - res.params) ** 2).se)
+    for g, message in (
+        (lambda w: jnp.log(-w), "not finite"),
+        (lambda w: w[None][1], "past the end"),
+    ):
+        with pytest.raises(mx.InputError, match=message):
+            res.transform(g)
     with pytest.raises(mx.InputError, match=r"jax\.numpy"):
         res.transform(np.log)
 

@@ -265,6 +265,12 @@ def test_labels_that_count_from_one():
         mx.fit(lambda t, r: squared(t[r[0]], r[1]), [0, 0], ([1, 1, 2, 2], Y4))
 
 
+def test_a_label_of_minus_one_is_not_the_last_category():
+    codes = pd.Categorical(["a", None, "b", "b"]).codes
+    with pytest.raises(mx.InputError, match=r"row 1 .*-1 for missing"):
+        mx.fit(lambda t, r: squared(t[r[0]], r[1]), [0, 0], (codes, Y4))
+
+
 def test_a_discarded_read_past_the_end_is_harmless():
     loss = lambda t, r: squared(jnp.where(r[0] == 2, 0.0, t[r[0]]), r[1])  # noqa: E731
     assert_allclose(mx.fit(loss, [0, 0], ([0, 1, 1, 2], Y4)).estimate, [1, 3])

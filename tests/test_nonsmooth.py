@@ -396,3 +396,51 @@ def test_many_rows_reach_the_same_optimum_by_way_of_a_subsample(rare_dummy):
     res = mx.fit(check(0.8), np.zeros(3), (X, y))
     assert_allclose(res.objective, lowest_check_loss(X, y, 0.8), rtol=1e-11)
     assert (res.se > 0).all()
+
+
+def test_a_small_noisy_group_gets_its_own_bandwidth():
+    rng, treated = np.random.default_rng(0), np.arange(1000) < 100
+    X = np.column_stack([np.ones(1000), treated])
+    samples = rng.normal(size=(30, 1000)) * np.where(treated, 20, 1)
+    ses = np.array([mx.fit(check(0.5), [0, 0], (X, y)).se[1] for y in samples])
+    truth = 20 * np.sqrt(np.pi / 2 / 100)
+    assert_allclose(np.median(ses), truth, rtol=0.15)
+    assert ((ses > truth / 2) & (ses < 2 * truth)).all()
+
+
+@pytest.mark.parametrize("tau", [0.001, 0.02, 0.95, 0.99, 0.9995])
+def test_extreme_quantiles(tau):
+    X, y = linear_data(1001)
+    res = mx.fit(check(tau), [0], (X[:, :1], np.exp(y)))
+    assert res.estimate[0] == np.quantile(np.exp(y), tau, method="inverted_cdf")
+    for design in (X, X + np.array([0, 5, 0]), np.abs(X) + np.abs(X[:, 1:2])):
+        res = mx.fit(check(tau), np.zeros(3), (design, y))
+        assert_allclose(res.objective, lowest_check_loss(design, y, tau), rtol=1e-9)
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1e-3, 1e6])
+def test_lasso_in_any_units(unit):
+    X, y = linear_data(500, 4)
+
+    def fit(scale):
+        return mx.fit(
+            lambda b, r: least_squares(b, r) + (0.3 * scale) @ jnp.abs(b),
+            np.zeros(4),
+            (X * scale, y),
+        )
+
+    scale = np.array([1, unit, unit, 1])
+    got, want = fit(scale), fit(np.ones(4))
+    assert_allclose(got.estimate * scale, want.estimate, rtol=1e-7)
+    assert_allclose(got.se * scale, want.se, rtol=1e-5)
+
+
+def test_a_huge_penalty_is_a_wall():
+    x = np.random.default_rng(0).uniform(0, 3, 200)
+    assert mx.fit(lambda top, x: jnp.where(x <= top, jnp.log(top), 1e10), 10.0, x).params == x.max()
+
+
+def test_one_huge_value_does_not_reach_the_median():
+    got, want = (mx.fit(absolute, 0.0, np.r_[NORMAL[:502], top]) for top in (1e15, 10))
+    assert (got.params, got.notes) == (want.params, want.notes)
+    assert_allclose(got.se, want.se)

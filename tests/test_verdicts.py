@@ -353,3 +353,12 @@ def test_cluster_effects_have_no_clustered_standard_error(baseline):
         least_squares, np.zeros(11), (np.column_stack([X[:, 1], dummies]), y), cluster=groups
     )
     assert np.isnan(res.se).tolist() == [False] + [True] * 10
+
+
+def test_a_coefficient_that_one_row_determines_has_no_standard_error():
+    X, y = linear_data()
+    X[:, 2] = np.arange(200) == 7
+    for loss in (least_squares, lambda b, r: jnp.abs(r[1] - r[0] @ b)):
+        assert np.isnan(mx.fit(loss, np.zeros(3), (X, y)).se).tolist() == [False, False, True]
+    ridge = mx.fit(lambda b, r: least_squares(b, r) + b @ b, np.zeros(3), (X[:, [0, 1, 1]], y))
+    assert np.isfinite(ridge.se).all()

@@ -84,6 +84,13 @@ def arguments(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> n
     return rows.map(_arguments, theta)[:, leaders] * [s.sides[s.leader] for s in surfaces]
 
 
+def argument_spreads(
+    rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray, moves: np.ndarray
+) -> np.ndarray:
+    """The root sum of squares of each u's change under the rows of `moves`: rows by surfaces."""
+    return rows.map(_argument_spreads, theta, moves)[:, [surface.leader for surface in surfaces]]
+
+
 def are_untouched(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> bool:
     """Whether all rows lie on one side of each surface, as they do of a guard against log(0)."""
     u = arguments(rows, surfaces, theta)
@@ -115,6 +122,10 @@ def some_of(rows: Rows, chosen: np.ndarray) -> Rows:
 
 def _arguments(tile: Tile, theta: jax.Array) -> jax.Array:
     return tile.each_row(lambda *row: tile.program.switches.run([*tile.consts, theta, *row])[1])
+
+
+def _argument_spreads(tile: Tile, theta: jax.Array, moves: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(tile.derivatives(partial(_arguments, tile), theta, moves), axis=0)
 
 
 def _linear_terms(
@@ -190,10 +201,19 @@ def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
             return (there > jnp.maximum(noise, jnp.sqrt(miss) * away)).reshape(-1, len(miss)).any(0)
 
         finite = jnp.isfinite(values)
+
+        def is_wall(good: int, bad: int) -> jax.Array:
+            # People also write a huge constant for infinity.
+            is_huge = (values[bad] > 1e4 * jnp.abs(values[good])) & scores[good].any(0)
+            is_constant = (values[good] != 0) & (scores[bad] == 0).all(0)
+            return finite[good] & (
+                (values[bad] == jnp.inf) | (is_huge & is_constant & (values[bad] >= 1e4))
+            )
+
         verdicts = {
             Break.UNREACHED: ~reached,
-            Break.WALL_BELOW: finite[0] & (values[1] == jnp.inf),
-            Break.WALL_ABOVE: finite[1] & (values[0] == jnp.inf),
+            Break.WALL_BELOW: is_wall(0, 1),
+            Break.WALL_ABOVE: is_wall(1, 0),
             Break.JUMP: breaks(values, 1e-9),
             Break.KINK: breaks(scores, 1e-7),
             Break.NONE: finite.all(0) & jnp.isfinite(scores).all((0, 1)),

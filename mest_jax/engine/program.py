@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, lapack, rewrite
+from mest_jax.engine import jaxprs, lapack, lookups, rewrite
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
@@ -118,6 +118,11 @@ def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callabl
     with _fresh_trace(lambda: (jax.make_jaxpr(lambda x: function(x))(example),)) as (closed,):
         consts = [rewrite.snapshot(value) for value in closed.consts]
         flat = jax.make_jaxpr(lambda x: rewrite.simplify(closed, consts, [x]))(example)
+    has_lookups = any(
+        eqn.primitive.name in lookups.PRIMITIVES for eqn in jaxprs.equations(flat.jaxpr)
+    )
+    if has_lookups and jax.jit(lambda x: lookups.reads_out_of_range(flat, [x]))(example):
+        raise InputError(f"The function indexes past the end of an array. {lookups.ADVICE}")
     return lambda x: jaxprs.evaluate(flat, [x])[0]
 
 

@@ -11,7 +11,7 @@ was spelled. J is measured at two fixed reference points, and is not differentia
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,20 +30,25 @@ Kernel = Literal["barrier", "normal", "logistic"]
 _UNROLLED_SURFACES = 8
 
 
-def smoothed(
-    rows: Rows,
-    surfaces: tuple[Surface, ...],
-    kernel: Kernel,
-    bandwidths: np.ndarray,
-    strengths: np.ndarray,
-    references: np.ndarray,
-) -> Rows:
-    """The same rows under the smoothed function.
+class Tuning(NamedTuple):
+    """Arrays over surfaces, except the last two, which have a column for each parameter.
 
-    Each surface's term is multiplied by its strength. A wall's term is `-log(u / h)`.
+    Attributes:
+        strengths: Factors on each surface's term. A wall's term is `-log(u / h)`.
+        widening, moves: Under the normal kernel, a row's bandwidth is multiplied by `widening`
+            times the spread of its u under the rows of `moves`, where that exceeds 1.
     """
-    program = rows.program.derived(_build, surfaces, kernel)
-    return rows.under(program, [*rows.consts, bandwidths, strengths, references])
+
+    bandwidths: Any
+    strengths: Any
+    widening: Any
+    moves: Any
+    references: Any
+
+
+def smoothed(rows: Rows, surfaces: tuple[Surface, ...], kernel: Kernel, tuning: Tuning) -> Rows:
+    """The same rows under the smoothed function."""
+    return rows.under(rows.program.derived(_build, surfaces, kernel), [*rows.consts, *tuning])
 
 
 class _Sides:
@@ -76,7 +81,12 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
     is_kink = np.array([surface.kind == Break.KINK for surface in surfaces])
 
     def function(consts: list[Any], tuning: list[Any], theta: Any, row: list[Any]) -> Any:
-        bandwidths, strengths, references = tuning
+        bandwidths, strengths, widening, moves, references = tuning
+        if kernel == "normal":
+            slopes = jax.jacfwd(lambda t: _Sides(program, surfaces, [*consts, t, *row]).u)(
+                references[0]
+            )
+            bandwidths *= jnp.maximum(1, widening * jnp.linalg.norm(slopes @ moves.T, axis=1))
         here, *elsewhere = (
             _Sides(program, surfaces, [*consts, t, *row]) for t in (theta, *references)
         )
@@ -99,7 +109,8 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
             return value + jax.vmap(term)(np.array(others)).sum(0)
         return sum(map(term, others), value)
 
-    tuning = [np.zeros(len(surfaces)), np.zeros(len(surfaces)), np.zeros((2, program.size))]
+    each, size = np.zeros(len(surfaces)), program.size
+    tuning = [each, each, each, np.zeros((size, size)), np.zeros((2, size))]
     return compose.build(
         function, [program.const_shapes, tuning], program.size, [program.row_shapes]
     )

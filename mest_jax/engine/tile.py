@@ -34,10 +34,10 @@ class Tile:
     def weight(self) -> jax.Array:
         return self.unit_weight * self.count
 
-    def function(self, theta: jax.Array, *row: jax.Array, **options: Any) -> Any:
+    def function(self, theta: jax.Array, *row: jax.Array, rule: jaxprs.Rule | None = None) -> Any:
         """The program's output for one row."""
-        options.setdefault("rule", _level_at_limits if self.program.careful else jaxprs.bind)
-        return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], **options)[0]
+        rule = rule or (_level_at_limits if self.program.careful else jaxprs.bind)
+        return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], rule)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:
         """The function's value in each row, with rows along the last axis."""

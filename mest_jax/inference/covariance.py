@@ -163,7 +163,9 @@ def covariance(
     if kind == "CR1S":
         matrix = matrix * (n - 1) / (n - rank)
     blind = None
-    if len(sample.ways) == 1 and fitted.kind != "equations":
+    if not sample.ways and fitted.kind != "equations":
+        blind = leverage.within_one_row(fitted)
+    elif len(sample.ways) == 1 and fitted.kind != "equations":
         variances = np.linalg.eigvalsh(np.nan_to_num(matrix))
         blind = (
             leverage.within_one_cluster(fitted) if variances[0] < 1e-12 * variances[-1] else None

@@ -152,6 +152,8 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
         raise InputError(advice) from error
     evaluate = jax.jit(lambda theta: (function(theta), jax.jacfwd(function)(theta)))
     estimate, slopes = map(np.array, evaluate(solution.estimate))
+    if not np.isfinite(estimate).all():
+        raise InputError(f"The function is not finite at the estimate: it gives {estimate}.")
     right = slopes @ solution.right
     unidentified = np.zeros(len(estimate), bool)
     if (ridge := solution.ridge) is not None:

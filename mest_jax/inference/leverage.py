@@ -82,6 +82,24 @@ def within_one_cluster(fitted: Fitted) -> np.ndarray:
     return np.vstack([directions, axes.T[sizes < 1e-12 * sizes.max()]])
 
 
+def within_one_row(fitted: Fitted) -> np.ndarray | None:
+    """Directions, as rows, that a single observation determines, and so fits exactly."""
+    solution, sample, rows = fitted.solution, fitted.sample, fitted.curved.system.rows
+    variances, axes = np.linalg.eigh(np.nan_to_num(solution.meat))
+    still = axes[:, variances < 1e-12 * variances.max()]
+    if not still.size:
+        return None
+    frame = fitted.theta, still.T @ solution.left, solution.right @ still
+    sole = np.flatnonzero(
+        rows.by_column(kernels.row_leverages, *frame) * sample.unit_weights > 0.99
+    )
+    if not len(sole):
+        return None
+    shares = rows.take(sole, rows.shape).sum(kernels.score_and_jacobian, *frame)[1]
+    sizes, directions = np.linalg.eigh(shares * sample.row_weights[sole].sum())
+    return (still @ directions[:, sizes > 0.5]).T
+
+
 def cluster_shares(
     rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray
 ) -> np.ndarray:

@@ -11,6 +11,13 @@ _NORMAL = NormalDist()
 _KERNEL_SHARE = 0.4
 
 
+def typical_size(values: np.ndarray) -> np.ndarray:
+    """Each column's median absolute value; if most are tied at 0, their mean."""
+    sizes = np.abs(values[:: len(values) // 4096 + 1])
+    medians, upper = np.quantile(sizes, [0.5, 0.9], axis=0)
+    return np.where(medians > 1e-7 * upper, medians, sizes.mean(0))
+
+
 def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, float]:
     """A normal kernel's bandwidth in the units of u, and a factor for the density that it gives.
 
@@ -24,7 +31,7 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
     """
     masses = sample.row_weights
     n = sample.n_obs / (1.0 if sample.weights is None else masses @ sample.weights)
-    negligible = 1e-9 * np.abs(u).mean()
+    negligible = 1e-9 * typical_size(u[:, None])[0]
     on_kink = masses @ (np.abs(u) <= negligible)
     below = float(np.clip(masses @ (u < -negligible) + on_kink / 2, 0.5 / n, 1 - 0.5 / n))
     z = _NORMAL.inv_cdf(below)

@@ -7,11 +7,16 @@ import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers.attempt import Attempt, attempt, nudged
 from mest_jax.solvers.bandwidth import bandwidth
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import Roughness, Solution, locate
+from mest_jax.solvers.solution import Roughness, Solution, locate, unit_frame
+
+# Where the fit is much less certain than usual, as in a small or noisy group, the common
+# bandwidth would hold almost no rows. There it widens to this many standard errors of u.
+_STANDARD_ERRORS = 2.5
+_MAX_WIDENINGS = 6
 
 
 def with_bread(
@@ -28,7 +33,10 @@ def with_bread(
     point = exact.full(theta)
     u = kinks.arguments(family.exact, family.surfaces, point)
     widths, strengths = family.bandwidths(LAST_LEVEL), 1.0 * ~family.is_wall
-    touches = np.abs(u) <= 1e3 * widths
+    frame = _square(exact.frame(coarse.diagonal.left, coarse.diagonal.right)[1].T)
+    # A row whose argument does not move, as in a censored one, never crosses the kink.
+    moves = kinks.argument_spreads(family.exact, family.surfaces, nudged(point, 1e-9), frame) > 0
+    touches = moves & (np.abs(u) <= 1e3 * widths)
     if (touches & family.is_wall).any():
         return without_bread(family, coarse, theta, trace, "wall", parameters)
 
@@ -37,13 +45,30 @@ def with_bread(
         & (u.min(0) <= 1e3 * widths)
         & (u.max(0) >= -1e3 * widths)
     )
+    is_spread &= moves.any(0)
     for k in np.flatnonzero(is_spread):
-        widths[k], strengths[k] = bandwidth(u[:, k], sample, len(theta))
-    bread = family.smoothed(finest.system, "normal", widths, strengths)
-    # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
+        part = sample if moves[:, k].all() else sample.take(moves[:, k])
+        widths[k], strengths[k] = bandwidth(u[moves[:, k], k], part, len(theta))
     stuck = touches.all(0)
-    steps = 3 if stuck.any() else 1
-    curved = attempt(bread, theta, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
+
+    def evaluated(widening: tuple[np.ndarray, np.ndarray] | None) -> Attempt:
+        bread = family.smoothed(finest.system, "normal", widths, strengths, widening)
+        # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
+        steps = 3 if stuck.any() else 1
+        return attempt(bread, theta, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
+
+    curved, factors = evaluated(None), np.ones(1)
+    for _ in range(_MAX_WIDENINGS):
+        if curved.diagonal.flat.any() or not (curved.diagonal.curvature > 0).all():
+            break
+        errors = _standard_moves(curved, finest)
+        spreads = kinks.argument_spreads(family.exact, family.surfaces, point, errors)
+        typical = np.median(spreads[:: len(spreads) // 4096 + 1], axis=0)
+        widening = is_spread * np.minimum(_STANDARD_ERRORS / widths, 1 / typical)
+        previous, factors = factors, np.maximum(widening * spreads, 1.0)
+        if np.abs(np.log(factors / previous)).max() < 0.2:
+            break
+        curved = evaluated((widening, errors))
     diagonal = curved.diagonal
     if diagonal.flat.any() or not (diagonal.curvature > 0).all():
         return without_bread(family, coarse, theta, trace, "sparse", parameters)
@@ -54,14 +79,13 @@ def with_bread(
         terms = kinks.linear_terms(one_row, family.surfaces, point, identity, identity)
         not_normal |= terms[1 : len(point) + 1, stuck, 0].any(1)
     solution = locate(curved, parameters, theta)
-    change = np.linalg.solve(finest.diagonal.left.T, solution.left[:, exact.equations].T).T
     repeats = np.ones(len(u)) if sample.counts is None else sample.counts
     on_kink = int(repeats @ touches[:, ~stuck].any(1))
     cause = "kink" if stuck.any() else None
     return replace(
         solution,
         attempt=replace(finest, regular=np.asarray(False)),
-        meat=change @ finest.diagonal.meat @ change.T,
+        meat=_meat(solution.left, finest),
         value=float(exact.slope(theta).value),
         path=trace,
         not_normal=not_normal & parameters.free,
@@ -69,6 +93,22 @@ def with_bread(
             family, coarse.diagonal, curved, cause, widths[is_spread], on_kink, is_unique
         ),
     )
+
+
+def _meat(left: np.ndarray, finest: Attempt) -> np.ndarray:
+    change = np.linalg.solve(finest.diagonal.left.T, left[:, finest.system.equations].T).T
+    return change @ finest.diagonal.meat @ change.T
+
+
+def _standard_moves(curved: Attempt, finest: Attempt) -> np.ndarray:
+    """Rows whose outer products sum to the sandwich covariance."""
+    left, right, _ = unit_frame(curved)
+    variances, axes = np.linalg.eigh(np.nan_to_num(_meat(left, finest)))
+    return _square((right @ axes * np.sqrt(np.abs(variances))).T)
+
+
+def _square(moves: np.ndarray) -> np.ndarray:
+    return np.pad(moves, ((0, moves.shape[1] - len(moves)), (0, 0)))
 
 
 def without_bread(

@@ -8,8 +8,9 @@ import numpy as np
 from mest_jax.engine import kinks
 from mest_jax.engine.kinks import Surface
 from mest_jax.engine.rows import Rows
-from mest_jax.engine.smoothing import Kernel, smoothed
+from mest_jax.engine.smoothing import Kernel, Tuning, smoothed
 from mest_jax.solvers.attempt import Attempt, attempt, nudged
+from mest_jax.solvers.bandwidth import typical_size
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
@@ -40,21 +41,24 @@ class Family:
         system: System,
         surfaces: tuple[Surface, ...],
         theta: np.ndarray,
-        old: "Family | None" = None,
+        found: Attempt | None = None,
     ) -> "Family":
-        """The family whose scales are those of the arguments at `theta`."""
+        """The family whose scales are the spreads of the arguments at `theta`.
+
+        Without a solve `found` near it, `theta` may be far off, and the scales span that too.
+        """
         point = system.full(theta)
         u = kinks.arguments(system.rows, surfaces, point)
-        sizes = np.abs(u[:: len(u) // 4096 + 1])
-        medians, means = np.median(sizes, axis=0), sizes.mean(0)
-        # If most rows are tied on the kink, the median says nothing about the rest.
-        scales = np.where(medians > 1e-7 * np.quantile(sizes, 0.9, axis=0), medians, means)
-        fallback = np.ones(len(scales)) if old is None else old.scales
-        # With one value in all rows, as in a penalty, u says how far off the kink is, no more.
-        scales = np.where(np.ptp(u, axis=0) > 0, scales, np.maximum(scales, fallback))
-        scales = np.where(scales > 0, scales, fallback)
-        sensitivity = np.abs(kinks.arguments(system.rows, surfaces, point * (1 + 1e-9)) - u) / 1e-9
-        floors = 1e-14 * sensitivity.max(0)
+        scales = typical_size(
+            u if found is None else u - np.median(u[:: len(u) // 4096 + 1], axis=0)
+        )
+        if found is not None and not (scales > 0).all():
+            # With one value in all rows, as in a penalty, the scale is that of the parameters.
+            moves = _typical_moves(system, found)
+            reach = kinks.argument_spreads(system.rows, surfaces, point, moves).max(0)
+            scales = np.where(scales > 0, scales, np.nan_to_num(reach, posinf=0.0))
+        scales = np.where(scales > 0, scales, 1.0)
+        floors = 1e-14 * kinks.argument_spreads(system.rows, surfaces, point, np.diag(point)).max(0)
         return Family(system.rows, surfaces, np.maximum(scales, floors), floors, point)
 
     @property
@@ -71,14 +75,33 @@ class Family:
         return self.smoothed(system, kernel, self.bandwidths(level) * shares, strengths)
 
     def smoothed(
-        self, system: System, kernel: Kernel, bandwidths: np.ndarray, strengths: np.ndarray
+        self,
+        system: System,
+        kernel: Kernel,
+        bandwidths: np.ndarray,
+        strengths: np.ndarray,
+        widening: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> System:
         references = self.near + np.outer([1, -1], nudged(self.near, 1e-6) - self.near)
-        rows = smoothed(self.exact, self.surfaces, kernel, bandwidths, strengths, references)
+        factors, moves = widening or (0 * bandwidths, np.zeros((len(self.near),) * 2))
+        tuning = Tuning(bandwidths, strengths, factors, moves, references)
+        rows = smoothed(self.exact, self.surfaces, kernel, tuning)
         return replace(system, rows=rows.carefully() if system.rows.program.careful else rows)
 
     def unsmoothed(self, system: System) -> System:
         return replace(system, rows=self.exact)
+
+
+def _typical_moves(system: System, found: Attempt) -> np.ndarray:
+    """Moves, as rows, over which one observation's function changes by its own size."""
+    diagonal = found.diagonal
+    spread = np.sqrt(system.rows.sample.n_obs * np.abs(np.diag(diagonal.meat)))
+    if system.is_objective:
+        lengths = system.slope(found.theta).size / np.maximum(spread, 1e-3 * spread.max())
+    else:
+        lengths = spread / diagonal.curvature
+    _, right = system.frame(diagonal.left, diagonal.right)
+    return (right * np.where(diagonal.flat, 0.0, lengths)).T
 
 
 def levels(first: float, last: float = LAST_LEVEL, factor: float = 10.0) -> np.ndarray:

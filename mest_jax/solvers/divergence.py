@@ -23,7 +23,7 @@ def along_path(found: Attempt) -> np.ndarray:
     middle, late, end = path[len(path) // 2], path[3 * len(path) // 4], path[-1]
     drift = end - middle
     steady = ((end - late) * drift > 0) & (np.abs(end - late) > 0.05 * np.abs(drift))
-    growing = steady & (np.abs(drift) > 0.05 * np.abs(path - path[0]).max(0)) & (drift * end > 0)
+    growing = steady & (np.abs(drift) > 0.15 * np.abs(path - path[0]).max(0)) & (drift * end > 0)
     # Under complete separation, a parameter may merely be carried along.
     point, limit = end, system.badness(system.slope(end)) + _indifference(found, path[0])
     candidates = np.flatnonzero(growing)
@@ -59,6 +59,24 @@ def along_rays(found: Attempt, rays: np.ndarray | None = None) -> np.ndarray:
         rest = np.where(heading == 0, ray, 0.0)
         if rest.any() and escapes(rest):
             heading = heading + rest
+    return _signs(found, heading)
+
+
+def along_asymptotes(found: Attempt) -> np.ndarray:
+    """Those that could come a good way back at almost no cost, though not the whole way.
+
+    It needs no evaluation further out, where the function may have lost its digits.
+    """
+    system, theta = found.system, found.theta
+    heading = 0 * theta
+    for j in np.argsort(-np.abs(theta))[:_MAX_TESTED]:
+        near, far = (
+            system.badness(system.slope(np.where(np.arange(len(theta)) == j, share * theta, theta)))
+            - found.badness
+            for share in (0.6, 0.1)
+        )
+        is_open = (system.upper if theta[j] > 0 else -system.lower)[system.free[j]] == np.inf
+        heading[j] = theta[j] * (is_open and 0 < near < 1e-3 * far < np.inf)
     return _signs(found, heading)
 
 

@@ -37,7 +37,8 @@ def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception
     """The error for the best attempt, which is not a solution."""
     system, trace = found.system, found.trace
     had_time = found.stop != Stop.RUNNING or max_steps >= 100
-    for test in (divergence.along_rays, divergence.along_path) if had_time else ():
+    tests = divergence.along_rays, divergence.along_path, divergence.along_asymptotes
+    for test in tests if had_time else ():
         if (signs := test(found)).any():
             return no_finite_solution(found, names, signs)
     middle, end = trace.estimates[len(trace) // 2], trace.estimates[-1]
@@ -72,7 +73,8 @@ def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception
         )
         advice = (
             "The optimum may lie on the edge of the function's domain (set bounds), the function "
-            "may not be smooth there, or it may lose too many digits (centre the covariates)."
+            "may not be smooth there (as a norm is not at 0), or it may lose too many digits "
+            "(centre the covariates)."
         )
     return error(found, f"No solution was verified. {cause} {advice}")
 

@@ -27,7 +27,7 @@ def solve(
     start = system.base[system.free]
     family = Family.around(system, surfaces, start)
     convex = _surrogate_solution(family, system, start)
-    family = Family.around(system, surfaces, convex if np.isfinite(convex).all() else start, family)
+    family = Family.around(system, surfaces, convex if np.isfinite(convex).all() else start)
     coarse = attempt(family.at(system, 1.0), convex, 1)
     count = _DEFAULT_STARTS if starts is None else starts
     points = np.vstack([convex, start, other_points(coarse, count, seed)])
@@ -41,7 +41,7 @@ def solve(
     theta = _refine(family, system, best, coarse.diagonal.right, seed)
 
     # Parameters in which the objective is smooth are finished without crossing any jump.
-    family = Family.around(system, surfaces, theta, family)
+    family = Family.around(system, surfaces, theta)
     found = attempt(family.at(system, LAST_LEVEL), theta, 30, confirm=False)
     if system.slope(found.theta).value < system.slope(theta).value:
         theta = found.theta

@@ -112,12 +112,14 @@ def _coarsest(
         Family.around(system, surfaces, theta),
         replace(searcher, max_steps=100, is_loss=False),
     )
-    for _ in range(20):
+    for rounds in range(20):
         found = searcher.first(family.at(system, 1.0), theta)
         if found.stop == Stop.DRIFTING:
             break
         theta, old = found.theta, family
-        family = Family.around(system, surfaces, theta, old)
+        family = Family.around(system, surfaces, theta, found)
+        # In a tail, smoothing shifts the fit by many bandwidths, so their growth would feed itself.
+        family = replace(family, scales=np.minimum(family.scales, old.scales)) if rounds else family
         if (np.abs(np.log(family.scales / old.scales)) < 1.5).all():
             break
     return family, found
@@ -130,6 +132,7 @@ def _descend(
     level: float,
     judge: Judge,
     undecided: float = 1.0,
+    rescale: bool = True,
 ) -> Solution:
     """Take the smoothing away, finish on the exact function, and estimate the bread."""
     system, exact = coarse.system, family.unsmoothed(coarse.system)
@@ -137,6 +140,10 @@ def _descend(
         follow(family, system, start, levels(level / 10), coarse.diagonal)
     )
     finest, limit = stages[-1]
+    # The finest level counts as exact only next to the spread at the solution itself.
+    actual = Family.around(exact, family.surfaces, finest.theta, coarse)
+    if (family.scales > 100 * actual.scales).any() and rescale:
+        return _descend(actual, coarse, finest.theta, 1.0, judge, rescale=False)
     if not finest.is_stationary:
         raise failure.explain(finest.after(coarse), judge.names, 0)
     theta, is_unique = polish.finish(family, exact, finest, limit)
@@ -159,7 +166,7 @@ def _by_interior_point(
         if model is None:
             break
         proposal = model.propose(system, level)
-        found = solve_at(family, system, proposal, LAST_LEVEL, coarse.diagonal, 3)
+        found = solve_at(family, system, proposal, LAST_LEVEL, coarse.diagonal, 5)
         if found.is_stationary:
             return [(found, found.theta)]
         if share == 1 and (system.clip(proposal) != proposal).any():

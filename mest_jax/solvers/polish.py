@@ -81,6 +81,9 @@ def _ends_of_slide(
         kinks.arguments(family.exact, family.surfaces, exact.full(theta + step * direction)) - u
     ) / step
     crossings = (-u / slope)[(np.abs(u) > reach) & (slope != 0)]
+    # A slide keeps the rows that are on a kink there.
+    if (np.abs(slope[np.abs(u) <= reach]) > 1e-4 * np.abs(slope).max()).any():
+        return None
     if not (crossings < 0).any() or not (crossings > 0).any():
         return None
     ends = crossings[crossings < 0].max(), crossings[crossings > 0].min()

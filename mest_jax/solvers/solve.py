@@ -55,7 +55,13 @@ def solve(
         raise InputError("The function has kinks or jumps, which only the default solver handles.")
 
     at_start, _ = survey(parameters.start)
-    solution = solve_with(at_start, system)
+    try:
+        solution = solve_with(at_start, system)
+    except EstimationError as error:
+        at_end, _ = survey(error.estimate) if np.isfinite(error.estimate).all() else (at_start, 0)
+        if at_end == at_start:
+            raise
+        at_start, solution = at_end, solve_with(at_end, replace(system, base=error.estimate))
     # What a switch does can depend on where the parameters are, and the solution is what counts.
     at_solution, has_unknown_kinks = survey(solution.estimate)
     if _changes(rows, at_start, at_solution, solution):
