@@ -13,6 +13,8 @@ from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.solution import standard_errors
 from mest_jax.solvers.system import System
 
+_ANNEALING_LEVELS = (0.03, 0.15, 0.5)
+
 
 def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
     """The fast path, if there is one, and the solver for whatever it leaves."""
@@ -53,7 +55,7 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
 
     def by_annealing(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system, starts = batch(numbers)
-        return system.full(jumps.anneal(family, system, starts)), np.full(
+        return system.full(jumps.anneal(family, system, starts, _ANNEALING_LEVELS)), np.full(
             len(numbers), Outcome.SOLVED
         )
 

@@ -56,16 +56,27 @@ def solve(
     )
 
 
-def anneal(family: Family, system: System, starts: np.ndarray) -> np.ndarray:
+def anneal(
+    family: Family, system: System, starts: np.ndarray, first_levels: tuple[float, ...] = (0.5,)
+) -> np.ndarray:
     """For each start, the best point met while the smoothing is taken away."""
     exact = family.unsmoothed(system)
     best, lowest = starts, exact.slope(starts).value
-    schedule = levels(0.5, 0.1 / family.exact.sample.n_obs, 3)
-    for found, _ in follow(family, system, starts, schedule, max_steps=_STEPS_PER_LEVEL):
-        values = exact.slope(found.theta).value
-        is_better = values <= np.nan_to_num(lowest, nan=np.inf)
-        best = np.where(is_better[..., None], found.theta, best)
-        lowest = np.where(is_better, values, lowest)
+    last = 0.1 / family.exact.sample.n_obs
+    # Narrow smoothing stays near the start. Wider must do strictly better to take its place.
+    for first in first_levels:
+        to_beat = lowest if first != first_levels[0] else np.inf
+        for found, _ in follow(
+            family,
+            system,
+            starts,
+            levels(first, min(last, first / 3), 4),
+            max_steps=_STEPS_PER_LEVEL,
+        ):
+            values = exact.slope(found.theta).value
+            is_better = (values <= np.nan_to_num(lowest, nan=np.inf)) & (values < to_beat)
+            best = np.where(is_better[..., None], found.theta, best)
+            lowest = np.where(is_better, values, lowest)
     # Past the last jump the objective is level all the way to infinity, so come back from there.
     for _ in range(200):
         nearer = (starts + best) / 2

@@ -173,7 +173,9 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
 
     model = _quadratic_model(is_objective, diagonal)
     radius = jnp.where(stood_still | (predicted <= 0), search.radius, _resized(search, ratio))
-    restart = is_first | (accepted & ((flats < old.flat.sum()) | (radius == 0)))
+    # A radius that shrank while other directions were closed says nothing about these.
+    opened = (flats < old.flat.sum()) | (diagonal.pinned.sum() < old.pinned.sum())
+    restart = is_first | opened | (accepted & (radius == 0))
     first_radius = settings.boldness * _first_radius(*model, convex, point.local.size)
     radius = jnp.where(restart, first_radius, radius)
     proposal, is_full_step = _within_radius(*model, radius, gap)
