@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, lapack, lookups, rewrite
+from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
@@ -93,7 +94,7 @@ class Program:
             bound: Callable[..., Any] = partial(function, self, *static)
             if self.primitives & lapack.PRIMITIVES:
                 bound = lapack.one_matrix_at_a_time(bound)
-            self._compiled.setdefault(key, jax.jit(bound))
+            self._compiled.setdefault(key, jax.jit(bound, compiler_options=OVER_ROWS))
         return self._compiled[key]
 
 

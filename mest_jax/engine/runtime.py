@@ -19,6 +19,11 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 _THREADS = min(CORES, 16)
 _CPU_WORKING_BYTES = 2**29
 
+# Compiler settings. XLA leaves 512-bit vectors unused by default; and for the small algebra of a
+# solver's step, optimising takes far longer than it saves.
+OVER_ROWS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+
 _thread = local()
 _pool = ThreadPoolExecutor(_THREADS, "mest_jax", lambda: setattr(_thread, "is_worker", True))
 

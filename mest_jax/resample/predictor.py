@@ -9,6 +9,7 @@ units, and is kept only for those of high leverage: a direction that rests on ot
 least twenty of them, and a replicate misses them all with probability below 1e-8.
 """
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.engine.lapack import one_matrix_at_a_time
+from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers import secant
@@ -78,7 +80,7 @@ def build(fitted: Fitted, scheme: Scheme) -> Predictor | None:
     return jax.device_put(Predictor(units, table, offset, entry, second), rows.device)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=OVER_ROWS)
 def predict(
     is_objective: bool, predictor: Predictor, chart: secant.Chart, unit_counts: jax.Array
 ) -> secant.State:
@@ -109,5 +111,25 @@ def predict(
             usable,
         )
 
-    sums = counts.astype(float) @ predictor.table - predictor.offset
+    sums = _product(counts, predictor.table) - predictor.offset
     return one_matrix_at_a_time(jax.vmap(one))(sums)
+
+
+def _product(counts: jax.Array, table: jax.Array) -> jax.Array:
+    """`counts @ table`. A CPU converts the counts to floats in blocks that stay in its cache."""
+    block = math.gcd(len(table), 512)
+
+    def at_once() -> jax.Array:
+        return counts.astype(float) @ table
+
+    def add_block(k: Any, total: jax.Array) -> jax.Array:
+        part = jax.lax.dynamic_slice_in_dim(counts, k * block, block, axis=1).astype(float)
+        return total + part @ jax.lax.dynamic_slice_in_dim(table, k * block, block)
+
+    def in_blocks() -> jax.Array:
+        zeros = jnp.zeros((len(counts), table.shape[1]))
+        return jax.lax.fori_loop(0, len(table) // block, add_block, zeros)
+
+    if len(table) <= block or block < 512:
+        return at_once()
+    return jax.lax.platform_dependent(cpu=in_blocks, default=at_once)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.rows import Rows, rounded_up
+from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.errors import InputError
 
 # Past this many observations per row, it is cheaper to split totals than to draw one by one.
@@ -85,7 +86,7 @@ def _keys(seed: Any, replicates: Any) -> jax.Array:
     return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7))
+@partial(jax.jit, static_argnums=(5, 6, 7), compiler_options=OVER_ROWS)
 def _draw(
     seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, digits: int, width: int
 ) -> jax.Array:
@@ -94,15 +95,18 @@ def _draw(
 
     def one(key: jax.Array) -> jax.Array:
         fractions = jax.random.bits(key, (words,), jnp.uint64)
-        counts = jnp.zeros(width, jnp.int32)
+        draws = []
         for digit in range(digits):
             high, low = fractions >> 32, fractions & 0xFFFFFFFF
             drawn = ((high * base + ((low * base) >> 32)) >> 32).astype(jnp.int32)
             drawn = drawn if row_of is None else row_of[drawn]
-            is_wanted = digits * jnp.arange(words) + digit < size
-            counts = counts.at[drawn].add(is_wanted.astype(jnp.int32), mode="promise_in_bounds")
+            draws.append(jnp.where(digits * jnp.arange(words) + digit < size, drawn, width))
             fractions *= base
-        return counts
+        # The barrier keeps the vectorised arithmetic out of the scatter's scalar loop.
+        drawn = jax.lax.optimization_barrier(jnp.concatenate(draws))
+        counts = jnp.zeros(width, jnp.int32).at[drawn].add(1, mode="drop", wrap_negative_indices=False)
+        # A single unit is drawn 256 times with probability below 1e-500.
+        return counts.astype(jnp.uint8) if row_of is None else counts
 
     # A CPU does best with one replicate in its cache at a time.
     return jax.lax.platform_dependent(

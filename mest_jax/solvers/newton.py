@@ -15,6 +15,7 @@ import numpy as np
 
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.lapack import one_matrix_at_a_time
+from mest_jax.engine.runtime import QUICK_TO_COMPILE
 from mest_jax.errors import InputError
 from mest_jax.solvers import frames
 from mest_jax.solvers.frames import Diagonal, Point
@@ -203,13 +204,13 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
     return State(progress, point, diagonal, gap, search, watch)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 def step_one(is_objective: bool, *args: Any) -> tuple[State, Progress]:
     state = step(is_objective, *args)
     return state, jax.tree.map(lambda x: x[None], state.progress)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 def step_batch(
     is_objective: bool, state: State, local: Local, bounds: Any, settings: Settings
 ) -> tuple[State, Progress]:

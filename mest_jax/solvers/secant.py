@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.runtime import QUICK_TO_COMPILE
 from mest_jax.solvers.loop import Stop, all_finite, choose, first_reason
 from mest_jax.solvers.solution import standard_errors
 
@@ -106,7 +107,7 @@ def step(state: State, raw_score: Any, chart: Chart, tolerance: Any, least_rate:
     return choose(state.stop == Stop.RUNNING, stepped, state)
 
 
-step_one = jax.jit(step)
+step_one = jax.jit(step, compiler_options=QUICK_TO_COMPILE)
 step_batch = jax.jit(jax.vmap(step, in_axes=(0, 0, None, None, None)))
 
 
