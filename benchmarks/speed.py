@@ -93,7 +93,7 @@ def stacked(n, p, target=""):
         return effect - theta[0], residual * a, (a - pi) * x.T[:k], residual * x.T
 
     model = mx.equations(lambda theta, row: terms(theta, *row, jax.nn.sigmoid))
-    ours = timed(lambda: mx.fit(model, np.zeros(p), (X, a, y)))
+    ours = timed(lambda: mx.fit(model, np.zeros(p), (X, a, y)), 15)
 
     def peer():
         estimator = MEstimator(
