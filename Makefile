@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-gpu simulations
+.PHONY: demo test lint bench simulations
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,9 +24,6 @@ lint: $(VENV)/.installed
 # Settings that pin OpenBLAS to an older kernel would slow the peers down.
 bench: $(VENV)/.installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.speed
-
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu
 
 simulations: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.coverage

@@ -40,7 +40,7 @@ def test_hypotheses_that_cannot_be_tested():
     with pytest.raises(mx.InputError, match="classical test needs"):
         res.lr_test("theta[1]", classical=True)
     singular = mx.fit(least_squares, np.zeros(4), (X[:, [0, 1, 2, 2]], y))
-    for test in (singular.wald_test, singular.lr_test):
+    for test in (singular.wald_test, singular.lr_test, singular.score_test):
         with pytest.raises(mx.InputError):
             test("theta[2]")
 
@@ -93,6 +93,8 @@ def test_a_single_parameter_has_the_textbook_tests():
     curve = res.profile("theta", [0.5, 0.64])
     assert_allclose(curve.statistics, [ratio, 0], atol=1e-10)
     assert_allclose(curve.objectives, [np.log(0.5), res.objective])
+    with pytest.raises(mx.InputError, match="not finite"):
+        res.score_test({"theta": 0})
     with pytest.raises(mx.InputError, match="nothing to test"):
         res.information_test()
 

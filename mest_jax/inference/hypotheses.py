@@ -56,6 +56,8 @@ def quadratic_test(
     name: str, value: np.ndarray, cov: np.ndarray, rank: int | None, df: float
 ) -> Test:
     """`value' cov^- value`. The covariance must have the given rank, if one is given."""
+    if not np.isfinite(cov).all() or (np.diag(cov) < 0).any():
+        raise InputError(f"{name}: the variance is not finite and positive under the hypothesis.")
     scale = np.sqrt(np.diag(cov))
     scale = np.where(scale > 0, scale, 1.0)
     variances, axes = np.linalg.eigh(cov / np.outer(scale, scale))
@@ -113,6 +115,8 @@ def wald(estimates: Estimates) -> Test:
 def score(fitted: Fitted, covariance: Covariance, fixed: Any) -> Test:
     """Boos's generalised score test: the tested scores, net of what the others explain."""
     tested, theta, restricted = _restrict(fitted, fixed)
+    if fitted.solution.unidentified[tested].any():
+        raise InputError("A parameter that is not identified cannot be tested.")
     left = np.eye(len(theta))[tested]
     rows = curved = fitted.rows_as_written
     right = left.T
@@ -146,6 +150,7 @@ def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classic
     solution, n = fitted.solution, fitted.sample.n_obs
     tested, theta, restricted = _restrict(fitted, fixed)
     invalid = solution.unidentified | solution.not_normal | (solution.on_bound & (not classical))
+    invalid = invalid | (covariance.is_blind_to(solution.right) & (not classical))
     if invalid[tested].any() or (covariance.problem and not classical):
         raise InputError(
             "The test needs a standard error for each tested parameter. For one on a bound of a "

@@ -104,7 +104,9 @@ def _draw(
             fractions *= base
         # The barrier keeps the vectorised arithmetic out of the scatter's scalar loop.
         drawn = jax.lax.optimization_barrier(jnp.concatenate(draws))
-        counts = jnp.zeros(width, jnp.int32).at[drawn].add(1, mode="drop", wrap_negative_indices=False)
+        counts = (
+            jnp.zeros(width, jnp.int32).at[drawn].add(1, mode="drop", wrap_negative_indices=False)
+        )
         # A single unit is drawn 256 times with probability below 1e-500.
         return counts.astype(jnp.uint8) if row_of is None else counts
 
