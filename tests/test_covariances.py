@@ -201,3 +201,29 @@ def test_average_over_a_table_with_dropped_rows_and_clusters():
     assert_allclose(res.average(lambda t, r: t[1] * r["b"]).params, beta[1] * kept.b.mean())
     with pytest.raises(mx.InputError, match="Pass data= again"):
         res.average(lambda t, r: r["z"])
+
+
+def fit_and_average(loss, X, y):
+    res = mx.fit(lambda b, row: loss(row[1] - row[0] @ b), np.zeros(X.shape[1]), (X, y))
+    return res, res.average(lambda b, row: b[-1] + 0 * row[1])
+
+
+def test_average_after_a_kinked_fit_has_the_fits_standard_error():
+    res, out = fit_and_average(lambda e: jnp.maximum(e, -e), *linear_data(201))
+    assert_allclose([out.params, out.se], [res.estimate[-1], res.se[-1]], rtol=1e-4)
+
+
+def test_average_on_tied_data_does_not_depend_on_how_the_kink_is_spelled():
+    X, y = linear_data(201)
+    plain, halves = (
+        fit_and_average(loss, X[:, :1], np.round(4 * y))[1]
+        for loss in (jnp.abs, lambda e: jnp.maximum(e, 0) - jnp.minimum(0, e))
+    )
+    assert_allclose([halves.params, halves.se], [plain.params, plain.se], rtol=1e-4)
+
+
+def test_average_after_a_singular_fit():
+    X, y = linear_data(201)
+    singular = mx.fit(least_squares, np.zeros(4), (X[:, [0, 1, 2, 2]], y))
+    out = singular.average(lambda b, row: [row[0] @ b, b[2] * row[1]])
+    assert_allclose(out.se, [y.std() / np.sqrt(201), np.nan], rtol=1e-6)

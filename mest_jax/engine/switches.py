@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mest_jax.engine import jaxprs
 
@@ -61,6 +62,7 @@ class Switches:
         """The function's output, and each switch's argument and state."""
         arguments: list[jax.Array] = []
         states: list[jax.Array] = []
+        passed_over: dict[Any, list[tuple[Any, jax.Array]]] = {}
 
         def switch(argument: jax.Array, natural: Any = None) -> jax.Array:
             start = sum(a.size for a in arguments)
@@ -74,6 +76,12 @@ class Switches:
             return jnp.where(switch(sense * (a - b), sense * a > sense * b), a, b)
 
         def rule(eqn: Any, operands: list[Any]) -> list[Any]:
+            if eqn.primitive.name == "eq" and not jaxprs.is_literal(eqn.invars[1]):
+                # The derivative of `maximum` asks which operand it equals. On a tie, one must win.
+                (equal,) = jaxprs.bind(eqn, operands)
+                for operand, lost in passed_over.get(eqn.invars[1], []):
+                    equal = equal & ~lost if _are_same(operand, eqn.invars[0]) else equal
+                return [equal]
             if id(eqn) not in self._eqns:
                 return jaxprs.bind(eqn, operands)
             name, x = eqn.primitive.name, jnp.broadcast_arrays(*operands)
@@ -91,6 +99,10 @@ class Switches:
             result = x[0]
             for other in x[1:]:
                 result = larger(result, other, _PAIRWISE[name])
+            if name in ("max", "min") and not _are_same(*eqn.invars):
+                is_first = states[-1].reshape(result.shape)
+                first, second = eqn.invars
+                passed_over[eqn.outvars[0]] = [(first, ~is_first), (second, is_first)]
             return [result]
 
         (output,) = jaxprs.evaluate(self._closed, inputs, rule)
@@ -99,6 +111,12 @@ class Switches:
     def forced(self, inputs: Sequence[Any], sides: jax.Array) -> Any:
         """The output with each switch on where `sides` is positive and off where negative."""
         return self.run(inputs, lambda at, own: jnp.where(sides[at] == 0, own, sides[at] > 0))[0]
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    if jaxprs.is_literal(a) and jaxprs.is_literal(b):
+        return bool(np.array_equal(a.val, b.val))
+    return a is b
 
 
 def _hides_a_switch(eqn: Any) -> bool:
