@@ -39,12 +39,18 @@ class Switches:
     def __init__(self, closed: Any, theta: Any) -> None:
         self._closed = closed
         self._eqns: set[int] = set()
+        self._half_ties: set[int] = set()
         self.count, self.has_others = 0, False
+        ties: set[Any] = set()
         varying, differentiated = {theta}, _reaching_output(closed.jaxpr)
         for eqn in closed.jaxpr.eqns:
             name = eqn.primitive.name
+            if name == "select_n" and _is_half_on_a_tie(eqn, ties):
+                self._half_ties.add(id(eqn))
             if not any(not jaxprs.is_literal(v) and v in varying for v in eqn.invars):
                 continue
+            if name == "eq":
+                ties.update(eqn.outvars)
             if name not in _PIECEWISE_CONSTANT:
                 varying.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating))
             size, inputs = (math.prod(v.aval.shape) for v in (eqn.outvars[0], eqn.invars[0]))
@@ -76,8 +82,11 @@ class Switches:
             return jnp.where(switch(sense * (a - b), sense * a > sense * b), a, b)
 
         def rule(eqn: Any, operands: list[Any]) -> list[Any]:
+            # On a tie the derivative of `maximum` is shared, but the switch must choose. It is
+            # spelled as a half where the operands are equal, or by which operand equals the result.
+            if id(eqn) in self._half_ties:
+                return [jnp.asarray(operands[1])]
             if eqn.primitive.name == "eq" and not jaxprs.is_literal(eqn.invars[1]):
-                # The derivative of `maximum` asks which operand it equals. On a tie, one must win.
                 (equal,) = jaxprs.bind(eqn, operands)
                 for operand, lost in passed_over.get(eqn.invars[1], []):
                     equal = equal & ~lost if _are_same(operand, eqn.invars[0]) else equal
@@ -111,6 +120,12 @@ class Switches:
     def forced(self, inputs: Sequence[Any], sides: jax.Array) -> Any:
         """The output with each switch on where `sides` is positive and off where negative."""
         return self.run(inputs, lambda at, own: jnp.where(sides[at] == 0, own, sides[at] > 0))[0]
+
+
+def _is_half_on_a_tie(select: Any, ties: set[Any]) -> bool:
+    condition, chosen = select.invars[0], select.invars[-1]
+    is_tie = not jaxprs.is_literal(condition) and condition in ties
+    return is_tie and jaxprs.is_literal(chosen) and bool(np.all(chosen.val == 0.5))
 
 
 def _are_same(a: Any, b: Any) -> bool:
