@@ -1,5 +1,8 @@
 """M- and Z-estimation on JAX: from a function of one row to estimates and uncertainty."""
 
+from importlib import import_module
+from typing import Any
+
 from mest_jax.api import fit
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.hac import HAC
@@ -33,3 +36,15 @@ __all__ = [
     "loglik",
     "moments",
 ]
+
+# These load on first use, which keeps a plain fit quick to start.
+_MODULES = ("models", "studies")
+_HOMES = {"estimate": "batch", "fit_many": "batch", "formula": "models", "stack": "models"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"mest_jax.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"mest_jax.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'mest_jax' has no attribute {name!r}")

@@ -14,7 +14,7 @@ from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.gmm import fit_moments
 from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
-from mest_jax.problem.model import as_model, sign_of
+from mest_jax.problem.model import Recipe, as_model, sign_of
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import read_sample
 from mest_jax.resample.schemes import read_seed
@@ -28,7 +28,7 @@ from mest_jax.solvers.starts import read_starts
 @float64()
 def fit(
     model: Any,
-    init: Any,
+    init: Any = None,
     data: Any = None,
     *,
     weights: Any = None,
@@ -80,6 +80,9 @@ def fit(
         >>> print(f"{res.params:.3f} +- {res.se:.3f}")
         4.000 +- 1.541
     """
+    options = dict(locals())
+    if isinstance(model, Recipe):
+        return options.pop("model").fit(**options)
     model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
     source = read_data(data)
     parameters = read_parameters(init, names, bounds, fixed)

@@ -1,6 +1,7 @@
 """The two errors that mest_jax raises, and wording that their messages share."""
 
 from collections.abc import Collection
+from importlib import import_module
 from itertools import islice
 from typing import Any
 
@@ -32,3 +33,12 @@ def listing(items: Collection[Any], limit: int = 8) -> str:
 def rows_named(positions: Collection[Any]) -> str:
     """Name rows by position: "row 1" or "rows 1, 5"."""
     return f"row{'s' * (len(positions) > 1)} {listing(positions)} (counting from 0)"
+
+
+def optional(module: str, extra: str) -> Any:
+    """Import a module that only one of the extras installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(f'This needs {package}: pip install "mest-jax[{extra}]"') from error

@@ -1,5 +1,6 @@
 """The kinds of function that can be fitted."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -46,6 +47,14 @@ class Model:
 
     def __call__(self, params: Any, row: Any) -> Any:
         return self.function(params, row)
+
+
+class Recipe(ABC):
+    """A model that builds its function, start and names once it has seen the data."""
+
+    @abstractmethod
+    def fit(self, init: Any, data: Any, **options: Any) -> Any:
+        """What `mx.fit(self, init, data, **options)` returns. `init` may be None."""
 
 
 def sign_of(kind: Kind) -> float:
