@@ -1,138 +1,66 @@
-"""Estimates and covariances against R, all from a start of zeros."""
+"""The ready-made models' estimates and covariances, against R."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_cov, least_squares, logit_loglik, reference_case, reference_path
-from jax.scipy.special import gammaln, log_ndtr
+from helpers import assert_cov, reference_case, reference_path
 from numpy.testing import assert_allclose
 
 import mest_jax as mx
 
-
-def probit(b, r):
-    return log_ndtr((2 * r["y"] - 1) * (r["x"] @ b))
+M = mx.models
 
 
-def poisson(b, r):
-    eta = r["x"] @ b + r["offset"]
-    return r["y"] * eta - jnp.exp(eta) - gammaln(r["y"] + 1)
+def terms(case, key="x"):
+    return " + ".join(case[key])
 
 
-def negbin(b, r):
-    mu, size, y = jnp.exp(r["x"] @ b[:-1]), jnp.exp(b[-1]), r["y"]
-    constant = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
-    return constant + size * jnp.log(size / (size + mu)) + y * jnp.log(mu / (size + mu))
-
-
-def gamma(b, r):
-    return r["y"] * jnp.exp(-r["x"] @ b) + r["x"] @ b
-
-
-def gamma_shape(b, r):
-    shape, ratio = jnp.exp(b[-1]), r["y"] * jnp.exp(-r["x"] @ b[:-1])
-    return shape * jnp.log(shape * ratio) - shape * ratio - jnp.log(r["y"]) - gammaln(shape)
-
-
-def mlogit(b, r):
-    return jax.nn.log_softmax(jnp.append(0.0, b.reshape(2, -1) @ r["x"]))[r["y"]]
-
-
-def ologit(b, r):
-    below = jax.nn.sigmoid(b[-2:] - r["x"] @ b[:-2])
-    return jnp.log(jnp.diff(below, prepend=0.0, append=1.0)[r["y"]])
-
-
-def tobit(b, r):
-    z = (r["y"] - r["x"] @ b[:-1]) * jnp.exp(-b[-1])
-    return jnp.where(r["y"] > 0, jax.scipy.stats.norm.logpdf(z) - b[-1], log_ndtr(z))
-
-
-def weibull(b, r):
-    z = (jnp.log(r["y"]) - r["x"] @ b[:-1]) * jnp.exp(-b[-1])
-    return r["event"] * (z - b[-1] - jnp.log(r["y"])) - jnp.exp(z)
-
-
-def zero_inflated(b, r):
-    eta, zeta = b.reshape(2, -1) @ r["x"]
-    count = jnp.exp(r["y"] * eta - jnp.exp(eta) - gammaln(r["y"] + 1))
-    return jnp.log(jax.nn.sigmoid(zeta) * (r["y"] == 0) + jax.nn.sigmoid(-zeta) * count)
-
-
-def huber(b, r):
-    u, k = jnp.abs(r["y"] - r["x"] @ b) / r["scale"], r["k"]
-    return jnp.where(u <= k, u**2 / 2, k * u - k**2 / 2)
-
-
-def ipw(hajek):
-    def psi(t, r):
-        (ate, mu1, mu0), a, y = t[:3], r["treatment"], r["y"]
-        pi = jax.nn.sigmoid(r["x"] @ t[3:])
-        if hajek:
-            means = a * (y - mu1) / pi, (1 - a) * (y - mu0) / (1 - pi)
-        else:
-            means = a * y / pi - mu1, (1 - a) * y / (1 - pi) - mu0
-        return mu1 - mu0 - ate, *means, (a - pi) * r["x"]
-
-    return mx.equations(psi)
-
-
-@mx.equations
-def aipw(t, r):
-    x, a, y = r["x"], r["treatment"], r["y"]
-    (ate, mu1, mu0), alpha, beta = t[:3], t[3 : 3 + len(x)], t[3 + len(x) :]
-    pi, m0 = jax.nn.sigmoid(x @ alpha), x @ beta[:-1]
-    m1, v = m0 + beta[-1], jnp.append(x, a)
-    means = a * (y - m1) / pi + m1 - mu1, (1 - a) * (y - m0) / (1 - pi) + m0 - mu0
-    return mu1 - mu0 - ate, *means, (a - pi) * x, (y - v @ beta) * v
+def propensity(case):
+    return f"{case['treatment']} ~ {terms(case)}"
 
 
 MODELS = {
-    "ols": lambda b, r: least_squares(b, (r["x"], r["y"])),
-    "logit": mx.loglik(lambda b, r: logit_loglik(b, (r["x"], r["y"]))),
-    "probit": mx.loglik(probit),
-    "poisson": mx.loglik(poisson),
-    "negbin": mx.loglik(negbin),
-    "gamma": gamma,
-    "gamma_shape": mx.loglik(gamma_shape),
-    "mlogit": mx.loglik(mlogit),
-    "ologit": mx.loglik(ologit),
-    "tobit": mx.loglik(tobit),
-    "weibull_aft": mx.loglik(weibull),
-    "zip": mx.loglik(zero_inflated),
-    "huber": huber,
-    "iv": mx.equations(lambda b, r: r["z"] * (r["y"] - r["x"] @ b)),
-    "ipw_ht": ipw(hajek=False),
-    "ipw_hajek": ipw(hajek=True),
-    "aipw": aipw,
+    "ols": lambda f, case: M.linear(f),
+    "logit": lambda f, case: M.logistic(f),
+    "gee_logit": lambda f, case: M.gee(f, family="binomial"),
+    "probit": lambda f, case: M.probit(f),
+    "poisson": lambda f, case: M.poisson(f, offset=case["offset"]),
+    "negbin": lambda f, case: M.negative_binomial(f),
+    "gamma": lambda f, case: M.tweedie(f, power=2),
+    "gamma_shape": lambda f, case: M.gamma(f),
+    "mlogit": lambda f, case: M.multinomial(f),
+    "ologit": lambda f, case: M.ordered(f),
+    "tobit": lambda f, case: M.tobit(f),
+    "weibull_aft": lambda f, case: M.accelerated_failure_time(f, event=case["event"]),
+    "zip": lambda f, case: M.zero_inflated(f, zero=terms(case)),
+    "huber": lambda f, case: M.huber(f, **case["settings"]),
+    "iv": lambda f, case: M.two_stage_least_squares(f"{f} | {terms(case, 'z')}"),
+    "ipw_ht": lambda f, case: M.ipw(case["y"], propensity(case), normalized=False),
+    "ipw_hajek": lambda f, case: M.ipw(case["y"], propensity(case)),
+    "aipw": lambda f, case: M.aipw(f"{f} + {case['treatment']}", propensity(case)),
 }
-MODELS["gee_logit"] = MODELS["logit"]
 COVARIANCES = {"model_observed": "model", "sandwich_observed": "HC0"}
 COVARIANCES |= {
     kind: kind for kind in ("HC0", "HC1", "HC2", "HC3", "CR0", "CR1", "CR1S", "CR2", "CR3")
 }
 
 
-def fit_case(name, start=0.0):
-    case, table, X, y = reference_case(name)
-    data = {"x": X, "y": y}
-    data |= {k: table[case[k]] for k in ("offset", "event", "treatment") if k in case}
-    data |= {k: np.full(len(y), v) for k, v in case.get("settings", {}).items() if np.isscalar(v)}
-    if "z" in case:
-        Z = np.column_stack([np.ones(len(y)), table[case["z"]]])
-        data["z"] = Z if Z.shape == X.shape else Z @ np.linalg.lstsq(Z, X)[0]
+def fit_case(name, start=None):
+    case, table, _, _ = reference_case(name)
     options = {}
     if "weights" in case:
-        kind = "weights" if case["weight_type"] == "sampling" else "freq_weights"
-        options[kind] = table[case["weights"]]
+        options["weights" if case["weight_type"] == "sampling" else "freq_weights"] = case[
+            "weights"
+        ]
     if "cluster" in case:
-        options["cluster"] = table[case["cluster"]]
-    init = np.full(len(case["params"]), start)
-    if case["family"] == "ologit":
+        options["cluster"] = case["cluster"]
+    init = None if start is None else np.full(len(case["params"]), start)
+    if init is not None and case["family"] == "ologit":
         init[-1] = 1.0
-    return case, mx.fit(MODELS[case["family"]], init, data, names=case["params"], **options)
+    model = MODELS[case["family"]](f"{case['y']} ~ {terms(case)}", case)
+    return case, mx.fit(model, init, table, **options)
 
 
 @pytest.mark.parametrize(
@@ -160,9 +88,6 @@ def fit_case(name, start=0.0):
         "gee_independence_ohio",
         "iv_2sls_just_mroz",
         "iv_2sls_over_mroz",
-        "ate_ipw_ht_nhefs",
-        "ate_ipw_hajek_nhefs",
-        "ate_aipw_nhefs",
     ],
 )
 def test_estimate_and_covariances(name):
@@ -178,6 +103,55 @@ def test_estimate_and_covariances(name):
         assert_allclose(res.with_cov(kind).df, want, rtol=rtol)
     if "loglik" in expected and case["family"] != "ols":
         assert_allclose(res.loglik, expected["loglik"], rtol=rtol)
+    assert_allclose(fit_case(name, start=0.0)[1].estimate, expected["estimate"], rtol=rtol)
+
+
+@pytest.mark.parametrize("name", ["ipw_ht", "ipw_hajek", "aipw"])
+def test_treatment_effects(name):
+    case, res = fit_case(f"ate_{name}_nhefs")
+    assert res.names[-3:] == ["mean1", "mean0", "ate"]
+    order = [-1, -3, -2, *range(len(res.names) - 3)]
+    want = np.array(case["expected"]["cov"]["sandwich_observed"])
+    assert_allclose(res.estimate[order], case["expected"]["estimate"], rtol=case["rtol"])
+    assert_cov(res.cov[np.ix_(order, order)], want, case["rtol"])
+
+
+@pytest.mark.parametrize(("name", "family"), [("ohio", "binomial"), ("dietox", "gaussian")])
+def test_exchangeable_gee(name, family):
+    case, table, X, y = reference_case(f"gee_exchangeable_{name}")
+    expected, rtol, (cluster,) = case["expected"], case["rtol"], case["cluster"]
+    model = M.gee(f"{case['y']} ~ {terms(case)}", family=family, correlation="exchangeable")
+    res = mx.fit(model, data=table.sample(frac=1, random_state=0), cluster=cluster, cov="CR0")
+    want = [*expected["estimate"], expected["scale"], expected["alpha"]]
+    assert_allclose(res.estimate, want, rtol=rtol)
+    assert res.n_obs == case["n"]
+
+    def cluster_scores(theta):
+        beta, scale, alpha = theta[:-2], *theta[-2:]
+        for rows in table.groupby(cluster).indices.values():
+            mu = X[rows] @ beta if family == "gaussian" else 1 / (1 + np.exp(-X[rows] @ beta))
+            sd = np.sqrt(mu * (1 - mu)) if family == "binomial" else np.ones(len(rows))
+            e, correlation = (y[rows] - mu) / sd, alpha + (1 - alpha) * np.eye(len(rows))
+            products = np.outer(e, e)[np.triu_indices(len(rows), 1)]
+            score = (X[rows].T * sd) @ np.linalg.solve(correlation, e)
+            yield [*score, np.sum(e**2 - scale), np.sum(products - scale * alpha)]
+
+    steps = 1e-30j * np.eye(len(want))
+    slopes = [np.sum([*cluster_scores(res.estimate + step)], 0).imag / 1e-30 for step in steps]
+    influence = np.linalg.solve(np.transpose(slopes), np.transpose([*cluster_scores(res.estimate)]))
+    assert_cov(res.cov, influence @ influence.T, rtol)
+    # geepack holds the correlation fixed, and its expected bread is the observed one if linear.
+    if family == "gaussian":
+        fixed = {"scale": expected["scale"], "alpha": expected["alpha"]}
+        held = mx.fit(model, data=table, cluster=cluster, cov="CR0", fixed=fixed)
+        assert_cov(held.cov[:-2, :-2], np.array(expected["cov"]["robust"]), rtol)
+
+
+def test_quantile_regression():
+    for name in ("25", "50", "90"):
+        case, table, _, _ = reference_case(f"quantile_engel_tau{name}")
+        res = mx.fit(M.quantile("foodexp ~ income", case["settings"]["tau"]), data=table)
+        assert_allclose(res.estimate, case["expected"]["estimate"], rtol=case["rtol"])
 
 
 @pytest.mark.parametrize("start", [0.1, -0.5])
@@ -217,7 +191,7 @@ def test_refits_on_stored_resamples():
     case, _, X, y = reference_case("bootstrap_fixed_resamples_birthwt")
     counts = pd.read_csv(reference_path(case["resamples"])).to_numpy().T
     for count, want in zip(counts, case["expected"]["replicates"], strict=True):
-        res = mx.fit(mx.loglik(logit_loglik), np.zeros(8), (X, y), freq_weights=count)
+        res = mx.fit(M.logistic(), data=(X, y), freq_weights=count)
         assert_allclose(res.estimate, want, rtol=case["rtol"])
 
 

@@ -59,6 +59,10 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
 
 def as_codes(value: Any, name: str) -> np.ndarray:
     """Labels of any type as integers that follow their sorted order; -1 where missing."""
+    if hasattr(value, "factorize") and value.dtype.kind == "O" and value.notna().any():
+        # pandas finds the distinct labels far faster than a loop over them does.
+        places, distinct = value.factorize()
+        return np.append(as_codes(np.array(distinct, dtype=object), name), -1)[places]
     labels = as_array(value, name)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]

@@ -43,10 +43,16 @@ class Data(Protocol):
         """The form of a row, without the data: a tree, or a table's column names."""
 
 
+class Ready(Data):
+    """The base of data that a ready-made model has prepared, which `fit` takes as they are."""
+
+
 def read_data(data: Any) -> Data:
     """Wrap an array, a pytree of arrays or a table."""
     if data is None:
         raise InputError("There are no data. The order is fit(model, init, data).")
+    if isinstance(data, Ready):
+        return data
     if isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
     source: Data

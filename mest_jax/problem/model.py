@@ -34,7 +34,7 @@ class Weighting:
 class Model:
     """A function `(params, row)` and what to do with it. It stays callable."""
 
-    function: Callable[[Any, Any], Any]
+    function: Callable[..., Any]
     kind: Kind
     weighting: Weighting | None = None
 
@@ -45,8 +45,8 @@ class Model:
                 f"{type(self.function).__name__}. The order is fit(model, init, data)."
             )
 
-    def __call__(self, params: Any, row: Any) -> Any:
-        return self.function(params, row)
+    def __call__(self, params: Any, row: Any, *more: Any) -> Any:
+        return self.function(params, row, *more)
 
 
 class Recipe(ABC):
@@ -62,12 +62,12 @@ def sign_of(kind: Kind) -> float:
     return -1.0 if kind == "loglik" else 1.0
 
 
-def loglik(function: Callable[[Any, Any], Any]) -> Model:
+def loglik(function: Callable[..., Any]) -> Model:
     """Mark `function(params, row)` as one observation's log-likelihood, to be maximised."""
     return Model(function, "loglik")
 
 
-def equations(function: Callable[[Any, Any], Any]) -> Model:
+def equations(function: Callable[..., Any]) -> Model:
     """Mark `function(params, row)` as estimating equations, to be solved for mean zero.
 
     It returns as many values as there are parameters: an array, a tuple of arrays and
@@ -109,4 +109,6 @@ def moments(
 
 def as_model(model: Any) -> Model:
     """A bare function is a loss."""
+    if str(getattr(model, "__module__", "")).startswith("mest_jax.models."):
+        raise InputError("Call the model to make it, as in mx.fit(mx.models.linear(), data=...).")
     return model if isinstance(model, Model) else Model(model, "loss")

@@ -1,0 +1,100 @@
+"""Regressions for a binary response or a proportion."""
+
+from dataclasses import replace
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from jax.scipy.special import log_ndtr
+
+from mest_jax.models.plan import Plan, Seen
+from mest_jax.models.regression import Predictor, level, offsets, regression
+from mest_jax.models.single import Single
+from mest_jax.models.special import log_factorial, softplus
+from mest_jax.problem.model import Model, loglik
+
+
+def logistic(
+    formula: Any = None, *, trials: Any = None, offset: Any = None, ridge: float = 0.0
+) -> Single:
+    """Logistic regression: `P(y = 1) = expit(x @ beta)`.
+
+    A response with values between 0 and 1 is fitted as a fraction, by quasi-likelihood.
+
+    Args:
+        trials: A column's name or an array. The response then counts the successes among them.
+
+    The other arguments are those of `linear`.
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        is_counted = "trials" in seen
+
+        def kernel(beta: Any, row: Any) -> Any:
+            linear = eta(beta, row)
+            return row.y * linear - (
+                row.trials * softplus(linear) if is_counted else softplus(linear)
+            )
+
+        share = _share(seen)
+        start = level(seen["x"], np.log(share / (1 - share)) - seen.mean(offsets(seen)))
+        return _binomial(seen, eta.plan(loglik(kernel), "logistic regression", start, "expit"))
+
+    return regression(formula, plan, offset, ridge, trials=trials)
+
+
+def probit(
+    formula: Any = None, *, trials: Any = None, offset: Any = None, ridge: float = 0.0
+) -> Single:
+    """Probit regression: `P(y = 1) = Phi(x @ beta)`. The arguments are those of `logistic`."""
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        is_counted = "trials" in seen
+        is_binary = not is_counted and not (seen["y"] % 1).any()
+
+        def kernel(beta: Any, row: Any) -> Any:
+            linear = eta(beta, row)
+            if is_binary:
+                return log_ndtr((2 * row.y - 1) * linear)
+            failures = (row.trials if is_counted else 1) - row.y
+            return row.y * log_ndtr(linear) + failures * log_ndtr(-linear)
+
+        start = level(seen["x"], NormalDist().inv_cdf(_share(seen)) - seen.mean(offsets(seen)))
+        return _binomial(seen, eta.plan(loglik(kernel), "probit regression", start, "normal"))
+
+    return regression(formula, plan, offset, ridge, trials=trials)
+
+
+def without_likelihood(plan: Plan, prefix: str) -> Plan:
+    """The same fit as a loss, for a response to which the likelihood gives no probability."""
+    function = plan.model.function
+    model = Model(lambda params, row: -function(params, row), "loss")
+    return replace(plan, model=model, title=prefix + plan.title)
+
+
+def with_constant(plan: Plan, constant: np.ndarray) -> Plan:
+    """Add to each row's log-likelihood a term that has no parameter."""
+    function = plan.model.function
+    model = loglik(lambda params, row: function(params, row) + row.constant)
+    return replace(plan, model=model, columns={**plan.columns, "constant": constant})
+
+
+def _share(seen: Seen) -> float:
+    """The overall share of successes, kept off 0 and 1, once the response's range is checked."""
+    y, trials = seen["y"], 1.0
+    if "trials" in seen:
+        seen.require("trials", (seen["trials"] >= 1) & (seen["trials"] % 1 == 0), "be 1, 2, ...")
+        rule = "count the successes, from 0 to the number of trials"
+        seen.require("y", (y >= 0) & (y <= seen["trials"]) & (y % 1 == 0), rule)
+        trials = seen.mean(seen["trials"])
+    else:
+        seen.require("y", (y >= 0) & (y <= 1), "lie between 0 and 1, unless trials= is given")
+    return float(np.clip(seen.mean(y) / trials, 1e-6, 1 - 1e-6))
+
+
+def _binomial(seen: Seen, plan: Plan) -> Plan:
+    y = seen["y"]
+    if "trials" in seen:
+        n = seen["trials"]
+        return with_constant(plan, log_factorial(n) - log_factorial(y) - log_factorial(n - y))
+    return without_likelihood(plan, "fractional ") if ((y > 0) & (y < 1)).any() else plan

@@ -1,0 +1,246 @@
+"""Average treatment effects, and means with missing responses, as stacks."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.errors import InputError
+from mest_jax.models import syntax
+from mest_jax.models.binary import logistic
+from mest_jax.models.continuous import linear
+from mest_jax.models.inputs import Input
+from mest_jax.models.plan import Plan, Seen, Stage, choice
+from mest_jax.models.prediction import inverted
+from mest_jax.models.single import Single
+from mest_jax.models.stacking import Stack
+from mest_jax.problem.model import equations
+
+_TARGETS = {"all": "ate", "treated": "att"}
+
+
+def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = "all") -> Stack:
+    """Inverse probability weighting, with the stages "propensity", "mean1", "mean0" and "ate".
+
+    `mean1` solves `a (y - mean1) / p = 0` for the propensity p, and `mean0` likewise.
+
+    Args:
+        outcome: A column's name, an expression or an array.
+        treatment: A formula such as "a ~ x" for a logistic propensity, a pair `(X, a)`, or a
+            model such as `probit("a ~ x")`. Its response is 0 or 1.
+        normalized: Whether each arm's weights are scaled to sum to 1 (Hajek). If not, `mean1`
+            solves `a y / p - mean1 = 0` (Horvitz-Thompson).
+        target: "all", or "treated" for the effect on the treated, which is named "att".
+    """
+    if isinstance(outcome, str) and "~" in outcome:
+        raise InputError("ipw has no outcome model: pass the outcome's name, or use aipw.")
+
+    def arm(value: int) -> Stage:
+        def plan(seen: Seen) -> Plan:
+            def psi(mean: Any, row: Any) -> Any:
+                weight, counted = _weight(row, value, target)
+                return weight * (row.y - mean) if normalized else weight * row.y - counted * mean
+
+            return Plan(equations(psi), seen.mean(seen["y"]), "", notes=_overlap(seen))
+
+        return Stage({"y": Input(outcome, "The outcome")}, plan)
+
+    title = f"inverse probability weighting ({'Hajek' if normalized else 'Horvitz-Thompson'})"
+    return _effect({"propensity": _stage(treatment, logistic)}, arm, target, title)
+
+
+def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "all") -> Stack:
+    """Standardisation, with the stages "outcome", "mean1", "mean0" and "ate".
+
+    `mean1` is the mean prediction with the treatment set to 1 in every term, and `mean0` with 0.
+
+    Args:
+        outcome: A formula such as "y ~ a * x" for a linear model, a pair `(X, y)`, or a model
+            such as `logistic("y ~ a * x")`.
+        treatment: The name of the column of zeros and ones; with `designs`, also an array.
+        designs: If the outcome model has arrays, its design with everyone treated and with no
+            one treated: `(X1, X0)`.
+        target: "all", or "treated" for the effect on the treated, which is named "att".
+    """
+    if isinstance(treatment, str) and "~" in treatment:
+        raise InputError("g_formula has no propensity: pass the treatment's name, or use aipw.")
+
+    def arm(value: int) -> Stage:
+        def plan(seen: Seen) -> Plan:
+            _check_treatment(seen, "a")
+            predict = _counterfactual(seen, seen.readers["a"].column_name, value)
+
+            def psi(mean: Any, row: Any) -> Any:
+                return (predict(row) - mean) * (row.a if target == "treated" else 1.0)
+
+            return _arm_plan(seen, psi, None)
+
+        return Stage({"a": Input(treatment, "The treatment"), **_design(designs, value)}, plan)
+
+    return _effect({"outcome": _stage(outcome, linear)}, arm, target, "g-formula")
+
+
+def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "all") -> Stack:
+    """Augmented weighting, which is consistent if either of its two models is right.
+
+    The stages are "propensity", "outcome", "mean1", "mean0" and "ate". `mean1` is the mean of
+    `m1 + a (y - m1) / p`, for the propensity p and the prediction m1 under treatment.
+    `treatment` is as in `ipw`, and the other arguments as in `g_formula`.
+    """
+
+    def arm(value: int) -> Stage:
+        def plan(seen: Seen) -> Plan:
+            notes = _overlap(seen)
+            column = seen.earlier["propensity"].readers["y"].column_name
+            predict, is_counted = (
+                _counterfactual(seen, column, value),
+                "trials" in seen.earlier["outcome"],
+            )
+
+            def psi(mean: Any, row: Any) -> Any:
+                (weight, counted), own = _weight(row, value, target), row.earlier.row("outcome")
+                y, expected = own.y / own.trials if is_counted else own.y, predict(row)
+                return weight * (y - expected) + counted * (expected - mean)
+
+            return _arm_plan(seen, psi, notes)
+
+        return Stage(_design(designs, value), plan)
+
+    models = {"propensity": _stage(treatment, logistic), "outcome": _stage(outcome, linear)}
+    return _effect(models, arm, target, "augmented inverse probability weighting")
+
+
+def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Single | Stack:
+    """The mean of `observed * y / probability` over all rows, observed or not.
+
+    With only the sampled rows in hand, use `mean` with `weights=` instead.
+
+    Args:
+        y: A column's name, an expression or an array. It may be missing where not observed.
+        probability: The same, for each row's known chance of being observed. Or a formula such as
+            "r ~ x", or a model, which adds the stage "propensity" to estimate it.
+        observed: 1 where y is observed and 0 elsewhere. A formula's response takes its place.
+    """
+    is_modelled = isinstance(probability, Single | tuple) or (
+        isinstance(probability, str) and len(syntax.split(probability, "~")) > 1
+    )
+    if is_modelled == (observed is not None):
+        raise InputError("Pass observed= with known probabilities, and not with a model of them.")
+
+    def plan(seen: Seen) -> Plan:
+        owner, name = (seen.earlier["propensity"], "y") if is_modelled else (seen, "observed")
+        is_observed = owner.indicator(name) == 1
+        seen.require("y", ~(np.isnan(seen["y"]) & is_observed), "be present where it is observed")
+        if not is_modelled:
+            p = seen["probability"]
+            seen.require("probability", (p > 0) & (p <= 1), "be above 0 and at most 1")
+            if is_observed.all() and np.sum(1 - p) > 10:
+                raise InputError(
+                    "Every row is observed, although many would not be at these probabilities. "
+                    "For the sampled rows alone, use mx.models.mean with weights=1 / probability."
+                )
+
+        def psi(mean: Any, row: Any) -> Any:
+            return (
+                row.y / (row.earlier.predict("propensity") if is_modelled else row.probability)
+                - mean
+            )
+
+        columns = {"y": np.where(is_observed, seen["y"], 0.0)}
+        notes = _overlap(seen) if is_modelled else None
+        return Plan(equations(psi), 0.0, "Horvitz-Thompson", ["mean"], columns=columns, notes=notes)
+
+    inputs = {"y": Input(y, "The response", may_be_missing=True)}
+    if is_modelled:
+        stages = {"propensity": _stage(probability, logistic), "mean": Stage(inputs, plan)}
+        return Stack(stages, "Horvitz-Thompson", "mean")
+    inputs["probability"] = Input(probability, "The probability")
+    return Single(Stage({**inputs, "observed": Input(observed, "The indicator")}, plan))
+
+
+def _stage(model: Any, default: Callable[[Any], Single]) -> Stage:
+    return (model if isinstance(model, Single) else default(model)).stage
+
+
+def _effect(
+    models: dict[str, Stage], arm: Callable[[int], Stage], target: str, title: str
+) -> Stack:
+    name = _TARGETS[choice(target, "target", _TARGETS)]
+    difference = equations(lambda effect, row: row.earlier["mean1"] - row.earlier["mean0"] - effect)
+    last = Stage({}, lambda seen: Plan(difference, 0.0, ""))
+    return Stack({**models, "mean1": arm(1), "mean0": arm(0), name: last}, title)
+
+
+def _design(designs: Any, value: int) -> dict[str, Input]:
+    if designs is None:
+        return {}
+    if not isinstance(designs, tuple | list) or len(designs) != 2:
+        raise InputError(
+            "designs must be a pair: the design if all were treated, and if none were."
+        )
+    return {"x": Input(designs[1 - value], f"designs[{1 - value}]", "matrix")}
+
+
+def _arm_plan(seen: Seen, psi: Callable[..., Any], overlap: Any) -> Plan:
+    outcome, title = seen.earlier["outcome"], seen.plans["outcome"].title or "your own"
+    if next(iter(seen.plans["outcome"].quantities), "") not in ("mean", "prediction"):
+        raise InputError(f"The outcome model must predict a mean, which {title} does not.")
+
+    def notes(*params: Any) -> list[str]:
+        return [f"The outcome model is {title}.", *(overlap(*params) if overlap else [])]
+
+    return Plan(equations(psi), outcome.mean(outcome["y"]), "", notes=notes)
+
+
+def _counterfactual(seen: Seen, column: str | None, value: int) -> Callable[[Any], Any]:
+    """The outcome model's prediction for a row, had its treatment been `value`."""
+    outcome = seen.earlier["outcome"]
+    if "x" in seen:
+        if seen["x"].shape != outcome["x"].shape:
+            raise InputError("Each of designs must have the columns of the outcome's design.")
+        return lambda row: row.earlier.predict_for(
+            "outcome", row.earlier.row("outcome").replacing(x=row.x)
+        )
+    if column is None or not outcome.readers["x"].reads(column):
+        raise InputError(
+            "The treatment must be a column of zeros and ones that the outcome model names, as in "
+            '"y ~ a + x". With arrays, pass designs=(X1, X0).'
+        )
+    return lambda row: row.earlier.predict("outcome", **{column: value})
+
+
+def _weight(row: Any, value: int, target: str) -> tuple[Any, Any]:
+    """A row's weight in the arm `value`, and whether it is in the target population."""
+    a, p = row.earlier.row("propensity").y, row.earlier.predict("propensity")
+    weight = (a == value) / jnp.where(a == 1, p, 1 - p)
+    return (weight * p, a) if target == "treated" else (weight, 1.0)
+
+
+def _check_treatment(seen: Seen, name: str) -> None:
+    if not np.ptp(seen.indicator(name)):
+        raise InputError(f"{seen.readers[name].what} is the same in every row.")
+
+
+def _overlap(seen: Seen) -> Callable[[Any, Any], list[str]] | None:
+    """Check the propensity model, and give the note on its range."""
+    own, plan = seen.earlier["propensity"], seen.plans["propensity"]
+    if "prediction" in plan.quantities:
+        _check_treatment(own, "y")
+        return None
+    chance = plan.quantities.get("mean")
+    if chance is None or chance.inverse not in ("expit", "normal") or "trials" in own:
+        raise InputError(f"The propensity must be a model of zeros and ones, not {plan.title}.")
+    _check_treatment(own, "y")
+
+    def notes(_: Any, params: Any) -> list[str]:
+        linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
+        p = inverted(chance.inverse, np.asarray(linear))[0]
+        weights = 1 / np.where(own["y"] == 1, p, 1 - p)
+        return [
+            f"The propensities run from {p.min():.3g} to {p.max():.4g}. The largest inverse "
+            f"probability weight is {weights.max():.3g}."
+        ]
+
+    return notes

@@ -1,0 +1,170 @@
+"""Regressions for a censored response."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln, log_ndtr, ndtr
+
+from mest_jax.errors import InputError
+from mest_jax.models.inputs import Input
+from mest_jax.models.plan import Plan, Quantity, Seen, choice, number
+from mest_jax.models.regression import Predictor, location_and_spread, regression
+from mest_jax.models.single import Single
+from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.problem.model import loglik
+
+
+class _Errors(NamedTuple):
+    """The standard distribution of a log time.
+
+    Attributes:
+        inverse: The link that gives the survival probability from minus z.
+        log_mean: `log E exp(sigma z)`, if it always exists.
+    """
+
+    log_density: Callable[[Any], Any]
+    log_survival: Callable[[Any], Any]
+    inverse: str
+    median: float
+    log_mean: Callable[[Any], Any] | None
+
+
+_EXTREME = _Errors(
+    lambda z: z - jnp.exp(z),
+    lambda z: -jnp.exp(z),
+    "loglog",
+    math.log(math.log(2)),
+    lambda sigma: gammaln(1 + sigma),
+)
+_ERRORS = {
+    "weibull": _EXTREME,
+    "exponential": _EXTREME,
+    "lognormal": _Errors(
+        log_normal_density, lambda z: log_ndtr(-z), "normal", 0, lambda s: s**2 / 2
+    ),
+    "loglogistic": _Errors(
+        lambda z: z + 2 * log_expit(-z), lambda z: log_expit(-z), "expit", 0, None
+    ),
+}
+
+
+def accelerated_failure_time(
+    formula: Any = None,
+    *,
+    event: Any,
+    distribution: str = "weibull",
+    offset: Any = None,
+    ridge: float = 0.0,
+) -> Single:
+    """Right-censored survival times with `log(time) = x @ beta + sigma z`.
+
+    `exp(beta)` is a ratio of times. The last parameter is `log_sigma`, unless the distribution is
+    exponential; a Weibull's shape is `1 / sigma`. `predict` offers "median", "survival" with
+    `time=`, and, except for the log-logistic, "mean".
+
+    Args:
+        event: A column's name, an expression such as "status == 2", or an array: 1 if the event
+            was seen and 0 if the time is censored. None if no time is.
+        distribution: "weibull", "exponential", "lognormal" or "loglogistic".
+
+    The other arguments are those of `linear`.
+    """
+    errors = _ERRORS[choice(distribution, "distribution", _ERRORS)]
+    has_sigma = distribution != "exponential"
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        seen.require("y", seen["y"] > 0, "be a positive time")
+        events = seen.indicator("event") if "event" in seen else np.ones(seen.sample.n_rows)
+        if not events.any():
+            raise InputError(f"{seen.readers['event'].what} is 0 in every row: all are censored.")
+
+        def log_sigma(params: Any) -> Any:
+            return params[-1] if has_sigma else 0.0
+
+        def standardised(params: Any, row: Any, time: Any) -> Any:
+            return (jnp.log(time) - eta(params, row)) * jnp.exp(-log_sigma(params))
+
+        def log_likelihood(params: Any, row: Any) -> Any:
+            z = standardised(params, row, row.y)
+            observed = errors.log_density(z) - log_sigma(params) - jnp.log(row.y)
+            return jnp.where(row.event == 1, observed, errors.log_survival(z))
+
+        def time_at(shift: Callable[[Any], Any]) -> Quantity:
+            return Quantity(lambda p, row: eta(p, row) + shift(jnp.exp(log_sigma(p))), "exp")
+
+        quantities = {
+            "median": time_at(lambda sigma: sigma * errors.median),
+            "survival": Quantity(lambda p, row: -standardised(p, row, row.time), errors.inverse),
+            **({"mean": time_at(errors.log_mean)} if errors.log_mean else {}),
+            "link": Quantity(eta),
+        }
+        start, spread = location_and_spread(seen, np.log(seen["y"]))
+        censored = seen.sample.n_obs * seen.mean(1 - events)
+        note = f"{censored:,.0f} of the times are censored." if seen.sample.weights is None else ""
+        return eta.plan(
+            loglik(log_likelihood),
+            f"accelerated failure time ({distribution})",
+            start,
+            more={"log_sigma": spread} if has_sigma else {},
+            columns={"event": events, "time": seen["y"]},
+            quantities=quantities,
+            notes=lambda *_: [f"{note} exp(coefficient) is a ratio of times.".strip()],
+        )
+
+    events = None if event is None else Input(event, "The event indicator")
+    return regression(formula, plan, offset, ridge, event=events)
+
+
+def tobit(
+    formula: Any = None,
+    *,
+    lower: float | None = 0.0,
+    upper: float | None = None,
+    offset: Any = None,
+    ridge: float = 0.0,
+) -> Single:
+    """A normal response that is recorded as `lower` or `upper` when it lies beyond them.
+
+    The last parameter is `log_sigma`. `predict` gives the "mean" of the recorded response, or with
+    "link" that of the uncensored one. None is no limit. The other arguments are those of `linear`.
+    """
+    low = -np.inf if lower is None or lower == -np.inf else number(lower, "lower", -np.inf)
+    high = np.inf if upper is None or upper == np.inf else number(upper, "upper", low)
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        y = seen["y"]
+        seen.require("y", (y >= low) & (y <= high), f"lie between the limits {low:g} and {high:g}")
+        side = (y == low) * 1.0 - (y == high)
+        if side.all():
+            raise InputError(f"{seen.readers['y'].what} is at a limit in every row.")
+
+        def log_likelihood(params: Any, row: Any) -> Any:
+            z = (row.y - eta(params, row)) * jnp.exp(-params[-1])
+            observed = log_normal_density(z) - params[-1]
+            return jnp.where(row.side == 0, observed, log_ndtr(row.side * z))
+
+        def mean(params: Any, row: Any) -> Any:
+            mu, sigma = eta(params, row), jnp.exp(params[-1])
+
+            def excess(z: Any) -> Any:
+                return sigma * (z * ndtr(z) + jnp.exp(log_normal_density(z)))
+
+            floored = mu if np.isinf(low) else low + excess((mu - low) / sigma)
+            return floored if np.isinf(high) else floored - excess((mu - high) / sigma)
+
+        start, spread = location_and_spread(seen, y)
+        note = f"Censored rows: {(side > 0).sum():,} below and {(side < 0).sum():,} above."
+        return eta.plan(
+            loglik(log_likelihood),
+            "tobit",
+            start,
+            more={"log_sigma": spread},
+            columns={"side": side},
+            quantities={"mean": Quantity(mean), "link": Quantity(eta)},
+            notes=lambda *_: [note],
+        )
+
+    return regression(formula, plan, offset, ridge)

@@ -1,0 +1,137 @@
+"""Generalised estimating equations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax import api
+from mest_jax.engine.runtime import float64
+from mest_jax.errors import EstimationError, InputError
+from mest_jax.models.binary import logistic, without_likelihood
+from mest_jax.models.continuous import linear, tweedie
+from mest_jax.models.counts import poisson
+from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult
+from mest_jax.models.plan import Plan, Seen, choice
+from mest_jax.models.prepare import DESIGN, prepare
+from mest_jax.models.result import Context, ModelResult
+from mest_jax.models.row import Reading, row_for
+from mest_jax.models.single import Single, check_order, with_defaults
+from mest_jax.problem.model import Recipe, equations
+
+
+class _Family(NamedTuple):
+    """`terms(numpy, y, eta)` gives the Pearson residual, and `d mu / d eta` over the SD."""
+
+    model: Callable[..., Single]
+    terms: Callable[..., tuple[Any, Any]]
+
+
+_FAMILIES = {
+    "gaussian": _Family(linear, lambda xp, y, eta: (y - eta, xp.ones_like(eta))),
+    "binomial": _Family(
+        logistic,
+        lambda xp, y, eta: (
+            y * xp.exp(-eta / 2) - (1 - y) * xp.exp(eta / 2),
+            0.5 / xp.cosh(eta / 2),
+        ),
+    ),
+    "poisson": _Family(
+        poisson, lambda xp, y, eta: (y * xp.exp(-eta / 2) - xp.exp(eta / 2), xp.exp(eta / 2))
+    ),
+    "gamma": _Family(
+        lambda *formula, **options: tweedie(*formula, power=2, **options),
+        lambda xp, y, eta: (y * xp.exp(-eta) - 1, xp.ones_like(eta)),
+    ),
+}
+
+
+def gee(
+    formula: Any = None,
+    *,
+    family: str = "gaussian",
+    correlation: str = "independence",
+    offset: Any = None,
+    exposure: Any = None,
+) -> "Gee":
+    """A marginal model for clustered rows: `sum over clusters of D' V^-1 (y - mu) = 0`.
+
+    Pass the clusters to `fit` as `cluster=`. An exchangeable fit has two more parameters: `scale`,
+    the mean squared Pearson residual, and `alpha`, their mean product within clusters over `scale`.
+
+    Args:
+        family: "gaussian" (identity link), "binomial" (logit), "poisson" or "gamma" (log).
+        correlation: The working correlation: "independence" or "exchangeable".
+
+    The other arguments are those of `poisson`.
+    """
+    chosen = _FAMILIES[choice(family, "family", _FAMILIES)]
+    choice(correlation, "correlation", ("independence", "exchangeable"))
+    if exposure is not None and family not in ("poisson", "gamma"):
+        raise InputError("exposure= needs a log link: the Poisson or the gamma family.")
+    options = {} if exposure is None else {"exposure": exposure}
+    stage = chosen.model(formula, offset=offset, **options).stage
+
+    def plan(seen: Seen) -> Plan:
+        own = stage.plan(seen)
+        own = without_likelihood(own, "") if own.model.kind == "loglik" else own
+        return replace(own, title=f"GEE ({family}, {correlation})")
+
+    return Gee(Single(replace(stage, plan=plan)), chosen.terms, correlation == "exchangeable")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gee(Recipe):
+    """What `gee` returns. Pass it to `mx.fit` with `cluster=`."""
+
+    independent: Single
+    terms: Callable[..., tuple[Any, Any]]
+    is_exchangeable: bool
+
+    @float64()
+    def fit(self, init: Any, data: Any, **options: Any) -> ModelResult:
+        check_order(init, data)
+        if options.get("cluster") is None:
+            raise InputError('GEE needs its clusters: mx.fit(model, data=table, cluster="id").')
+        if not self.is_exchangeable:
+            return self.independent.fit(init, data, **options)
+        prepared = prepare({"": self.independent.stage}, data, options, with_clusters=True)
+        grouped, plan = Grouped(prepared.data, prepared.sample), prepared.stages[""].plan
+        eta = plan.quantities["link"].function
+
+        def terms(params: Any, reading: Reading) -> tuple[Any, Any, Any, Any]:
+            row, present = row_for("", prepared.stages, {}, reading), reading.read(PRESENT)
+            residuals, slopes = self.terms(jnp, row.y, eta(params, row))
+            return row.x, residuals * present, slopes * present, present.sum()
+
+        def psi(params: Any, reading: Reading) -> Any:
+            (x, e, d, size), scale, alpha = terms(params, reading), params[-2], params[-1]
+            # The inverse correlation matrix is the identity less a constant, up to a factor.
+            shared = alpha / (1 + (size - 1) * alpha) * e.sum()
+            squares, pairs = (e**2).sum(), size * (size - 1)
+            products = e.sum() ** 2 - squares
+            return (d * (e - shared)) @ x, squares - size * scale, products - pairs * scale * alpha
+
+        if init is None:
+            sampling = {k: options.get(k) for k in ("weights", "cluster")}
+            beta = self.independent.fit(None, data, missing=options["missing"], **sampling).estimate
+            every = Reading(None, lambda key: prepared.data.column(key)[prepared.sample.positions])
+            row = row_for("", prepared.stages, {}, every)
+            scale = np.mean(np.square(self.terms(np, row.y, np.asarray(eta(beta, row)))[0]))
+            init = np.r_[beta, scale, 0.0]
+        whole = replace(plan, names=[*(plan.names or ()), "scale", "alpha"])
+        rest = {k: v for k, v in with_defaults(options, whole, init).items() if k not in DESIGN}
+        result = api.fit(equations(psi), init, grouped, **rest, **grouped.design)
+        largest = grouped.present.shape[1]
+        if not -1 / (largest - 1) < result.estimate[-1] < 1:
+            raise EstimationError(
+                f"alpha is {result.estimate[-1]:.3g}, which is no correlation for clusters of "
+                f'{largest} rows. Use correlation="independence".',
+                result.estimate,
+                result.trace,
+            )
+        return GroupedResult.of_model(
+            result, Context(prepared.stages, "", prepared.sample), plan.title
+        )

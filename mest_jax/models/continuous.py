@@ -1,0 +1,145 @@
+"""Regressions for a continuous response."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+
+from mest_jax.models.plan import Plan, Seen, number
+from mest_jax.models.regression import (
+    Predictor,
+    least_squares,
+    level,
+    location_and_spread,
+    log_level,
+    offsets,
+    regression,
+)
+from mest_jax.models.single import Single
+from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.problem.model import Model, loglik
+
+
+def linear(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Single:
+    """Least squares: the loss is `(y - x @ beta)^2 / 2`.
+
+    Args:
+        formula: Such as "y ~ x * g". Or a pair `(X, y)`, each an array or column names; or
+            None, for `data=(X, y)`. An array gets no intercept added.
+        offset: A column's name, an expression of columns, or an array, added to `x @ beta`.
+        ridge: Adds `ridge * sum(beta ** 2) / 2` to the total loss, leaving out the intercept.
+
+    Example:
+        >>> import mest_jax as mx
+        >>> res = mx.fit(mx.models.linear("y ~ x"), data={"x": [0, 1, 2, 3], "y": [1, 2, 4, 9]})
+        >>> print(res.names, res.estimate.round(6))
+        ['Intercept', 'x'] [0.1 2.6]
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        model = Model(lambda beta, row: (row.y - eta(beta, row)) ** 2 / 2, "loss")
+        start = level(seen["x"], seen.mean(seen["y"] - offsets(seen)))
+        return eta.plan(model, "linear regression", start)
+
+    return regression(formula, plan, offset, ridge)
+
+
+def gaussian(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Single:
+    """The normal likelihood with mean `x @ beta`. The last parameter is `log_sigma`.
+
+    A column alone gives its mean and spread. Otherwise the arguments are those of `linear`.
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        def log_density(params: Any, row: Any) -> Any:
+            z = (row.y - eta(params, row)) * jnp.exp(-params[-1])
+            return log_normal_density(z) - params[-1]
+
+        start, spread = location_and_spread(seen, seen["y"])
+        return eta.plan(loglik(log_density), "Gaussian", start, more={"log_sigma": spread})
+
+    return regression(formula, plan, offset, ridge)
+
+
+def gamma(
+    formula: Any = None, *, offset: Any = None, exposure: Any = None, ridge: float = 0.0
+) -> Single:
+    """The gamma likelihood with mean `exp(x @ beta)`. The last parameter is `log_shape`.
+
+    The arguments are those of `poisson`.
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        seen.require("y", seen["y"] > 0, "be positive")
+
+        def log_density(params: Any, row: Any) -> Any:
+            shape, log_y = jnp.exp(params[-1]), jnp.log(row.y)
+            gap = log_y - eta(params, row)
+            constant = shape * (params[-1] - 1) - gammaln(shape) - log_y
+            return shape * (gap - jnp.expm1(gap)) + constant
+
+        start, spread = location_and_spread(seen, np.log(seen["y"]))
+        more = {"log_shape": max(-2 * spread, -1.0)}
+        return eta.plan(loglik(log_density), "gamma regression", start, "exp", more)
+
+    return regression(formula, plan, offset, ridge, exposure=exposure)
+
+
+def tweedie(
+    formula: Any = None,
+    *,
+    power: float = 1.5,
+    offset: Any = None,
+    exposure: Any = None,
+    ridge: float = 0.0,
+) -> Single:
+    """The quasi-likelihood for mean `mu = exp(x @ beta)` and variance proportional to `mu^power`.
+
+    The score is `(y - mu) mu^(1 - power) x`. A power of 1 is quasi-Poisson and 2 is gamma; those
+    between suit amounts with exact zeros. The other arguments are those of `poisson`.
+    """
+    power = 1.0 if power == 1 else number(power, "power", low=1)
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        y = seen["y"]
+        seen.require("y", y >= 0 if power < 2 else y > 0, f"be {'zero or ' * (power < 2)}positive")
+
+        def loss(beta: Any, row: Any) -> Any:
+            log_mu = eta(beta, row)
+            return _integral(log_mu, 2 - power) - row.y * _integral(log_mu, 1 - power)
+
+        title = f"Tweedie regression of power {power:g}"
+        return eta.plan(Model(loss, "loss"), title, log_level(seen), "exp")
+
+    return regression(formula, plan, offset, ridge, exposure=exposure)
+
+
+def beta(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Single:
+    """Beta regression with mean `mu = expit(x @ beta)` and variance `mu (1 - mu) / (1 + phi)`.
+
+    The last parameter is `log_precision`, the log of phi. The arguments are those of `linear`.
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        y = seen["y"]
+        rule = "lie strictly between 0 and 1 (mx.models.logistic takes both ends)"
+        seen.require("y", (y > 0) & (y < 1), rule)
+
+        def log_density(params: Any, row: Any) -> Any:
+            a, b = (jnp.exp(params[-1] + log_expit(s * eta(params, row))) for s in (1, -1))
+            constant = gammaln(jnp.exp(params[-1])) - gammaln(a) - gammaln(b)
+            return constant + (a - 1) * jnp.log(row.y) + (b - 1) * jnp.log1p(-row.y)
+
+        start = least_squares(seen["x"], np.log((y + 0.01) / (1.01 - y)) - offsets(seen))
+        mu = 1 / (1 + np.exp(-seen["x"] @ start - offsets(seen)))
+        precision = seen.mean(mu * (1 - mu)) / (seen.mean((y - mu) ** 2) or 1.0)
+        more = {"log_precision": np.log(max(precision - 1, 0.5))}
+        return eta.plan(loglik(log_density), "beta regression", start, "expit", more)
+
+    return regression(formula, plan, offset, ridge)
+
+
+def _integral(log_mu: Any, exponent: float) -> Any:
+    """An antiderivative of `exp(exponent * log_mu)`."""
+    return jnp.exp(exponent * log_mu) / exponent if exponent else log_mu

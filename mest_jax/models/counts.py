@@ -1,0 +1,139 @@
+"""Regressions for counts."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.errors import InputError
+from mest_jax.models.binary import with_constant, without_likelihood
+from mest_jax.models.inputs import design
+from mest_jax.models.plan import Plan, Quantity, Seen, choice
+from mest_jax.models.regression import Predictor, level, log_level, regression
+from mest_jax.models.single import Single
+from mest_jax.models.special import (
+    log_factorial,
+    negative_binomial_kernel,
+    poisson_kernel,
+    softplus,
+)
+from mest_jax.problem.model import loglik
+
+_NO_OVERDISPERSION = (
+    "If log_theta grows without end, the counts are not overdispersed: use Poisson."
+)
+_NO_INFLATION = "If a zero: coefficient falls without end, there are no excess zeros to explain."
+
+
+def poisson(
+    formula: Any = None, *, offset: Any = None, exposure: Any = None, ridge: float = 0.0
+) -> Single:
+    """Poisson regression with mean `exp(x @ beta)`.
+
+    A response that is not whole is fitted by quasi-likelihood, with the same estimating equations.
+
+    Args:
+        exposure: A column's name, an expression or an array, which multiplies the mean.
+
+    The other arguments are those of `linear`.
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        y = seen["y"]
+        seen.require("y", y >= 0, "be zero or positive")
+        model = loglik(lambda beta, row: poisson_kernel(row.y, eta(beta, row)))
+        kernel = eta.plan(model, "Poisson regression", log_level(seen), "exp")
+        if (y != np.floor(y)).any():
+            return without_likelihood(kernel, "quasi-")
+        return with_constant(kernel, -log_factorial(y))
+
+    return regression(formula, plan, offset, ridge, exposure=exposure)
+
+
+def negative_binomial(
+    formula: Any = None, *, offset: Any = None, exposure: Any = None, ridge: float = 0.0
+) -> Single:
+    """Counts with mean `mu = exp(x @ beta)` and variance `mu + mu^2 / theta`.
+
+    The last parameter is `log_theta`. The arguments are those of `poisson`.
+    """
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        _require_counts(seen)
+        kernel = eta.plan(
+            loglik(lambda p, row: negative_binomial_kernel(row.y, eta(p, row), p[-1])),
+            "negative binomial regression",
+            log_level(seen),
+            "exp",
+            {"log_theta": 0.0},
+            advice=_NO_OVERDISPERSION,
+        )
+        return with_constant(kernel, -log_factorial(seen["y"]))
+
+    return regression(formula, plan, offset, ridge, exposure=exposure)
+
+
+def zero_inflated(
+    formula: Any = None,
+    *,
+    zero: Any = "1",
+    count: str = "poisson",
+    offset: Any = None,
+    exposure: Any = None,
+    ridge: float = 0.0,
+) -> Single:
+    """A certain zero with probability `expit(z @ gamma)`, and otherwise a count.
+
+    The parameters are beta, then gamma, named "zero:...", then `log_theta` if there is one.
+    `predict` offers "mean", "count" (the mean of the count part) and "zero" (that probability).
+
+    Args:
+        zero: The terms or the array for z. By default, an intercept.
+        count: "poisson" or "negative_binomial".
+
+    The other arguments are those of `poisson`, and apply to the count part.
+    """
+    has_theta = choice(count, "count", ("poisson", "negative_binomial")) != "poisson"
+
+    def plan(seen: Seen, eta: Predictor) -> Plan:
+        _require_counts(seen)
+        if (share := seen.mean(seen["y"] == 0)) == 0:
+            raise InputError(f"{seen.readers['y'].what} has no zeros, so none can be in excess.")
+        span = slice(len(eta.names), len(eta.names) + len(seen.names("zero")))
+
+        def zeta(params: Any, row: Any) -> Any:
+            return row.zero @ params[span]
+
+        def log_probability(params: Any, row: Any) -> Any:
+            log_mu, odds = eta(params, row), zeta(params, row)
+            counted = (
+                negative_binomial_kernel(row.y, log_mu, params[-1])
+                if has_theta
+                else poisson_kernel(row.y, log_mu)
+            )
+            return jnp.where(row.y == 0, jnp.logaddexp(odds, counted), counted) - softplus(odds)
+
+        start = log_level(seen)
+        gamma = level(seen["zero"], np.log(share / (2 - share)))
+        more = {f"zero:{name}": g for name, g in zip(seen.names("zero"), gamma, strict=True)}
+        kernel = eta.plan(
+            loglik(log_probability),
+            f"zero-inflated {'negative binomial' if has_theta else 'Poisson'} regression",
+            start,
+            more=more | ({"log_theta": 0.0} if has_theta else {}),
+            quantities={
+                "mean": Quantity(lambda p, row: eta(p, row) - softplus(zeta(p, row)), "exp"),
+                "count": Quantity(eta, "exp"),
+                "zero": Quantity(zeta, "expit"),
+                "link": Quantity(eta),
+            },
+            advice=_NO_INFLATION + f" {_NO_OVERDISPERSION}" * has_theta,
+        )
+        return with_constant(kernel, -log_factorial(seen["y"]))
+
+    zeros = design(zero, "The design of the zeros")
+    return regression(formula, plan, offset, ridge, exposure=exposure, zero=zeros)
+
+
+def _require_counts(seen: Seen) -> None:
+    seen.require("y", (seen["y"] >= 0) & (seen["y"] % 1 == 0), "be a count: 0, 1, 2, ...")

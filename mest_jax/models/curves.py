@@ -1,0 +1,102 @@
+"""Non-linear least squares, and dose-response curves."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.errors import InputError, rows_named
+from mest_jax.models.inputs import sides
+from mest_jax.models.plan import Plan, Quantity, Seen, Stage
+from mest_jax.models.regression import varying
+from mest_jax.models.single import Single
+from mest_jax.problem.model import Model
+
+_START_ROWS = 2000
+
+
+def nonlinear(curve: Callable[[Any, Any], Any], formula: Any = None, *, start: Any) -> Single:
+    """Least squares for `E y = curve(params, x)`.
+
+    Args:
+        curve: Written with jax.numpy. x is the design row without the formula's intercept: a
+            number if that leaves one column, and otherwise a vector.
+        formula: As for `linear`.
+        start: The parameters' start values, such as a dict by name.
+    """
+    if not callable(curve):
+        raise InputError('The order is mx.models.nonlinear(curve, "y ~ x", start=...).')
+    return Single(Stage(sides(formula), lambda seen: _plan(seen, curve, start)))
+
+
+def emax(formula: Any = None) -> Single:
+    """The dose-response curve `e0 + emax * dose / (ed50 + dose)`, from "response ~ dose"."""
+
+    def curve(params: Any, dose: Any) -> Any:
+        return params["e0"] + params["emax"] * dose / (params["ed50"] + dose)
+
+    def plan(seen: Seen) -> Plan:
+        base, rise, ed50, _ = _sigmoid_start(seen, [1.0])
+        own = _plan(seen, curve, {"e0": base, "emax": rise, "ed50": ed50})
+        return replace(own, title="Emax curve", bounds={"ed50": (0, None)})
+
+    return Single(Stage(sides(formula), plan))
+
+
+def log_logistic(formula: Any = None) -> Single:
+    """The four-parameter curve `e0 + emax / (1 + (ed50 / dose)^hill)`, from "response ~ dose".
+
+    `e0` is the response at dose zero, and `emax` is negative for a falling curve.
+    """
+
+    def curve(params: Any, dose: Any) -> Any:
+        distance = jnp.log(jnp.where(dose > 0, dose, 1.0)) - jnp.log(params["ed50"])
+        share = jnp.where(dose > 0, jax.nn.sigmoid(params["hill"] * distance), 0.0)
+        return params["e0"] + params["emax"] * share
+
+    def plan(seen: Seen) -> Plan:
+        values = _sigmoid_start(seen, [0.5, 1.0, 2.0, 4.0])
+        own = _plan(seen, curve, dict(zip(("e0", "emax", "ed50", "hill"), values, strict=True)))
+        bounds = {"ed50": (0, None), "hill": (0, None)}
+        return replace(own, title="log-logistic curve", bounds=bounds)
+
+    return Single(Stage(sides(formula), plan))
+
+
+def _plan(seen: Seen, curve: Callable[[Any, Any], Any], start: Any) -> Plan:
+    first = _first_column(seen)
+
+    def mean(params: Any, row: Any) -> Any:
+        return curve(params, row.x[first] if len(row.x) == first + 1 else row.x[first:])
+
+    model = Model(lambda params, row: (row.y - mean(params, row)) ** 2 / 2, "loss")
+    return Plan(model, start, "non-linear regression", quantities={"mean": Quantity(mean)})
+
+
+def _first_column(seen: Seen) -> int:
+    return int(seen.names("x")[0] == "Intercept")
+
+
+def _sigmoid_start(seen: Seen, hills: Iterable[float]) -> tuple[float, float, float, float]:
+    """The best of a grid of ed50 and hill; for each, the other two are linear."""
+    doses = seen["x"][:, _first_column(seen) :]
+    if doses.shape[1] != 1 or not varying(doses)[0]:
+        raise InputError('A dose-response curve takes one dose that varies: "response ~ dose".')
+    if (is_negative := doses[:, 0] < 0).any():
+        at_fault = rows_named(seen.sample.positions[is_negative])
+        raise InputError(f"The dose is negative in {at_fault}. Pass the dose, and not its log.")
+    chosen = np.argsort(doses[:, 0])[:: len(doses) // _START_ROWS + 1]
+    dose, y, positive = doses[chosen, 0], seen["y"][chosen], doses[doses > 0]
+    candidates = []
+    for ed50 in np.geomspace(positive.min() / 2, positive.max() * 2, 25):
+        for hill in hills:
+            share = 1 / (1 + (ed50 / dose) ** hill)
+            centred = share - share.mean()
+            rise = centred @ y / (centred @ centred or 1.0)
+            candidates.append(
+                (rise * (centred @ y), y.mean() - rise * share.mean(), rise, ed50, hill)
+            )
+    return max(candidates)[1:]

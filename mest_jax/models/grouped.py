@@ -1,0 +1,118 @@
+"""Data whose rows are whole clusters, for a function that couples a cluster's members."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.runtime import float64
+from mest_jax.errors import InputError, rows_named
+from mest_jax.models.result import ModelResult
+from mest_jax.models.row import Joined, Key, Reading
+from mest_jax.problem.parameters import read_only
+from mest_jax.problem.sample import Sample
+from mest_jax.problem.tree import flatten_values
+from mest_jax.report import tables
+from mest_jax.report.summary import Summary, summary
+from mest_jax.results.estimate import Estimate
+from mest_jax.results.result import Result
+
+PRESENT = Key("", "present")
+_MAX_PADDING = 2**24
+
+
+class Grouped(Joined):
+    """Each column gains an axis of members. Small clusters repeat their first, as not `present`.
+
+    Attributes:
+        design: The arguments that tell `fit` how the clusters were sampled.
+    """
+
+    def __init__(self, rows: Joined, sample: Sample) -> None:
+        clusters = sample.clusters
+        if clusters is None or sample.more_ways or sample.counts is not None:
+            raise InputError("This model takes one set of clusters, and no freq_weights.")
+        sizes = np.bincount(clusters)
+        if sizes.max() == 1:
+            raise InputError("Every cluster has one row, so there is no correlation to estimate.")
+        if len(sizes) * sizes.max() > max(_MAX_PADDING, 4 * sample.n_rows):
+            raise InputError(
+                f"{len(sizes):,} clusters, each padded to the largest one's {sizes.max():,} rows, "
+                'would take too much memory. Use correlation="independence".'
+            )
+        order, starts = np.argsort(clusters, kind="stable"), np.cumsum(sizes) - sizes
+        self.present = np.arange(sizes.max()) < sizes[:, None]
+        members = order[starts[:, None] + np.arange(sizes.max()) * self.present]
+        self._rows, self._sample = rows, sample
+        self._positions, self._first = sample.positions[members], members[:, 0]
+        super().__init__(rows._base, self.column, len(sizes), [*rows._keys, PRESENT], {})
+
+    @property
+    def design(self) -> dict[str, Any]:
+        sample, first = self._sample, self._first
+        given = {"weights": sample.weights, "strata": sample.strata}
+        if sample.weights is not None:
+            differs = ~np.isclose(sample.weights, sample.weights[first][sample.clusters], 1e-12, 0)
+            if differs.any():
+                raise InputError(
+                    "The weights must be the same within a cluster, but differ in "
+                    f'{rows_named(sample.positions[differs])}. Use correlation="independence".'
+                )
+        own = {name: values[first] for name, values in given.items() if values is not None}
+        return {"cluster": np.arange(self.n_rows), **own}
+
+    def column(self, key: Hashable) -> np.ndarray:
+        return self.present * 1.0 if key == PRESENT else self._rows.column(key)[self._positions]
+
+    def member(self, reading: Reading, slot: Any) -> Reading:
+        return self._rows.row(lambda key: reading.read(key)[slot])
+
+
+class GroupedResult(ModelResult):
+    """A fit whose unit is the cluster: `scores()` and `influence()` have a row for each."""
+
+    @property
+    def n_obs(self) -> int:
+        """The observations used, in all clusters."""
+        return self._context.sample.n_obs
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The positions in the data of the observations used."""
+        return read_only(self._context.sample.positions)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """The table of estimates, as text that notebooks show as HTML."""
+        table = tables.coefficients(self._target, self._columns(level), level, self.df)
+        facts = tables.fit_facts(self._fitted, self._target, self._covariance)
+        facts["Observations"] = f"{self.n_obs:,} in {self._fitted.sample.n_rows:,} clusters"
+        if left_out := self._context.sample.n_left_out:
+            facts["Observations"] += f" ({left_out:,} left out: missing or of weight zero)"
+        return summary(tables.title(self._fitted, self._target), facts, table, self.notes)
+
+    @float64()
+    def average(self, g: Callable[..., Any], *, data: Any = None, names: Any = None) -> Estimate:
+        """The mean of `g(params, row)` over observations: a ratio of two means over clusters."""
+        grouped = Grouped(self._all_rows(data), self._context.sample)
+
+        def totals(params: Any, reading: Reading) -> Any:
+            def of(slot: Any) -> Any:
+                tree, _ = flatten_values(self._of_reading(g, params, grouped.member(reading, slot)))
+                trees.append(tree._replace(leaves=[]))
+                return tree.leaves
+
+            present = reading.read(PRESENT)
+            leaves = jax.vmap(of)(jnp.arange(len(present)))
+            return present.sum(), *(jnp.tensordot(present, leaf, 1) for leaf in leaves)
+
+        trees: list[Any] = []
+        means = Result.average(self, totals, data=grouped)
+        return means.transform(lambda m: trees[-1].rebuild(x / m[0] for x in m[1:]), names=names)
+
+    def _columns_used(self) -> list[np.ndarray]:
+        columns = super()._columns_used()
+        present = columns[self._fitted.data.keys.index(PRESENT)] == 1
+        places = np.argsort(np.argsort(np.asarray(self._context.sample.clusters), kind="stable"))
+        return [column[present][places] for column in columns]

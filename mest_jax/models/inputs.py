@@ -1,0 +1,64 @@
+"""What a model reads from the data: a design matrix, a response, an offset."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mest_jax.errors import InputError
+from mest_jax.models import syntax
+
+
+@dataclass(frozen=True, eq=False)
+class FromData:
+    """The array at `place` among the `count` that make up `data`."""
+
+    place: int
+    count: int = 2
+
+
+DESIGN, RESPONSE, ONES = FromData(0), FromData(1), FromData(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One per-row argument of a model, as the caller gave it.
+
+    Attributes:
+        spec: Text, a list of column names, an array, or `FromData`.
+        what: Its name in a message.
+        may_be_missing: Whether the model gives NaN a meaning, so that `missing=` does not apply.
+        imputed: A column whose missing values the model replaces. Its mean stands in meanwhile.
+    """
+
+    spec: Any
+    what: str
+    form: Literal["numbers", "labels", "matrix"] = "numbers"
+    may_be_missing: bool = False
+    imputed: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.spec, str):
+            object.__setattr__(self, "spec", syntax.as_text(self.spec))
+
+
+def sides(formula: Any) -> dict[str, Input]:
+    """The design "x" and the response "y" of a formula, a pair `(X, y)`, or a response alone."""
+    x: Any
+    y: Any
+    if formula is None:
+        x, y = DESIGN, RESPONSE
+    elif isinstance(formula, tuple) and len(formula) == 2:
+        x, y = formula
+    elif isinstance(formula, str) and len(parts := syntax.split(formula, "~")) > 1:
+        if not parts[0]:
+            raise InputError(f"The formula {formula!r} needs a response on the left of `~`.")
+        x, y = syntax.as_text(" ~ ".join(parts[1:]), parts[0]), parts[0]
+    else:
+        x, y = ONES, formula
+    return {"x": Input(x, "The design", "matrix"), "y": Input(y, "The response")}
+
+
+def design(spec: Any, what: str) -> Input:
+    """A further design matrix. Its terms may start with `~`."""
+    if isinstance(spec, str):
+        spec = spec.strip().removeprefix("~").strip()
+    return Input(ONES if isinstance(spec, str) and spec == "1" else spec, what, "matrix")

@@ -1,0 +1,170 @@
+"""Location, scale and association. Each argument is a column's name, an expression or an array.
+
+Without one, the model reads `data` itself: an array, or a pair of them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.errors import InputError
+from mest_jax.models.inputs import FromData, Input
+from mest_jax.models.plan import Plan, Seen, Stage, number
+from mest_jax.models.single import Single
+from mest_jax.models.special import constants, log_normal_density, unpack
+from mest_jax.problem.model import Model, equations, loglik
+
+_CELLS_PER_BANDWIDTH = 8
+
+
+def mean(y: Any = None) -> Single:
+    """The mean of a column's name, an expression or an array; by default, of `data` itself."""
+
+    def plan(seen: Seen) -> Plan:
+        model = Model(lambda mean, row: (row.y - mean) ** 2 / 2, "loss")
+        return Plan(model, seen.mean(seen["y"]), "mean", ["mean"])
+
+    return _of(plan, y=y)
+
+
+def variance(y: Any = None) -> Single:
+    """The mean and the variance, with divisor n. The argument is that of `mean`."""
+
+    def plan(seen: Seen) -> Plan:
+        def psi(params: Any, row: Any) -> Any:
+            error = row.y - params["mean"]
+            return error, error**2 - params["variance"]
+
+        start = dict(zip(("mean", "variance"), _moments(seen, "y"), strict=True))
+        return Plan(equations(psi), start, "mean and variance")
+
+    return _of(plan, y=y)
+
+
+def ratio(numerator: Any = None, denominator: Any = None) -> Single:
+    """The ratio of two means, from `numerator - ratio * denominator`; by default, of a pair."""
+
+    def plan(seen: Seen) -> Plan:
+        if (below := seen.mean(seen["x"])) == 0:
+            raise InputError("The denominator has mean zero.")
+        model = equations(lambda ratio, row: row.y - ratio * row.x)
+        return Plan(model, seen.mean(seen["y"]) / below, "ratio of means", ["ratio"])
+
+    return _of(plan, y=numerator, x=denominator)
+
+
+def correlation(x: Any = None, y: Any = None) -> Single:
+    """Pearson's correlation, with the means and variances; by default, of the pair in `data`."""
+
+    def plan(seen: Seen) -> Plan:
+        def psi(params: Any, row: Any) -> Any:
+            dx, dy = row.x - params["mean_x"], row.y - params["mean_y"]
+            vx, vy = params["variance_x"], params["variance_y"]
+            return (
+                dx * dy / jnp.sqrt(vx * vy) - params["correlation"],
+                dx,
+                dy,
+                dx**2 - vx,
+                dy**2 - vy,
+            )
+
+        for name in "xy":
+            if not np.ptp(seen[name]):
+                raise InputError(f"{seen.readers[name].what} is constant.")
+        (mx, vx), (my, vy) = _moments(seen, "x"), _moments(seen, "y")
+        start = {"correlation": 0.0, "mean_x": mx, "mean_y": my, "variance_x": vx, "variance_y": vy}
+        return Plan(equations(psi), start, "correlation")
+
+    return _of(plan, x=x, y=y)
+
+
+def bernoulli(y: Any = None) -> Single:
+    """The probability of a 1, between bounds of 0 and 1. The argument is that of `mean`."""
+
+    def plan(seen: Seen) -> Plan:
+        model = loglik(lambda p, row: jnp.log(jnp.where(row.y == 1, p, 1 - p)))
+        start = seen.mean(seen.indicator("y"))
+        return Plan(model, start, "Bernoulli", ["probability"], {"probability": (0, 1)})
+
+    return _of(plan, y=y)
+
+
+def mode(y: Any = None, *, bandwidth: float | None = None) -> Single:
+    """The highest point of a normal kernel density estimate.
+
+    The interval is for the mode of the density after the same smoothing.
+
+    Args:
+        bandwidth: The kernel's standard deviation. By default `0.9 min(sd, IQR / 1.34) n^(-1/5)`.
+    """
+
+    def plan(seen: Seen) -> Plan:
+        y, weights = seen["y"], seen.sample.row_weights
+        width = _silverman(seen) if bandwidth is None else number(bandwidth, "bandwidth")
+        settings = constants(width)
+
+        def loss(mode: Any, row: Any) -> Any:
+            (h,) = unpack(settings)
+            return -jnp.exp(log_normal_density((row.y - mode) / h)) / h
+
+        note = f"The target is the mode of the density smoothed with bandwidth {width:.4g}."
+        start = _highest(y, weights, width)
+        return Plan(Model(loss, "loss"), start, "kernel mode", ["mode"], notes=lambda *_: [note])
+
+    return _of(plan, y=y)
+
+
+def _of(plan: Callable[[Seen], Plan], **specs: Any) -> Single:
+    if len({spec is None for spec in specs.values()}) > 1:
+        raise InputError("Give both variables, or neither and data=(first, second).")
+    inputs = {
+        name: Input(
+            FromData(k, len(specs)) if spec is None else spec,
+            f"Variable {k + 1}" if len(specs) > 1 else "The variable",
+        )
+        for k, (name, spec) in enumerate(specs.items())
+    }
+    return Single(Stage(inputs, plan))
+
+
+def _moments(seen: Seen, name: str) -> tuple[float, float]:
+    centre = seen.mean(seen[name])
+    return centre, seen.mean((seen[name] - centre) ** 2)
+
+
+def _silverman(seen: Seen) -> float:
+    weights = seen.sample.row_weights
+    # A hair above each quarter, so that rounding in the weights cannot pick the row.
+    quarters = np.array([0.25, 0.75]) + 1e-9
+    low, high = np.quantile(seen["y"], quarters, weights=weights, method="inverted_cdf")
+    if not np.ptp(seen["y"]):
+        raise InputError(f"{seen.readers['y'].what} is constant.")
+    spread = min(np.sqrt(_moments(seen, "y")[1]), (high - low) / 1.34 or np.inf)
+    return float(0.9 * spread * seen.sample.n_obs**-0.2)
+
+
+def _highest(y: np.ndarray, weights: np.ndarray, width: float) -> float:
+    """The highest peak: a binned density finds the contenders, and the exact one picks."""
+    step = width / _CELLS_PER_BANDWIDTH
+    cells, places = np.unique(np.round(y / step), return_inverse=True)
+    mass, density = np.bincount(places, weights), np.zeros(len(cells))
+    for shift in range(-5 * _CELLS_PER_BANDWIDTH, 5 * _CELLS_PER_BANDWIDTH + 1):
+        at = np.minimum(np.searchsorted(cells, cells + shift), len(cells) - 1)
+        kernel = np.exp(-((shift / _CELLS_PER_BANDWIDTH) ** 2) / 2)
+        density += np.where(cells[at] == cells + shift, mass[at] * kernel, 0.0)
+    padded = np.pad(density, 1)
+    is_peak = ((density >= padded[:-2]) | (np.diff(cells, prepend=-np.inf) > 1)) & (
+        (density >= padded[2:]) | (np.diff(cells, append=np.inf) > 1)
+    )
+    peaks = np.flatnonzero(is_peak & (density > 0.6 * density.max()))
+    heights = {}
+    for point in cells[peaks[np.argsort(-density[peaks])][:16]] * step:
+        is_near = np.abs(y - point) < 10 * width
+        near, own = y[is_near], weights[is_near]
+        for _ in range(20):
+            pull = own * np.exp(-(((near - point) / width) ** 2) / 2)
+            point += pull @ (near - point) / pull.sum()
+        heights[point] = pull.sum()
+    return float(max(heights, key=heights.__getitem__))

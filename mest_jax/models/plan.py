@@ -1,0 +1,123 @@
+"""A model in two steps: the inputs that it wants, and its plan once it has seen them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mest_jax.errors import InputError, rows_named
+from mest_jax.models.inputs import Input
+from mest_jax.models.reader import Reader
+from mest_jax.problem.model import Model
+from mest_jax.problem.sample import Sample
+
+
+class Quantity(NamedTuple):
+    """Something to predict: `inverse(function(params, row))`.
+
+    Intervals are symmetric in `function`, so they stay within the range of `inverse`.
+
+    Attributes:
+        outputs: A name for each of the values in a row, if there are several.
+    """
+
+    function: Callable[..., Any]
+    inverse: str = "identity"
+    outputs: list[str] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What to fit.
+
+    Attributes:
+        model: A function `(params, row)` of a `ModelRow`.
+        start: A pytree, or in a stack a function that makes one from the earlier stages'.
+        names: Of the flat parameters; by default, from `start`.
+        columns: Arrays for the rows used, which join or replace the inputs.
+        quantities: What `predict` offers, the default first.
+        slopes: Which of the first parameters a ridge penalty shrinks.
+        notes: For the summary, given this stage's estimates and those of all stages.
+        advice: What to add if no solution is found.
+    """
+
+    model: Model
+    start: Any
+    title: str
+    names: list[str] | None = None
+    bounds: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    quantities: Mapping[str, Quantity] = field(default_factory=dict)
+    slopes: np.ndarray | None = None
+    notes: Callable[[Any, Any], list[str]] | None = None
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A stage's inputs in the rows that the fit uses: `seen["y"]`.
+
+    Attributes:
+        earlier, plans: The same for the stages before it, and their plans.
+    """
+
+    values: dict[str, np.ndarray]
+    readers: dict[str, Reader]
+    sample: Sample
+    earlier: dict[str, "Seen"]
+    plans: dict[str, Plan]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.values[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def names(self, name: str) -> list[Any]:
+        return self.readers[name].names
+
+    def mean(self, values: np.ndarray) -> float:
+        return float(self.sample.row_weights @ values)
+
+    def require(self, name: str, holds: np.ndarray, rule: str) -> None:
+        """Refuse the input `name` unless `holds` in every row. `rule` follows "must"."""
+        if not holds.all():
+            raise InputError(
+                f"{self.readers[name].what} must {rule}, but is not in "
+                f"{rows_named(self.sample.positions[~holds])}: the first value is "
+                f"{self[name][~holds][0]:g}."
+            )
+
+    def indicator(self, name: str) -> np.ndarray:
+        """An input of zeros and ones. NaN stays where the input may be missing."""
+        values = self[name]
+        self.require(name, (values == 0) | (values == 1) | np.isnan(values), "be 0 or 1")
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A model before it has seen the data.
+
+    Attributes:
+        is_users: Whether the function is the caller's, which may read any column.
+    """
+
+    inputs: Mapping[str, Input]
+    plan: Callable[[Seen], Plan]
+    is_users: bool = False
+
+
+def number(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> float:
+    """A setting that must lie strictly between `low` and `high`."""
+    if not isinstance(value, int | float | np.number) or not low < value < high:
+        span = f"above {low:g}" if np.isinf(high) else f"between {low:g} and {high:g}"
+        raise InputError(f"{name} must be a number {span}, not {value!r}.")
+    return float(value)
+
+
+def choice(value: Any, name: str, options: Any) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+    return value

@@ -1,0 +1,110 @@
+"""What `predict` returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import optional
+from mest_jax.inference.predictions import Pointwise
+from mest_jax.inference.wald import critical_value
+from mest_jax.problem.parameters import read_only
+from mest_jax.report.summary import Printable, Summary, summary
+
+_SHOWN = 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction(Printable):
+    """One prediction for each row, or one for each row and category, with its uncertainty.
+
+    The intervals are for the predicted quantity, such as a mean, and not for a new observation.
+    """
+
+    _found: Pointwise
+    _inverse: str
+    _outputs: list[str] | None
+    _index: Any
+    _title: str
+
+    @property
+    def estimate(self) -> np.ndarray:
+        """NaN in rows with a missing input."""
+        return self._shaped(inverted(self._inverse, self._found.values)[0])
+
+    @property
+    def se(self) -> np.ndarray:
+        """Delta-method standard errors."""
+        return self._shaped(self._found.se * inverted(self._inverse, self._found.values)[1])
+
+    @property
+    def notes(self) -> list[str]:
+        values, se, _, unidentified = self._found
+        counts = {
+            "have no prediction, because an input is missing or out of range": np.isnan(values),
+            "are not identified: their predictions are arbitrary": unidentified,
+            "have no standard error; the fit's notes say why": np.isnan(se + values)
+            & ~np.isnan(values)
+            & ~unidentified,
+        }
+        return [f"{m.any(1).sum():,} rows {text}." for text, m in counts.items() if m.any()]
+
+    def conf_int(self, level: float = 0.95) -> np.ndarray:
+        """Lower and upper ends, on a last axis.
+
+        They are symmetric on the link's scale, so a probability's stay between 0 and 1.
+        """
+        values, se, df, _ = self._found
+        reach = critical_value(level, np.where(np.isnan(df), np.inf, df)) * se
+        ends = np.stack([values - reach, values + reach], -1)
+        return self._shaped(inverted(self._inverse, ends)[0])
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A pandas frame of estimate, se, lower and upper, with the index of the data."""
+        pandas = optional("pandas", "formula")
+        index = self._index if self._index is not None else range(len(self._found.values))
+        if self._names:
+            index = pandas.MultiIndex.from_product([index, self._names])
+        return pandas.DataFrame(self._columns(level), index=index)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """The first rows, as text that notebooks show as HTML."""
+        n_rows, columns = len(self._found.values), self._columns(level)
+        rows = range(min(n_rows, _SHOWN)) if self._index is None else self._index[:_SHOWN]
+        labels = [f"{row} {name}".strip() for row in rows for name in self._names or [""]]
+        table = [["", "estimate", "se", f"[{50 * (1 - level):g}%", f"{50 * (1 + level):g}%]"]]
+        table += [
+            [label, *(f"{values[k]:.5g}".replace("nan", "NaN") for values in columns.values())]
+            for k, label in enumerate(labels)
+        ]
+        more = [f"The first {_SHOWN} of {n_rows:,} rows are shown."] * (n_rows > _SHOWN)
+        return summary(self._title, {}, table, [*more, *self.notes])
+
+    @property
+    def _names(self) -> list[str]:
+        count = self._found.values.shape[1]
+        return self._outputs or [str(k) for k in range(count) if count > 1]
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        return read_only(values if self._names else values[:, 0])
+
+    def _columns(self, level: float) -> dict[str, np.ndarray]:
+        lower, upper = self.conf_int(level).reshape(-1, 2).T
+        estimate, se = self.estimate.ravel(), self.se.ravel()
+        return {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
+
+
+@np.errstate(all="ignore")
+def inverted(inverse: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse link and its slope. In NumPy, so that no length of data compiles anything."""
+    from scipy.special import expit, ndtr
+
+    if inverse == "exp":
+        return np.exp(x), np.exp(x)
+    if inverse == "expit":
+        return expit(x), expit(x) * expit(-x)
+    if inverse == "normal":
+        return ndtr(x), np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi)
+    if inverse == "loglog":
+        return np.exp(-np.exp(-x)), np.exp(-x - np.exp(-x))
+    return x, np.ones_like(x)

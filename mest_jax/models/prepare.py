@@ -1,0 +1,80 @@
+"""Showing the data to a model's stages.
+
+The rows that the fit will use are found first, by `fit`'s own rules. Categories, knots and starts
+come from those rows alone. Derived columns are NaN in the others, so `fit` leaves out the same.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import InputError
+from mest_jax.models.plan import Seen, Stage
+from mest_jax.models.reader import Reader
+from mest_jax.models.row import Joined, Key, Planned
+from mest_jax.models.source import Source, scattered
+from mest_jax.problem.function import FLOAT
+from mest_jax.problem.sample import Sample, read_sample
+
+DESIGN = ("weights", "freq_weights", "cluster", "strata")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The stages' plans, and the data that their functions read."""
+
+    stages: dict[str, Planned]
+    data: Joined
+    sample: Sample
+
+
+def prepare(
+    stages: Mapping[str, Stage],
+    data: Any,
+    options: Mapping[str, Any],
+    also_read: Iterable[Hashable] = (),
+    with_clusters: bool = False,
+) -> Prepared:
+    """`also_read` names further columns of `data` whose missing values cost their row."""
+    source, missing = Source(data), options.get("missing", "raise")
+    readers: dict[str, dict[str, Reader]] = {}
+    for name, stage in stages.items():
+        inputs = dict(stage.inputs)
+        if stage.is_users and missing == "pass" and "y" in inputs:
+            inputs["y"] = replace(inputs["y"], may_be_missing=True)
+        readers[name] = {field: Reader(wanted, source) for field, wanted in inputs.items()}
+    if (n_rows := source.n_rows) is None:
+        raise InputError("There are no data. Pass them by keyword: mx.fit(model, data=...).")
+
+    gaps = {k: v for own in readers.values() for r in own.values() for k, v in r.gaps().items()}
+    marks = Joined(
+        source.data, lambda key: np.where(gaps[key.stage], np.nan, 0.0), n_rows, [], source.indexes
+    )
+    # Labels are slow to read, and cost a row only if it may be dropped.
+    wanted = DESIGN if with_clusters or missing == "drop" else DESIGN[:2]
+    sample, _ = read_sample(
+        marks,
+        dict.fromkeys([*(Key(label, "") for label in gaps), *also_read], FLOAT),
+        missing="raise" if missing == "pass" else missing,
+        **{name: options.get(name) if name in wanted else None for name in DESIGN},
+    )
+
+    seen: dict[str, Seen] = {}
+    planned: dict[str, Planned] = {}
+    columns: dict[Key, np.ndarray] = {}
+    for name, stage in stages.items():
+        values = {field: reader.learn(sample.positions) for field, reader in readers[name].items()}
+        plans = {key: earlier.plan for key, earlier in planned.items()}
+        seen[name] = Seen(values, readers[name], sample, dict(seen), plans)
+        planned[name] = Planned(name, stage.plan(seen[name]), readers[name])
+        columns |= {Key(name, k): v for k, v in {**values, **planned[name].plan.columns}.items()}
+
+    def derive(key: Key) -> np.ndarray:
+        values = readers[key.stage][key.field].at(dict(key.settings)) if key.settings else None
+        return scattered(columns[key] if values is None else values, sample.positions, n_rows)
+
+    return Prepared(
+        planned, Joined(source.data, derive, n_rows, [*columns], source.indexes), sample
+    )

@@ -1,0 +1,206 @@
+"""Finding an input in the data, and encoding it alike for the fit and for other rows."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import InputError, rows_named
+from mest_jax.models import syntax
+from mest_jax.models.inputs import DESIGN, ONES, RESPONSE, FromData, Input
+from mest_jax.models.source import (
+    Column,
+    Labels,
+    Source,
+    gaps_in,
+    labels_of,
+    numbers_of,
+    one_per_row,
+    scattered,
+)
+from mest_jax.models.terms import Terms
+
+
+class Reader:
+    """An input that has found its columns in the data, and then learns how to encode them.
+
+    Attributes:
+        columns: What it reads, by name. After `learn`, only copies of named columns remain.
+        names: Of a matrix's columns, or the levels of labels.
+        headers: The column names of a table that was given as a matrix.
+    """
+
+    def __init__(self, wanted: Input, source: Source) -> None:
+        self.wanted, self.what = wanted, wanted.what
+        self.names: list[Any] = []
+        self.is_ordered = False
+        self._terms: Terms | None = None
+        self.headers: list[str] = []
+        spec = _resolved(wanted.spec, source) if isinstance(wanted.spec, FromData) else wanted.spec
+        self.is_constant, self._named = spec is ONES, self._names_in(spec, source)
+        self.columns = self._read(source, spec)
+
+    @property
+    def column_name(self) -> str | None:
+        """The name of the column, if the input is one as it stands."""
+        return self._named[0] if self._named and self._terms is None else None
+
+    @property
+    def is_array(self) -> bool:
+        return self._named is None and not self.is_constant
+
+    def gaps(self) -> dict[str, np.ndarray]:
+        """The missing rows of each column that has some and may not."""
+        required = {} if self.wanted.may_be_missing else self.columns
+        found = {name: gaps_in(c) for name, c in required.items() if name != self.wanted.imputed}
+        return {self._describe(name): gaps for name, gaps in found.items() if gaps.any()}
+
+    def learn(self, positions: np.ndarray) -> np.ndarray:
+        """The values in the rows that the fit uses. Labels become codes from 0."""
+        self._positions = positions
+        is_copied = self._named is not None
+        self.columns = columns = {
+            name: c[positions] if is_copied or len(c) > len(positions) else c
+            for name, c in self.columns.items()
+        }
+        if (name := self.wanted.imputed) in columns:
+            known = numbers_of(columns[str(name)], f"Column {name!r}")
+            columns[str(name)] = np.where(np.isnan(known), np.nanmean(known), known)
+        self.columns = columns if is_copied else {}
+        values = self._encoded(columns, positions, is_first=True)
+        if self.wanted.form == "labels":
+            labels = labels_of(values).without_unused()
+            self.names, self.is_ordered = labels.levels, labels.is_ordered
+            return labels.codes.astype(float)
+        assert isinstance(values, np.ndarray)
+        if self.wanted.form == "matrix":
+            self.names = self._column_names(values.shape[1])
+        return values
+
+    def reads(self, name: str) -> bool:
+        return name in (self._named or ())
+
+    def at(self, settings: Mapping[str, Any]) -> np.ndarray:
+        """The values in the fit's rows, had some columns been set to constants."""
+        if self.is_array:
+            raise InputError(f"{self.what} was not read by the model, so no copy of it was kept.")
+        return self._numbers(self.columns, self._positions, settings)
+
+    def on(self, source: Source, array: Any, settings: Mapping[str, Any]) -> np.ndarray:
+        """The values in new data, or from `array` in their place; NaN in incomplete rows."""
+        if array is None and self.headers and source.names:
+            columns = {name: source.column(name) for name in self.headers}
+        elif array is None and self.is_array:
+            raise InputError(f"{self.what} was an array, so pass its new values by keyword too.")
+        elif array is None:
+            columns = {k: source.column(k) for k in self._named or () if k not in settings}
+        else:
+            columns = {self.what: source.array(array, self.what)}
+        n_rows = source.n_rows or 0
+        complete = np.flatnonzero(~sum(map(gaps_in, columns.values()), np.zeros(n_rows, bool)))
+        columns = {name: column[complete] for name, column in columns.items()}
+        if array is None:
+            values = self._numbers(columns, complete, settings)
+        else:
+            values = np.asarray(self._stacked(columns, complete))
+        if values.ndim == 2 and values.shape[1] != len(self.names):
+            raise InputError(
+                f"{self.what} had {len(self.names)} columns in the fit, and now {values.shape[1]}."
+            )
+        return scattered(values, complete, n_rows)
+
+    def _names_in(self, spec: Any, source: Source) -> list[str] | None:
+        """The columns that `spec` names, or None if it is an array."""
+        if isinstance(spec, list) and spec and all(isinstance(name, str) for name in spec):
+            return spec if self.wanted.form == "matrix" else None
+        if not isinstance(spec, syntax.Text):
+            return None
+        if self.wanted.form != "matrix":
+            name = spec.text.strip("`") if re.fullmatch("`[^`]*`", spec.text) else spec.text
+            if name in source.names or name.isidentifier():
+                self.what = f"{self.what} {name!r}"
+                return [name]
+            self.what = f"{self.what} {spec.text!r}"
+            spec = replace(spec, text=f"0 + I({spec.text})")
+        self._terms = Terms(spec, source.names)
+        return self._terms.columns
+
+    def _read(self, source: Source, spec: Any) -> dict[str, Column]:
+        if self._named is not None:
+            return {name: source.column(name) for name in self._named}
+        if self.is_constant:
+            return {}
+        if self.wanted.form == "matrix":
+            headers = getattr(spec, "column_names", getattr(spec, "columns", ()))
+            self.headers = [name for name in headers if isinstance(name, str)]
+        return {self.what: source.array(spec, self.what)}
+
+    def _numbers(
+        self, columns: Mapping[str, Column], positions: np.ndarray, settings: Mapping[str, Any]
+    ) -> np.ndarray:
+        zeros = np.zeros(len(positions), np.int64)
+        constants = {k: Labels(zeros, [v], False) for k, v in settings.items() if self.reads(k)}
+        columns = {**columns, **constants}
+        return numbers_of(self._encoded(columns, positions, is_first=False), self.what)
+
+    def _encoded(
+        self, columns: Mapping[str, Column], positions: np.ndarray, is_first: bool
+    ) -> Column:
+        if self._terms is None:
+            return self._stacked({k: columns[k] for k in self._named or columns}, positions)
+        present = np.ones(len(positions), bool)
+        if self.wanted.may_be_missing:
+            present = ~sum(map(gaps_in, columns.values()), ~present)
+            columns = {name: column[present] for name, column in columns.items()}
+        values = (self._terms.learn if is_first else self._terms.encode)(
+            columns, positions[present]
+        )
+        values = scattered(values, np.flatnonzero(present), len(positions))
+        return values if self.wanted.form == "matrix" else one_per_row(values, self.what)
+
+    def _stacked(self, columns: Mapping[str, Column], positions: np.ndarray) -> Column:
+        """Columns or an array as they stand."""
+        if self.is_constant:
+            return np.ones((len(positions), 1))
+        if self.wanted.form == "labels":
+            return one_per_row(next(iter(columns.values())), self.what)
+        parts = [numbers_of(column, self._describe(name)) for name, column in columns.items()]
+        values = parts[0] if len(parts) == 1 else np.column_stack(parts)
+        if values.ndim > 2:
+            raise InputError(f"{self.what} has the shape {values.shape}, with too many axes.")
+        if not np.isfinite(values.sum()) and (infinite := np.isinf(values)).any():
+            at_fault = positions[infinite.reshape(len(values), -1).any(1)]
+            raise InputError(f"{self.what} is infinite in {rows_named(at_fault)}.")
+        if self.wanted.form == "matrix":
+            return values[:, None] if values.ndim == 1 else values
+        return one_per_row(values, self.what)
+
+    def _column_names(self, width: int) -> list[str]:
+        if not width:
+            raise InputError(f"{self.what} has no columns.")
+        if self._terms is not None:
+            return self._terms.names
+        given = ["Intercept"] if self.is_constant else self._named or self.headers
+        return given if len(given) == width else [f"x{j}" for j in range(width)]
+
+    def _describe(self, name: str) -> str:
+        return name if name == self.what else f"Column {name!r}"
+
+
+def _resolved(spec: FromData, source: Source) -> Any:
+    data = source.given
+    if spec is ONES:
+        return spec
+    if isinstance(data, tuple | list) and len(data) == spec.count and np.ndim(data[0]):
+        return data[spec.place]
+    if data is not None and not source.names and not isinstance(data, tuple):
+        if spec.count == 1 or (spec is RESPONSE and np.ndim(data) == 1):
+            return data
+        if spec is DESIGN and np.ndim(data) == 1:
+            return ONES
+    raise InputError(
+        'Give the model a formula or column names, as in mx.models.linear("y ~ x"), or pass '
+        f"data={'(X, y)' if spec in (DESIGN, RESPONSE) else 'its array or arrays'}."
+    )

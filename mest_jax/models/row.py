@@ -1,0 +1,226 @@
+"""The `row` that a model's function receives, and the data behind it."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.errors import InputError, listing
+from mest_jax.models.plan import Plan, Quantity, choice
+from mest_jax.models.reader import Reader
+from mest_jax.problem.data import Data, Ready
+from mest_jax.problem.tree import Flat
+
+INVERSES: dict[str, Callable[[Any], Any]] = {
+    "identity": lambda x: x,
+    "exp": jnp.exp,
+    "expit": jax.nn.sigmoid,
+    "normal": jax.scipy.special.ndtr,
+    "loglog": lambda x: jnp.exp(-jnp.exp(-x)),
+}
+
+
+@dataclass(frozen=True)
+class Key:
+    """Names a column that a stage derived, perhaps with some of the data's columns set."""
+
+    stage: str
+    field: str
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"row.{self.field}" + f" of stage {self.stage!r}" * bool(self.stage)
+
+
+class Reading(NamedTuple):
+    """One row as the engine gives it: the caller's own, and a way to read derived columns."""
+
+    own: Any
+    read: Callable[[Hashable], Any]
+
+
+class Joined(Ready):
+    """The caller's data, if any, with columns that are derived when they are first read."""
+
+    def __init__(
+        self,
+        base: Data | None,
+        derive: Callable[[Key], np.ndarray],
+        n_rows: int,
+        keys: list[Key],
+        indexes: dict[str, Any],
+    ) -> None:
+        self._base, self._derive, self._keys = base, cache(derive), keys
+        self._n_rows, self._indexes = n_rows, indexes
+
+    @property
+    def n_rows(self) -> int:
+        return self._n_rows
+
+    @property
+    def indexes(self) -> dict[str, Any]:
+        return self._indexes
+
+    def column(self, key: Hashable) -> np.ndarray:
+        return self._derive(key) if isinstance(key, Key) else self._own.column(key)
+
+    def describe(self, key: Hashable, where: np.ndarray | None = None) -> str:
+        if isinstance(key, Key):
+            return repr(key) if key.field else key.stage
+        return self._own.describe(key, where)
+
+    def lookup(self, name: str) -> Any:
+        return self._own.lookup(name)
+
+    def known_keys(self) -> list[Hashable]:
+        own = [] if self._base is None else self._base.known_keys()
+        return [*(key for key in own if not isinstance(key, Key)), *self._keys]
+
+    def row(self, read: Callable[[Hashable], Any]) -> Reading:
+        return Reading(None if self._base is None else self._base.row(read), read)
+
+    def outline(self) -> Flat | list[str]:
+        return [] if self._base is None else self._base.outline()
+
+    @property
+    def _own(self) -> Data:
+        if self._base is None:
+            raise InputError("A column is named, but there are no data: mx.fit(model, data=table).")
+        return self._base
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """A stage that has seen the data."""
+
+    name: str
+    plan: Plan
+    readers: Mapping[str, Reader]
+
+    @property
+    def fields(self) -> list[str]:
+        return list({**self.readers, **self.plan.columns})
+
+    def quantity(self, kind: Any) -> Quantity:
+        offered = self.plan.quantities
+        if callable(kind):
+            return Quantity(kind)
+        if not offered:
+            raise InputError(
+                "This model has no prediction of its own. Pass a function (params, row)."
+            )
+        return offered[next(iter(offered)) if kind is None else choice(kind, "kind", offered)]
+
+
+# Static, so that a row can be handed to the user's own jitted helpers.
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelRow:
+    """One observation: the design row `row.x`, the response `row.y`, and `row["column"]`.
+
+    It also unpacks as `x, y = row`.
+    """
+
+    _reading: Reading
+    _stage: Planned
+    earlier: "Earlier"
+    _settings: tuple[tuple[str, Any], ...] = ()
+    _replaced: tuple[tuple[str, Any], ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._stage.fields:
+            raise AttributeError(f"The row has no {name!r}; it is {self!r}.")
+        if name in (replaced := dict(self._replaced)):
+            return replaced[name]
+        reader = self._stage.readers.get(name)
+        settings = tuple(pair for pair in self._settings if reader and reader.reads(pair[0]))
+        return self._reading.read(Key(self._stage.name, name, settings))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int):
+            return getattr(self, "xy"[key])
+        settings = dict(self._settings)
+        if isinstance(key, str):
+            return settings[key] if key in settings else self._reading.own[key]
+        return jnp.array([self[name] for name in key]) if settings else self._reading.own[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.y))
+
+    def __repr__(self) -> str:
+        return f"a row with {listing([f'row.{name}' for name in self._stage.fields])}"
+
+    def at(self, **values: Any) -> "ModelRow":
+        """This row, had the named columns held these constants: `row.at(treated=1).x`."""
+        for name, value in values.items():
+            if not any(reader.reads(name) for reader in self._stage.readers.values()):
+                raise InputError(f"{name!r} cannot be set: the model names no such column.")
+            if not np.isscalar(value):
+                raise InputError(f"{name!r} can be set only to a constant, not to {value!r}.")
+        return replace(self, _settings=tuple({**dict(self._settings), **values}.items()))
+
+    def replacing(self, **fields: Any) -> "ModelRow":
+        """This row with other values for some of its fields, such as `x`."""
+        return replace(self, _replaced=(*self._replaced, *fields.items()))
+
+
+class Earlier(Mapping[str, Any]):
+    """The parameters of a stack's earlier stages by name, and their view of the same row."""
+
+    def __init__(
+        self, reading: Reading, stages: Mapping[str, Planned], params: Mapping[str, Any]
+    ) -> None:
+        self._reading, self._stages, self._params = reading, stages, params
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._params:
+            raise InputError(
+                f"{name!r} is not an earlier stage. Those are: {listing(self._params) or 'none'}."
+            )
+        return self._params[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._params
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def row(self, name: str) -> ModelRow:
+        """The row as the stage `name` sees it."""
+        self[name]
+        return ModelRow(self._reading, self._stages[name], self)
+
+    def predict(self, name: str, kind: Any = None, /, **values: Any) -> Any:
+        """The stage's prediction for this row, with the named columns set to constants."""
+        return self.predict_for(name, self.row(name).at(**values), kind)
+
+    def predict_for(self, name: str, row: ModelRow, kind: Any = None) -> Any:
+        quantity = self._stages[name].quantity(kind)
+        return INVERSES[quantity.inverse](quantity.function(self[name], row))
+
+
+def row_for(
+    name: str, stages: Mapping[str, Planned], params: Mapping[str, Any], reading: Reading
+) -> ModelRow:
+    """The row of the stage `name`, which sees the parameters of those before it."""
+    before = list(stages)[: list(stages).index(name)]
+    earlier = Earlier(reading, stages, {key: params[key] for key in before})
+    return ModelRow(reading, stages[name], earlier)
+
+
+def takes_earlier(function: Callable[..., Any]) -> bool:
+    """Whether the caller's function requires a third argument, or has one named `earlier`."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(None, None)
+    except TypeError:
+        return True
+    return list(signature.parameters)[2:3] == ["earlier"]
