@@ -12,6 +12,7 @@ from mest_jax.errors import InputError
 from mest_jax.inference import (
     averages,
     bias,
+    convergence,
     covariance,
     diagnostics,
     estimates,
@@ -24,6 +25,7 @@ from mest_jax.problem.model import sign_of
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary
+from mest_jax.results.convergence import Convergence
 from mest_jax.results.estimate import Estimate
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Optimum
@@ -218,6 +220,11 @@ class Result(Estimate):
         """How well the conditions behind the standard errors hold, with their figures."""
         figures = diagnostics.diagnose(self._fitted, self._covariance)
         return Diagnosis(*(getattr(figures, field.name) for field in fields(figures)))
+
+    @float64()
+    def convergence(self) -> Convergence:
+        """The constants that bound an optimiser's rate, from derivatives around the estimate."""
+        return Convergence(**vars(convergence.constants(self._fitted)))
 
 
 class Diagnosis(Printable, diagnostics.Diagnostics):

@@ -1,0 +1,134 @@
+"""One fit for each of many data sets."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from mest_jax.api import fit
+from mest_jax.batch import together
+from mest_jax.batch.members import Members, read_members
+from mest_jax.engine.runtime import float64
+from mest_jax.errors import EstimationError, InputError, listing
+from mest_jax.problem.model import Recipe, as_model
+from mest_jax.problem.parameters import read_parameters
+from mest_jax.resample.job import progress_bar
+from mest_jax.results.fits import Fits, Record
+from mest_jax.results.result import Result
+
+# With any other option, every member is fitted singly.
+_STACKABLE = {"weights", "freq_weights", "cov", "bounds", "fixed", "names", "missing", "seed"}
+
+
+def fit_many(
+    model: Any,
+    init: Any = None,
+    data: Any = None,
+    *,
+    by: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Fits:
+    """Fit one model to each of many data sets, or to each group of rows.
+
+    Smooth members are solved together and verified by the test that `fit` applies. Any other
+    member goes to `fit` itself. One that `fit` refuses gets a status and a message, not an error.
+
+    Args:
+        init: The start values, which all members share.
+        data: An array or a pytree of arrays with two leading axes, members by rows. With `by`,
+            anything that `fit` takes.
+        by: Each row's group: labels, a column's name, or a list of names.
+        progress: Whether to show a progress bar; by default, only on long runs.
+        options: Those of `fit`. Without `by`, weights and labels are members by rows.
+
+    Raises:
+        InputError: If an argument cannot be used, or no member's data can.
+
+    Example:
+        >>> import mest_jax as mx
+        >>> fits = mx.fit_many(lambda m, y: (y - m) ** 2, 0.0, [1, 2, 4, 9], by=list("aabb"))
+        >>> fits.params.round(3)
+        array([1.5, 6.5])
+    """
+    members = read_members(data, by, options)
+    with progress_bar("Fits", len(members), progress) as bar:
+        fits = fit_members(model, init, members, options, bar.update)
+    return fits.unless_all_invalid()
+
+
+@float64()
+def fit_members(
+    model: Any,
+    init: Any,
+    members: Members,
+    options: dict[str, Any],
+    report: Callable[[int], object],
+    visit: Callable[[int, Result], object] | None = None,
+    singly: bool = False,
+) -> Fits:
+    """`visit` sees the result of each member that was fitted singly."""
+    known = list(inspect.signature(fit).parameters)[3:]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"There is no option {listing(unknown)}. fit takes {listing(known, 30)}.")
+    options = {name: value for name, value in options.items() if value is not None}
+    record = None
+    if not isinstance(model, Recipe):
+        model = as_model(model)
+        parameters = read_parameters(init, *map(options.get, ("names", "bounds", "fixed")))
+        layout = parameters.layout
+        record = Record.empty(len(members), layout.names, layout.unflatten(parameters.start))
+        if not singly and model.weighting is None and options.keys() <= _STACKABLE:
+            cov, missing = options.get("cov"), options.get("missing", "raise")
+            for solved in together.solve(model, parameters, members, cov, missing):
+                record.store(*solved)
+                report(len(solved.members))
+
+    waiting: Iterable[int] = (
+        range(len(members)) if record is None else np.flatnonzero(record.status == "").tolist()
+    )
+    singles, refusals = {}, {}
+    for m in waiting:
+        data, design = members.one(m)
+        try:
+            result = fit(model, init, data, **{**options, **design})
+            if visit is not None:
+                visit(m, result)
+            singles[m] = _record_of(result)
+        except (EstimationError, InputError) as error:
+            refusals[m] = "invalid" if isinstance(error, InputError) else "failed", str(error)
+        report(1)
+    return Fits(_merged(record, singles, refusals, len(members)), members.labels)
+
+
+def _record_of(result: Result) -> Record:
+    """The figures of a single fit, without its hold on the data."""
+    record = Record.empty(1, tuple(result.names), result.params)
+    estimate = np.where(result._target.unidentified, np.nan, result.estimate)
+    record.store(0, estimate, result.cov, result.objective, result.n_obs, result.cov_type)
+    record.status[0], record.df[0], record.message[0] = (
+        result.status,
+        result.df,
+        " ".join(result.notes),
+    )
+    return record
+
+
+def _merged(
+    record: Record | None, singles: dict[int, Record], refusals: dict[int, Any], size: int
+) -> Record:
+    if record is None:
+        # A model that names its parameters from the data can do so differently in some members.
+        usual = Counter(single.names for single in singles.values()).most_common(1)
+        like = next((single for single in singles.values() if single.names == usual[0][0]), None)
+        record = Record.empty(size, *((like.names, like.template) if like else ((), np.zeros(0))))
+    for m, single in singles.items():
+        if single.names == record.names:
+            record.copy_from(single, m)
+        else:
+            refusals[m] = "invalid", f"Unlike most, it has the parameters {listing(single.names)}."
+    for m, (status, message) in refusals.items():
+        record.status[m], record.message[m] = status, message
+    return record

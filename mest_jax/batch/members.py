@@ -1,0 +1,138 @@
+"""The caller's data as one pool of rows, and which rows are whose."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from mest_jax.errors import InputError, listing, rows_named
+from mest_jax.problem.columns import as_array, as_codes, compact
+from mest_jax.problem.data import _is_column, read_data, row_labels
+from mest_jax.problem.sample import _check_alignment
+from mest_jax.problem.tree import flatten
+
+PER_ROW = ("weights", "freq_weights", "cluster", "strata")
+
+
+@dataclass(frozen=True)
+class Members:
+    """Member m has the rows `order[edges[m]:edges[m + 1]]` of `data`.
+
+    Attributes:
+        design: The options that have a value for each row, pooled likewise.
+        order: None if the rows are in order already.
+        labels: Each member's group, or its number.
+    """
+
+    data: Any
+    design: dict[str, Any]
+    order: np.ndarray | None
+    edges: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def one(self, m: int) -> tuple[Any, dict[str, Any]]:
+        """A member's own data and design."""
+        rows = np.arange(self.edges[m], self.edges[m + 1])
+        rows = rows if self.order is None else self.order[rows]
+        return _take(self.data, rows), {k: _take(v, rows) for k, v in self.design.items()}
+
+
+def read_members(data: Any, by: Any, options: dict[str, Any]) -> Members:
+    design = {name: options[name] for name in PER_ROW if options.get(name) is not None}
+    if data is None:
+        raise InputError("There are no data. The order is fit_many(model, init, data).")
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    return _stacked(data, design) if by is None else _grouped(data, design, by, options)
+
+
+def is_table(data: Any) -> bool:
+    return hasattr(data, "columns")
+
+
+def _stacked(data: Any, design: dict[str, Any]) -> Members:
+    if is_table(data):
+        raise InputError('To fit each group of a table, name its column: by="group".')
+    tree = flatten(data, "data", _is_column)
+    arrays = [as_array(leaf, name) for name, leaf in zip(tree.names, tree.leaves, strict=True)]
+    shapes = {array.shape[:2] for array in arrays}
+    if len(shapes) != 1 or len(shape := shapes.pop()) < 2 or 0 in shape:
+        found = listing([f"{n} is {a.shape}" for n, a in zip(tree.names, arrays, strict=True)])
+        raise InputError(
+            f"Every array in data needs the same two leading axes, members by rows: {found}. "
+            "Repeat a shared array with np.broadcast_to; for unequal sizes, pass by=."
+        )
+
+    def pooled(value: Any, name: str) -> Any:
+        if _names_columns(value):
+            return value
+        if isinstance(value, tuple):
+            return tuple(pooled(way, name) for way in value)
+        array = as_array(value, name)
+        if array.shape not in (shape, shape[1:]):
+            raise InputError(f"{name} must have the shape {shape} or {shape[1:]}: {array.shape}.")
+        return np.broadcast_to(array, shape).ravel()
+
+    size, n_rows = shape
+    data = tree.rebuild(array.reshape(size * n_rows, *array.shape[2:]) for array in arrays)
+    design = {name: pooled(value, name) for name, value in design.items()}
+    return Members(data, design, None, np.arange(size + 1) * n_rows, np.arange(size))
+
+
+def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]) -> Members:
+    source = read_data(data)
+    if isinstance(by, str):
+        keys = [source.lookup(by)]
+    elif _names_columns(by) and len(by) != source.n_rows:
+        keys = [source.lookup(name) for name in by]
+    else:
+        keys = [by]
+    indexes = {name: row_labels(value) for name, value in {"by": by, **design}.items()}
+    _check_alignment({**source.indexes, **indexes})
+    for name, value in {"by": keys[0], **design}.items():
+        ways = value if isinstance(value, tuple) else [value]
+        if not _names_columns(value) and any(len(way) != source.n_rows for way in ways):
+            raise InputError(f"{name} needs one value for each of the {source.n_rows} rows.")
+
+    each = np.array([as_codes(key, "by") for key in keys])
+    present = np.flatnonzero((each >= 0).all(0))
+    if len(present) < source.n_rows and (options.get("missing") != "drop" or not len(present)):
+        raise InputError(
+            f"by is missing in {rows_named(np.flatnonzero((each < 0).any(0)))}. "
+            'Fill in the values, or pass missing="drop" to leave those rows out.'
+        )
+    codes = np.zeros(len(present), np.int64)
+    for more in each[:, present]:
+        codes = compact(codes * (more.max() + 1) + more)
+    order = present[np.argsort(codes, kind="stable")]
+    edges = np.r_[0, np.bincount(codes).cumsum()]
+    parts = [as_array(key, "by").ravel()[order[edges[:-1]]] for key in keys]
+    if len(parts) > 1:
+        parts = [np.fromiter(zip(*(part.tolist() for part in parts), strict=True), object)]
+    return Members(data, design, order, edges, parts[0])
+
+
+def _names_columns(value: Any) -> bool:
+    is_several = isinstance(value, list | tuple) and 0 < len(value) <= 8
+    return isinstance(value, str) or (is_several and all(isinstance(v, str) for v in value))
+
+
+def _take(value: Any, rows: np.ndarray) -> Any:
+    """Some rows of an array, a series, a table or a pytree of them, in the same form."""
+    if _names_columns(value):
+        return value
+    if isinstance(value, np.ndarray | jax.Array):
+        return np.asanyarray(value)[rows]
+    if is_table(value):
+        import narwhals as nw
+
+        return nw.from_native(value, eager_only=True)[rows].to_native()
+    tree = flatten(value, "data", _is_column)
+    return tree.rebuild(
+        _take(leaf if is_table(leaf) else as_array(leaf, name), rows)
+        for name, leaf in zip(tree.names, tree.leaves, strict=True)
+    )

@@ -1,0 +1,173 @@
+"""Many data sets on a device, and the sum of a kernel over each.
+
+Every member is cut into short tiles. A stack always has room for the same number of tiles and of
+members, so one compiled kernel serves members of any size and any number. Padding repeats a
+member's last row with count zero.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from threading import Lock
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.program import Program, Traced
+from mest_jax.engine.rows import Kernel, _aligned
+from mest_jax.engine.runtime import workers
+from mest_jax.engine.tile import Tile
+from mest_jax.problem.sample import Sample
+
+_STACK_SIZE = 2**22
+_MAX_TILES = 4096
+_TEMPORARY_SIZE = 2**22
+# A CPU takes this many rows at a time: they stay in its cache, and are not split over threads.
+_CPU_ROWS = 2**11
+
+_called: WeakSet[Any] = WeakSet()
+_first_call = Lock()
+
+
+class Room(NamedTuple):
+    """A stack's capacity. `block` tiles are evaluated at once."""
+
+    members: int
+    tiles: int
+    tile_rows: int
+    block: int
+
+
+class Pool(NamedTuple):
+    """The rows of all members. Member m has `order[edges[m]:edges[m + 1]]`.
+
+    Attributes:
+        order: None if the rows are in order already.
+    """
+
+    traced: Traced
+    columns: Sequence[np.ndarray]
+    sample: Sample
+    order: np.ndarray | None
+    edges: np.ndarray
+    device: Any
+
+    @property
+    def room(self) -> Room:
+        program = self.traced.program
+        size, tile_rows = program.size, 64 if program.size <= 12 else 256
+        row_size = 1 + sum(math.prod(row.shape) for row in program.row_shapes)
+        tiles = min(_at_most(_STACK_SIZE / (tile_rows * row_size)), _MAX_TILES)
+        width = size * program.width * (size if program.careful else 1) + program.switches.count**2
+        rows = min(_TEMPORARY_SIZE / width, _CPU_ROWS if self.device.platform == "cpu" else np.inf)
+        members = min(_at_most(2**17 / size**2), 512)
+        return Room(members, tiles, tile_rows, min(_at_most(rows / tile_rows), tiles))
+
+    def packed(self, members: np.ndarray, at_most: int | None = None) -> list[np.ndarray]:
+        """`members` in runs that fit one stack each. Those too large for a stack are left out."""
+        room = self.room
+        needs = -(-np.diff(self.edges)[members] // room.tile_rows)
+        members, needs = members[needs <= room.tiles], needs[needs <= room.tiles]
+        ends, limit = np.cumsum(np.r_[0, needs]), min(at_most or room.members, room.members)
+        # Equal runs, as many for each thread.
+        count, threads = max(ends[-1] / room.tiles, len(members) / limit, 1), workers(self.device)
+        count = count if count == 1 else math.ceil(count / threads) * threads
+        runs, begin, limit = [], 0, math.ceil(len(members) / count)
+        while begin < len(members):
+            end = int(np.searchsorted(ends, ends[begin] + room.tiles, "right")) - 1
+            runs.append(members[begin : min(end, begin + limit)])
+            begin += len(runs[-1])
+        return runs
+
+
+class Stack:
+    """A private copy of some members' rows.
+
+    Attributes:
+        n_obs: Each member's observations.
+    """
+
+    def __init__(self, pool: Pool, members: np.ndarray) -> None:
+        self.program, self.consts = pool.traced.program, pool.traced.consts
+        self.room = room = pool.room
+        begin, end = pool.edges[members], pool.edges[members + 1]
+        needs = -(-(end - begin) // room.tile_rows)
+        blocks = -(-needs.sum() // room.block)
+        # The last block's spare tiles belong to the last member, and lie past its end.
+        owner = np.full(blocks * room.block, len(members) - 1)
+        owner[: needs.sum()] = np.repeat(np.arange(len(members)), needs)
+        place = np.arange(len(owner)) - (needs.cumsum() - needs)[owner]
+        rows = (begin[owner] + place * room.tile_rows)[:, None] + np.arange(room.tile_rows)
+        count = rows < end[owner, None]
+        np.minimum(rows, end[owner, None] - 1, out=rows)
+        rows = rows if pool.order is None else pool.order[rows]
+
+        def in_blocks(values: np.ndarray, dtype: Any = float) -> np.ndarray:
+            # With rows on the last axis, XLA's batched products are several times faster.
+            values = np.moveaxis(values, 1, -1)
+            target = _aligned((room.tiles, *values.shape[1:]), dtype)
+            target[: len(values)] = values
+            return target.reshape(-1, room.block, *values.shape[1:])
+
+        sample = pool.sample
+        count = count if sample.counts is None else count * sample.counts[rows]
+        totals = self.n_obs = np.bincount(owner, count.sum(1))
+        weight = np.ones((len(owner), 1))
+        if sample.weights is not None:
+            weight = sample.weights[rows]
+            totals = np.bincount(owner, np.vecdot(weight, count))
+        columns = [
+            in_blocks(
+                column.take(rows, 0) if column.flags.c_contiguous else column[rows], row.dtype
+            )
+            for column, row in zip(pool.columns, self.program.row_shapes, strict=True)
+        ]
+        tiles = columns, in_blocks(weight / totals[owner, None]), in_blocks(count)
+        arrays = blocks, in_blocks(owner[:, None], np.int64), tiles
+        self._arrays = jax.device_put(arrays, pool.device, may_alias=True)
+
+    def sum_batch(self, kernel: Kernel, counts: None, *args: Any) -> Any:
+        """Each member's sum of `kernel(tile, *args)`, as `Rows.sum_batch` gives it.
+
+        Each argument has a leading axis of members. Any beyond the stack's own get zeros.
+        """
+        size = len(args[0])
+        padded = [np.zeros((max(self.room.members, size), *arg.shape[1:])) for arg in args]
+        for target, arg in zip(padded, args, strict=True):
+            target[:size] = arg
+        compiled = self.program.compiled(_sum_members, kernel)
+        # The first call goes alone, or every thread would compile the same kernel.
+        with nullcontext() if compiled in _called else _first_call:
+            sums = compiled(self.consts, *self._arrays, *padded)
+            _called.add(compiled)
+        return jax.tree.map(lambda total: np.asarray(total)[:size], sums)
+
+
+def _sum_members(
+    program: Program, kernel: Kernel, consts: Any, blocks: Any, owners: Any, tiles: Any, *args: Any
+) -> Any:
+    def on_tile(columns: Any, weight: Any, count: Any, *own: Any) -> Any:
+        columns = [jnp.moveaxis(column, -1, 0) for column in columns]
+        weight = jnp.broadcast_to(weight, count.shape)
+        return kernel(Tile(program, consts, columns, weight, count), *own)
+
+    @jax.jit  # So that finding the shape and the loop share one trace.
+    def on_block(k: Any) -> Any:
+        owner, block = jax.tree.map(lambda array: array[k], (owners[..., 0], tiles))
+        return owner, jax.vmap(on_tile)(*block, *(arg[owner] for arg in args))
+
+    def add(k: Any, totals: Any) -> Any:
+        owner, parts = on_block(k)
+        return jax.tree.map(lambda total, part: total.at[owner].add(part), totals, parts)
+
+    shapes = jax.eval_shape(on_block, blocks)[1]
+    zeros = jax.tree.map(lambda part: jnp.zeros((len(args[0]), *part.shape[1:])), shapes)
+    return jax.lax.fori_loop(np.int64(0), blocks, add, zeros)
+
+
+def _at_most(size: float) -> int:
+    """A power of two."""
+    return 2 ** int(math.log2(max(size, 1)))

@@ -1,0 +1,52 @@
+"""The function on all rows at once, under the caller's own transformations."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from mest_jax.engine import faults, lookups, smoothness
+from mest_jax.engine.program import Program, Traced, _program, trace
+from mest_jax.engine.tile import Tile
+from mest_jax.problem.function import RowFunction
+
+
+class Inputs(NamedTuple):
+    """All that the function's mean depends on besides the parameters. Any may be traced."""
+
+    consts: list[Any]
+    columns: list[Any]
+    weights: Any
+
+    def tile(self, program: Program) -> Tile:
+        weights = self.weights / self.weights.sum()
+        return Tile(program, self.consts, self.columns, weights, jnp.ones(len(weights)))
+
+
+def trace_open(function: RowFunction) -> Traced:
+    """`trace`, for a function whose closure may hold values that the caller is tracing."""
+    closed, dtypes = function.trace()
+    if not any(map(is_traced, closed.consts)):
+        return trace(function)
+    stand_ins = [np.ones(c.shape, c.dtype) if is_traced(c) else c for c in closed.consts]
+    program, reads = _program(ClosedJaxpr(closed.jaxpr, stand_ins))
+    read = {
+        key: dtype for (key, dtype), is_read in zip(dtypes.items(), reads, strict=True) if is_read
+    }
+    return Traced(program, list(closed.consts), read)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_sound(tile: Tile, theta: jax.Array, pattern: Any) -> jax.Array:
+    """Whether the rows pass the checks that `fit` makes of values, which a trace cannot raise."""
+    holds = [(tile.unit_weight >= 0).all(), *(~jnp.isnan(c).any() for c in tile.columns)]
+    if tile.program.primitives & lookups.PRIMITIVES:
+        holds.append(~faults._reads_out_of_range(tile, theta).any())
+    if tile.program.switches.count:
+        holds.append(smoothness.is_smooth(smoothness.census(tile, theta, pattern)))
+    return jnp.stack(holds).all()

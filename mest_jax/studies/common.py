@@ -1,0 +1,49 @@
+"""Argument checks and small pieces that the studies share."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import InputError
+from mest_jax.problem.parameters import read_only
+from mest_jax.report.summary import Printable
+
+
+class Frozen(Printable):
+    """A printable dataclass whose arrays are read-only."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):  # type: ignore[arg-type]
+            if isinstance(value := getattr(self, field.name), np.ndarray):
+                object.__setattr__(self, field.name, read_only(value))
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or not least <= value < 2**32:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def numbers(values: Any, name: str, least: int = 1, positive: bool = True) -> np.ndarray:
+    """A list of finite numbers, copied."""
+    array = np.array(values)
+    is_list = array.ndim == 1 and len(array) >= least and array.dtype.kind in "iuf"
+    if not is_list or not np.isfinite(array).all() or (positive and (array <= 0).any()):
+        kind = "positive" if positive else "finite"
+        raise InputError(f"{name} must be a list of {least} or more {kind} numbers: {values!r}.")
+    return array.astype(float)
+
+
+def sample_sizes(values: Any) -> np.ndarray:
+    """Two or more different sizes, in increasing order."""
+    sizes = np.unique(numbers(values, "sizes", 2))
+    if len(sizes) < 2 or (sizes % 1).any():
+        raise InputError(f"sizes must hold two or more different whole numbers: {values!r}.")
+    return sizes.astype(np.int64)
+
+
+def slope_weights(x: np.ndarray) -> np.ndarray:
+    """The least-squares slope of y on x is their product with y."""
+    centred = x - x.mean()
+    return centred / (centred @ centred)

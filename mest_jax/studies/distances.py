@@ -1,0 +1,111 @@
+"""Kullback-Leibler and Hellinger distance between two members of a family.
+
+With a sampler, each integral is a mean over the mixture of p and q. Its integrand is then of
+second order in their difference, so the relative error stays small however close they are.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from mest_jax.engine.runtime import float64
+from mest_jax.errors import InputError
+from mest_jax.studies.family import Family, log_ratios
+
+DRAWS = 100_000
+
+
+class Distance(float):
+    """A number, with its Monte Carlo error `se`; that is 0 for a sum over a support."""
+
+    _se: float
+
+    @classmethod
+    def of(cls, value: float, se: float) -> Self:
+        distance = cls(value)
+        distance._se = float(se)
+        return distance
+
+    @property
+    def se(self) -> float:
+        return self._se
+
+
+@float64()
+def kl_divergence(
+    model: Any,
+    p: Any,
+    q: Any,
+    *,
+    support: Any = None,
+    sample: Any = None,
+    draws: int = DRAWS,
+    seed: int = 0,
+) -> Distance:
+    """`E_p[log p - log q]`, between the model at the parameters `p` and at `q`.
+
+    Args:
+        model: An `mx.loglik` that is the whole log-density of a row.
+        support: Data that list every outcome once. The result is then exact.
+        sample: Or a function `(key, params, n)` that draws n rows from the model.
+        draws: How many rows to draw from each distribution.
+    """
+    family = Family(model, p, support, sample, draws, seed)
+
+    def integrand(ratio: np.ndarray) -> np.ndarray:
+        """`(p log(p / q) - p + q) / (p + q)`, given `log(q / p)`."""
+        share = 1 / (1 + np.exp(ratio))
+        return np.tanh(ratio / 2) - np.where(share > 0, share * ratio, 0.0)
+
+    return Pair(family, family.theta, family.layout.flatten(q, "q")).integral(integrand)
+
+
+@float64()
+def hellinger(
+    model: Any,
+    p: Any,
+    q: Any,
+    *,
+    support: Any = None,
+    sample: Any = None,
+    draws: int = DRAWS,
+    seed: int = 0,
+) -> Distance:
+    """The distance H, with `H^2 = integral (sqrt p - sqrt q)^2 / 2`. See `kl_divergence`."""
+    family = Family(model, p, support, sample, draws, seed)
+    squared = Pair(family, family.theta, family.layout.flatten(q, "q")).squared_hellinger()
+    return Distance.of(np.sqrt(squared), squared.se / (2 * np.sqrt(squared)) if squared else 0.0)
+
+
+class Pair:
+    """Points of p and of q, each with `log(q / p)`."""
+
+    def __init__(self, family: Family, p: np.ndarray, q: np.ndarray) -> None:
+        self.points = family.points(p), family.points(q, stream=1)
+        self.ratios = log_ratios(self.points[0], p, q), -log_ratios(self.points[1], q, p)
+        self._is_exact = family.is_exact
+        # The integral of q - p is zero only if the density is normalised and matches the sampler.
+        excess = self.integral(lambda ratio: np.tanh(ratio / 2))
+        # Up to 30 / draws of probability may lie where no draw fell.
+        if abs(excess) > 6 * excess.se + 30 / family.draws:
+            raise InputError(
+                "The draws do not follow the log-likelihood. Check that sample draws from the "
+                "same model, and that no term of the density that has parameters is left out."
+            )
+
+    def integral(self, integrand: Callable[[np.ndarray], np.ndarray]) -> Distance:
+        """Of `(p + q) integrand(log(q / p))`."""
+        values = [integrand(ratios) for ratios in self.ratios]
+        total = sum(points.weights @ own for points, own in zip(self.points, values, strict=True))
+        is_certain = self._is_exact or np.isinf(total)
+        return Distance.of(
+            total, 0.0 if is_certain else np.sqrt(sum(v.var() / len(v) for v in values))
+        )
+
+    def squared_hellinger(self) -> Distance:
+        def integrand(ratio: np.ndarray) -> np.ndarray:
+            small = np.exp(-np.abs(ratio))
+            return np.expm1(-np.abs(ratio) / 2) ** 2 / (1 + small) / 2
+
+        return self.integral(integrand)

@@ -1,0 +1,101 @@
+"""A likelihood as a family of distributions, with a finite support or a sampler."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mest_jax.engine import faults, kernels
+from mest_jax.engine.program import trace
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.runtime import default_device
+from mest_jax.errors import InputError
+from mest_jax.problem.data import read_data
+from mest_jax.problem.function import RowFunction
+from mest_jax.problem.model import Model
+from mest_jax.problem.parameters import read_parameters
+from mest_jax.problem.sample import read_sample
+from mest_jax.resample.schemes import read_seed
+from mest_jax.studies.common import whole_number
+
+
+class Points(NamedTuple):
+    """Outcomes that stand for one distribution, with its weight on each."""
+
+    rows: Rows
+    weights: np.ndarray
+
+    def log_density(self, theta: np.ndarray) -> np.ndarray:
+        return -self.rows.map(kernels.row_outputs, theta)
+
+    def scores(self, theta: np.ndarray) -> np.ndarray:
+        return -self.rows.map(kernels.row_scores, theta)
+
+
+class OutsideDomain(InputError):
+    """The log-likelihood is not a density at these parameters."""
+
+
+class Family:
+    """`support` lists every outcome as data; or `sample(key, params, n)` draws `draws` of them."""
+
+    def __init__(
+        self, model: Any, params: Any, support: Any, sample: Any, draws: Any, seed: Any
+    ) -> None:
+        if not isinstance(model, Model) or model.kind != "loglik":
+            raise InputError("This needs a log-density. Wrap the function in mx.loglik.")
+        if (support is None) == (sample is None) or not (sample is None or callable(sample)):
+            raise InputError(
+                "Pass either support=, the data that list every outcome, or sample=, a function "
+                "(key, params, n) that draws from the model."
+            )
+        parameters = read_parameters(params, None, None, None)
+        self.layout, self.theta = parameters.layout, parameters.start
+        self.draws, self.seed = whole_number(draws, "draws", 100), read_seed(seed)
+        self._model, self._sample = model, sample
+        self._support = None if support is None else self._rows(support, self.theta)
+
+    @property
+    def is_exact(self) -> bool:
+        return self._support is not None
+
+    def points(self, theta: np.ndarray, stream: int = 0, size: int | None = None) -> Points:
+        """The same `stream` gives the same random numbers at every `theta`."""
+        if self._support is not None:
+            weights = np.exp(Points(self._support, np.empty(0)).log_density(theta))
+            if not abs(weights.sum() - 1) <= 1e-9:
+                raise OutsideDomain(
+                    f"At {theta} the probabilities over the support sum to {weights.sum():.10g}. "
+                    "List every outcome once, and keep the log-likelihood's constants."
+                )
+            return Points(self._support, weights)
+        key, size = jax.random.fold_in(jax.random.PRNGKey(self.seed), stream), size or self.draws
+        data = self._sample(key, self.layout.unflatten(theta), size)
+        if read_data(data).n_rows != size:
+            raise InputError("sample(key, params, n) must return n rows.")
+        points = Points(self._rows(data, theta), np.full(size, 1 / size))
+        if not np.isfinite(points.log_density(theta)).all():
+            raise OutsideDomain(
+                f"At {theta} the log-density of the model's own draws is not finite."
+            )
+        return points
+
+    def _rows(self, data: Any, theta: np.ndarray) -> Rows:
+        source = read_data(data)
+        traced = trace(RowFunction(self._model, self.layout, source))
+        design = dict.fromkeys(("weights", "freq_weights", "cluster", "strata"))
+        sample, columns = read_sample(source, traced.dtypes, missing="pass", **design)
+        rows = Rows(traced.program, traced.consts, columns, sample, default_device())
+        faults.check_indexing(rows, theta)
+        return rows
+
+
+def log_ratios(points: Points, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """`log q - log p` at points of p, with `own` the parameters of p; 0 where p is."""
+    ratios = np.where(points.weights > 0, points.log_density(other) - points.log_density(own), 0.0)
+    if np.isnan(ratios).any() or np.isposinf(ratios).any():
+        raise OutsideDomain(
+            f"At {other} the log-density is NaN for some outcomes. It should be -inf where the "
+            "density is 0, and the parameters must lie in the model."
+        )
+    return ratios

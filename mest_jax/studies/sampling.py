@@ -1,0 +1,98 @@
+"""Calling the user's `draw(key, n)` for many replicates, a block at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.batch.members import PER_ROW, Members, _names_columns, is_table, read_members
+from mest_jax.errors import InputError
+from mest_jax.problem.columns import as_array
+from mest_jax.problem.data import _is_column, read_data
+from mest_jax.problem.tree import flatten
+
+_BLOCK_BYTES = 2**25
+_MAX_BLOCK = 1024
+# Enough that a sample which is nearly always the same, such as a rare event's, is seen to vary.
+_SPOT_CHECKS = range(2, 1000)
+
+
+def key_for(seed: int, n: int) -> jax.Array:
+    """A raw key, which NumPy's generators accept as a seed too. Each n has its own stream."""
+    return jax.random.fold_in(jax.random.PRNGKey(seed), n)
+
+
+class Sampler:
+    """Replicate r is `draw(fold_in(key_for(seed, n), r), n)`, whatever the number of replicates.
+
+    Attributes:
+        n_rows, n_bytes: Of the first replicate.
+    """
+
+    def __init__(self, draw: Callable[[Any, int], Any], n: int, seed: int, options: Any) -> None:
+        if not callable(draw):
+            raise InputError(f"draw must be a function (key, n) that returns data, not {draw!r}.")
+        for name in PER_ROW:
+            if options.get(name) is not None and not _names_columns(options[name]):
+                raise InputError(
+                    f"In a study, {name} must name a column. Return the data as a dict of arrays."
+                )
+        self._draw, self._n, self._key, self._options = draw, n, key_for(seed, n), options
+        first, again, second = (self.one(r) for r in (0, 0, 1))
+        self.n_rows = read_data(first).n_rows
+        self.n_bytes = sum(8 * array.size for array in _arrays(first))
+        if _are_equal(first, second) and all(_are_equal(first, self.one(r)) for r in _SPOT_CHECKS):
+            raise InputError("draw returns the same data for every key. Draw from the key.")
+        # Under `vmap`, numbers from any other generator would be shared by all the replicates.
+        self._can_map = not is_table(first) and _are_equal(first, again)
+
+    def one(self, r: Any) -> Any:
+        return self._draw(jax.random.fold_in(self._key, r), self._n)
+
+    def blocks(self, reps: int) -> Iterator[Members]:
+        count = -(-reps // min(max(_BLOCK_BYTES // self.n_bytes, 1), _MAX_BLOCK))
+        size = -(-reps // count)
+        for begin in range(0, reps, size):
+            wanted = min(size, reps - begin)
+            stacked = self._mapped(begin, size, wanted) if self._can_map else None
+            if stacked is not None:
+                yield read_members(stacked, None, self._options)
+            else:
+                yield self._joined([self.one(r) for r in range(begin, begin + wanted)])
+
+    def _mapped(self, begin: int, size: int, wanted: int) -> Any:
+        try:
+            stacked = jax.vmap(self.one)(jnp.arange(begin, begin + size))
+        except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
+            # It works on one key, so it is written with NumPy or its shapes vary.
+            self._can_map = False
+            return None
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[:wanted], stacked)
+
+    def _joined(self, samples: list[Any]) -> Members:
+        by = np.repeat(np.arange(len(samples)), [read_data(sample).n_rows for sample in samples])
+        if is_table(samples[0]):
+            import narwhals as nw
+
+            frames = [nw.from_native(sample, eager_only=True) for sample in samples]
+            return read_members(nw.concat(frames).to_native(), by, self._options)
+        columns = map(np.concatenate, zip(*map(_arrays, samples), strict=True))
+        data = flatten(samples[0], "data", _is_column).rebuild(columns)
+        return read_members(data, by, self._options)
+
+
+def _arrays(data: Any) -> list[np.ndarray]:
+    if is_table(data):
+        import narwhals as nw
+
+        return [column.to_numpy() for column in nw.from_native(data).iter_columns()]
+    return [as_array(leaf, "data") for leaf in flatten(data, "data", _is_column).leaves]
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return all(
+        np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+        for a, b in zip(_arrays(one), _arrays(other), strict=True)
+    )

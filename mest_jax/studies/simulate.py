@@ -1,0 +1,87 @@
+"""The sampling distribution of an estimator, by simulation."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mest_jax.engine.runtime import float64
+from mest_jax.errors import InputError, listing
+from mest_jax.inference import wald
+from mest_jax.resample.job import progress_bar
+from mest_jax.resample.schemes import read_seed
+from mest_jax.results.result import Result
+from mest_jax.studies import replicates
+from mest_jax.studies.common import whole_number
+from mest_jax.studies.sampling import Sampler
+from mest_jax.studies.simulation import Simulation, describe
+
+
+@float64()
+def simulate(
+    model: Any,
+    init: Any,
+    draw: Callable[[Any, int], Any],
+    *,
+    n: int,
+    truth: Any = None,
+    reps: int = 1000,
+    seed: int = 0,
+    interval: str = "sandwich",
+    level: float = 0.95,
+    bootstrap: Mapping[str, Any] | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Simulation:
+    """Fit `reps` samples of size `n`, and compare the estimates and intervals with the truth.
+
+    Samples are drawn and fitted a block at a time, so only the estimates accumulate.
+
+    Args:
+        draw: `draw(key, n)` returns one data set, from a JAX key. Written with `jax.random` it
+            is batched; `np.random.default_rng(np.asarray(key))` works too.
+        truth: Shaped like `init`, or flat. By default, the estimate from a large sample.
+        interval: "sandwich" (or whichever `cov=` names), "model" or "bootstrap".
+        bootstrap: Arguments of `Result.bootstrap`, with 499 `reps` by default, and the
+            interval's `method`.
+        options: Those of `fit`. Weights and clusters are given as column names.
+
+    Example:
+        >>> import jax, mest_jax as mx
+        >>> draw = lambda key, n: jax.random.normal(key, (n,))
+        >>> study = mx.studies.simulate(lambda m, y: (y - m) ** 2, 0.0, draw, n=100, truth=0.0)
+        >>> bool(abs(study.coverage[0] - 0.95) < 3 * study.mc_error["coverage"][0])
+        True
+    """
+    n, reps, seed = whole_number(n, "n"), whole_number(reps, "reps", 2), read_seed(seed)
+    wald.tail(level)
+    if interval not in ("sandwich", "model", "bootstrap"):
+        raise InputError(f'interval must be "sandwich", "model" or "bootstrap", not {interval!r}.')
+    if interval != "sandwich" and options.get("cov") is not None:
+        raise InputError(f'interval="{interval}" takes no cov=.')
+    label = str(options.get("cov") or interval)
+    options = {**options, "cov": "model"} if interval == "model" else options
+    intervals = replicates.fit_intervals(level)
+    if interval == "bootstrap":
+        intervals = replicates.bootstrap_intervals(level, seed, _read_bootstrap(bootstrap))
+    elif bootstrap is not None:
+        raise InputError('bootstrap= belongs to interval="bootstrap".')
+
+    sampler = Sampler(draw, n, seed, options)
+    size = replicates.large_size(sampler, n, reps) if truth is None else None
+    experiment = replicates.Experiment(model, init, sampler, options)
+    with progress_bar("Simulation", reps, progress) as bar:
+        fits = experiment.run(reps, bar.update, level, intervals, interval == "bootstrap")
+    if size is None:
+        truth, truth_se = replicates.read_truth(truth, fits), np.zeros(len(fits.names))
+    else:
+        truth, truth_se = replicates.population_target(experiment, draw, size, seed, fits.names)
+    return describe(fits, truth, truth_se, size, n, level, label)
+
+
+def _read_bootstrap(options: Any) -> dict[str, Any]:
+    known = {"method", *inspect.signature(Result.bootstrap).parameters} - {"self", "seed"}
+    if options is not None and not (isinstance(options, Mapping) and options.keys() <= known):
+        raise InputError(f"bootstrap must be a dict with keys among {listing(sorted(known), 20)}.")
+    return dict(options or {})
