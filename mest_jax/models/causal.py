@@ -43,7 +43,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
                 weight, counted = _weight(row, value, target)
                 return weight * (row.y - mean) if normalized else weight * row.y - counted * mean
 
-            return Plan(equations(psi), seen.mean(seen["y"]), "", notes=_overlap(seen))
+            return Plan(equations(psi), seen.mean(seen["y"]), "", notes=_overlap(seen, target))
 
         return Stage({"y": Input(outcome, "The outcome")}, plan)
 
@@ -92,7 +92,7 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
 
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
-            notes = _overlap(seen)
+            notes = _overlap(seen, target)
             column = seen.earlier["propensity"].readers["y"].column_name
             predict, is_counted = (
                 _counterfactual(seen, column, value),
@@ -149,7 +149,7 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
             )
 
         columns = {"y": np.where(is_observed, seen["y"], 0.0)}
-        notes = _overlap(seen) if is_modelled else None
+        notes = _overlap(seen, "observed") if is_modelled else None
         return Plan(equations(psi), 0.0, "Horvitz-Thompson", ["mean"], columns=columns, notes=notes)
 
     inputs = {"y": Input(y, "The response", may_be_missing=True)}
@@ -200,8 +200,8 @@ def _counterfactual(seen: Seen, column: str | None, value: int) -> Callable[[Any
     if "x" in seen:
         if seen["x"].shape != outcome["x"].shape:
             raise InputError("Each of designs must have the columns of the outcome's design.")
-        return lambda row: row.earlier.predict_for(
-            "outcome", row.earlier.row("outcome").replacing(x=row.x)
+        return lambda row: (
+            row.earlier.row("outcome").replacing(x=row.x).predict(row.earlier["outcome"])
         )
     if column is None or not outcome.readers["x"].reads(column):
         raise InputError(
@@ -223,7 +223,7 @@ def _check_treatment(seen: Seen, name: str) -> None:
         raise InputError(f"{seen.readers[name].what} is the same in every row.")
 
 
-def _overlap(seen: Seen) -> Callable[[Any, Any], list[str]] | None:
+def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
     """Check the propensity model, and give the note on its range."""
     own, plan = seen.earlier["propensity"], seen.plans["propensity"]
     if "prediction" in plan.quantities:
@@ -237,10 +237,11 @@ def _overlap(seen: Seen) -> Callable[[Any, Any], list[str]] | None:
     def notes(_: Any, params: Any) -> list[str]:
         linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
         p = inverted(chance.inverse, np.asarray(linear))[0]
-        weights = 1 / np.where(own["y"] == 1, p, 1 - p)
+        weights = (p if target == "treated" else 1) / np.where(own["y"] == 1, p, 1 - p)
+        weights = weights[own["y"] == 1] if target == "observed" else weights
         return [
-            f"The propensities run from {p.min():.3g} to {p.max():.4g}. The largest inverse "
-            f"probability weight is {weights.max():.3g}."
+            f"The propensities run from {p.min():.3g} to {p.max():.4g}. "
+            f"The largest weight is {weights.max():.3g}."
         ]
 
     return notes

@@ -33,7 +33,7 @@ class Reader:
     """
 
     def __init__(self, wanted: Input, source: Source) -> None:
-        self.wanted, self.what = wanted, wanted.what
+        self.wanted, self.what = replace(wanted, spec=None), wanted.what
         self.names: list[Any] = []
         self.is_ordered = False
         self._terms: Terms | None = None
@@ -124,7 +124,7 @@ class Reader:
                 return [name]
             self.what = f"{self.what} {spec.text!r}"
             spec = replace(spec, text=f"0 + I({spec.text})")
-        self._terms = Terms(spec, source.names)
+        self._terms = Terms(spec, source)
         return self._terms.columns
 
     def _read(self, source: Source, spec: Any) -> dict[str, Column]:

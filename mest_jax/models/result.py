@@ -23,11 +23,14 @@ from mest_jax.models.row import (
     row_for,
     takes_earlier,
 )
-from mest_jax.models.source import Source, scattered
+from mest_jax.models.source import Source, broadcast, scattered
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.sample import Sample
-from mest_jax.problem.tree import Flat
+from mest_jax.problem.tree import Flat, flatten
+from mest_jax.problem.parameters import Layout
+from mest_jax.models import syntax
+from mest_jax.inference.hypotheses import Test
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
 
@@ -89,6 +92,34 @@ class ModelResult(Result):
         return replace(super().with_cov(kind), _context=self._context)
 
     @float64()
+    def select(self, *names: str) -> Estimate:
+        """Some of the estimates, by the names of parameters, of a formula's terms or of stages.
+
+        It reads like a result. One parameter alone gives a number for `params` and `se`.
+        """
+        layout, chosen = self._target.layout, self._columns_of(list(names))
+        places = [j for name in chosen for j in layout.positions(name, "select")]
+        places = list(dict.fromkeys(places))
+        if not places:
+            raise InputError("Name what to select: a parameter, a term or a stage.")
+        shape = () if len(places) == 1 else (len(places),)
+        own = Layout(flatten(0.0, "theta"), [shape], [layout.names[j] for j in places])
+        span: Any = np.array(places)
+        return Estimate.of(self._fitted, self._covariance, self._target.part(span, own, self._target.label))
+
+    def wald_test(self, hypothesis: Any, value: Any = 0.0) -> Test:
+        """As `Result.wald_test`. A term's name stands for all of its columns."""
+        return super().wald_test(self._columns_of(hypothesis), value)
+
+    def score_test(self, fixed: Any) -> Test:
+        """As `Result.score_test`. A term's name stands for all of its columns."""
+        return super().score_test(self._columns_of(fixed))
+
+    def lr_test(self, fixed: Any, *, classical: bool = False) -> Test:
+        """As `Result.lr_test`. A term's name stands for all of its columns."""
+        return super().lr_test(self._columns_of(fixed), classical=classical)
+
+    @float64()
     def predict(
         self, data: Any = None, kind: Any = None, *, stage: str | None = None, **given: Any
     ) -> Prediction:
@@ -96,7 +127,8 @@ class ModelResult(Result):
 
         Args:
             data: A table, which is encoded as the fit's was, or a design matrix if the fit had
-                arrays. By default, the rows that the fit used.
+                arrays. By default, the rows that the fit used. In a dict, a single value stands
+                for all rows.
             kind: What to predict: by default the mean, or the model's nearest equivalent;
                 "link" for the linear predictor; or your own function `(params, row)`.
             stage: In a stack, the stage that predicts.
@@ -104,9 +136,7 @@ class ModelResult(Result):
                 survival probability. A number stands for all rows.
         """
         chosen = self._context.predicting(stage)
-        quantity = chosen.quantity(kind)
-        if unknown := given.keys() - set(chosen.fields):
-            raise InputError(f"predict takes no {listing(unknown)} for this model.")
+        quantity = chosen.quantity(kind, given)
 
         def g(params: Any, reading: Reading) -> Any:
             own = self._context.by_stage(params)[chosen.name]
@@ -116,7 +146,7 @@ class ModelResult(Result):
         if data is None:
             joined, index = self._own_rows(given), self._context.sample.positions
         else:
-            joined = self._new_rows(chosen, Source(data), given)
+            joined = self._new_rows(chosen, Source(broadcast(data, given.values())), given)
             index = joined.indexes.get("data")
         found = pointwise(self._fitted, self._covariance, g, joined)
         name = next((k for k, q in chosen.plan.quantities.items() if q is quantity), "prediction")
@@ -132,6 +162,15 @@ class ModelResult(Result):
         g may take `stages` as a third argument, which works as `earlier` does.
         """
         return super().average(partial(self._of_reading, g), data=self._all_rows(data), names=names)
+
+    def _columns_of(self, given: Any) -> Any:
+        """A name or a list of names with each term replaced by its columns; else `given`."""
+        wanted, names = [given] if isinstance(given, str) else given, self.names
+        if not isinstance(wanted, list | tuple) or not all(isinstance(x, str) for x in wanted):
+            return given
+        terms = {name: syntax.term_of(name) for name in names}
+        found = ([x] if x in terms else [n for n in names if terms[n] == x] or [x] for x in wanted)
+        return [name for columns in found for name in columns]
 
     def _all_rows(self, data: Any) -> Joined:
         """The rows that were passed to the fit, with NaN in those that it left out."""

@@ -43,6 +43,9 @@ class Reading(NamedTuple):
     own: Any
     read: Callable[[Hashable], Any]
 
+    def __repr__(self) -> str:
+        return f"{self.own!r}; a model or formula adds the design row.x and the response row.y"
+
 
 class Joined(Ready):
     """The caller's data, if any, with columns that are derived when they are first read."""
@@ -106,7 +109,9 @@ class Planned:
     def fields(self) -> list[str]:
         return list({**self.readers, **self.plan.columns})
 
-    def quantity(self, kind: Any) -> Quantity:
+    def quantity(self, kind: Any, given: Mapping[str, Any]) -> Quantity:
+        if unknown := given.keys() - set(self.fields):
+            raise InputError(f"predict takes no {listing(unknown)} for this model.")
         offered = self.plan.quantities
         if callable(kind):
             return Quantity(kind)
@@ -164,6 +169,11 @@ class ModelRow:
                 raise InputError(f"{name!r} can be set only to a constant, not to {value!r}.")
         return replace(self, _settings=tuple({**dict(self._settings), **values}.items()))
 
+    def predict(self, params: Any, kind: Any = None, **given: Any) -> Any:
+        """The model's prediction for this row. `kind` and `given` are as for a result's."""
+        quantity = self._stage.quantity(kind, given)
+        return INVERSES[quantity.inverse](quantity.function(params, self.replacing(**given)))
+
     def replacing(self, **fields: Any) -> "ModelRow":
         """This row with other values for some of its fields, such as `x`."""
         return replace(self, _replaced=(*self._replaced, *fields.items()))
@@ -195,16 +205,11 @@ class Earlier(Mapping[str, Any]):
 
     def row(self, name: str) -> ModelRow:
         """The row as the stage `name` sees it."""
-        self[name]
-        return ModelRow(self._reading, self._stages[name], self)
+        return row_for(name, self._stages, {**self._params, name: self[name]}, self._reading)
 
     def predict(self, name: str, kind: Any = None, /, **values: Any) -> Any:
         """The stage's prediction for this row, with the named columns set to constants."""
-        return self.predict_for(name, self.row(name).at(**values), kind)
-
-    def predict_for(self, name: str, row: ModelRow, kind: Any = None) -> Any:
-        quantity = self._stages[name].quantity(kind)
-        return INVERSES[quantity.inverse](quantity.function(self[name], row))
+        return self.row(name).at(**values).predict(self[name], kind)
 
 
 def row_for(

@@ -1,5 +1,6 @@
 """The caller's data as a model reads them: columns of numbers or of labels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,6 +70,20 @@ class Source:
             raise InputError(f"{name} has {len(column):,} rows, and the data {self.n_rows:,}.")
         self.indexes[name] = row_labels(value)
         return column
+
+
+def broadcast(data: Any, others: Iterable[Any]) -> Any:
+    """New data with single values, or a single row, repeated to the length of the rest."""
+    lengths = [len(other) for other in others if np.ndim(other)]
+    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame) and len(frame) == 1 < max(lengths, default=1):
+        data = frame.rows(named=True)[0]
+    elif np.ndim(row_labels(data)) and getattr(data, "ndim", 0) == 1 and data.index.dtype.kind == "O":
+        data = data.to_dict()  # One row of a pandas table.
+    if not isinstance(data, dict):
+        return data
+    count = max([*lengths, *(len(x) for x in data.values() if np.ndim(x))], default=1)
+    return {name: x if np.ndim(x) else [x] * count for name, x in data.items()}
 
 
 def read_column(value: Any, name: str) -> Column:

@@ -24,9 +24,11 @@ def log_normal_density(z: Any) -> Any:
 
 
 def log_factorial(y: np.ndarray) -> np.ndarray:
-    """Of data, once, which is much faster than in every pass over the rows."""
+    """Of whole numbers in the data: once, and not in every pass over the rows."""
     from scipy.special import gammaln
 
+    if (largest := y.max()) < len(y):
+        return gammaln(np.arange(largest + 1) + 1)[y.astype(np.intp)]
     return gammaln(y + 1)
 
 

@@ -1,7 +1,6 @@
 """The text of a formula: its sides, the names in it, and the caller's variables among them."""
 
 import ast
-import copy
 import re
 import sys
 from collections.abc import Mapping
@@ -10,12 +9,18 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from mest_jax.errors import InputError
 
 _QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
 _INNERMOST = re.compile(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]")
+_FROM_R = {
+    r"\bSurv\(": 'Write "time ~ x", and pass the indicator as event=.',
+    r"\bcbind\(": 'Write "successes ~ x", and pass their number as trials=.',
+    r"\bfactor\(": "Write C(g) for factor(g).",
+    r"\bns\(": 'For a natural spline, write cr(x, df=4, constraints="center").',
+    r"\w\s*\^\s*\d": "Write a power as I(x ** 2).",
+    r"\(\s*1\s*\|": "There are no random effects. Pass cluster= to fit, or use mx.models.gee.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +43,7 @@ def as_text(text: str, response: str = "") -> Text:
     while frame and str(frame.f_globals.get("__name__")).startswith("mest_jax.models"):
         frame = frame.f_back
     visible = {**frame.f_globals, **frame.f_locals} if frame else {}
-    variables = {
-        word: copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
-        for word in set(re.findall(r"\w+", text)) & visible.keys()
-        if np.prod(getattr(value := visible[word], "shape", 1), dtype=object) <= 10_000
-    }
+    variables = {word: visible[word] for word in re.findall(r"\w+", text) if word in visible}
     return Text(text.strip(), variables, response)
 
 
@@ -50,6 +51,19 @@ def split(text: str, separator: str) -> list[str]:
     """The parts of `text` between separators that no bracket or quote encloses."""
     cuts = [-1, *(k for k, char in enumerate(_masked(text)) if char == separator), len(text)]
     return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
+
+
+def term_of(column: str) -> str:
+    """The term that a design's column belongs to: "x:g" for "x:g[T.b]"."""
+    return ":".join(re.sub(r"\[[^\[]*\]$", "", part) for part in split(column, ":"))
+
+
+def explained(text: str, error: Exception) -> str:
+    """formulaic's message without its colours, or what to write in place of an idiom of R's."""
+    for idiom, advice in _FROM_R.items():
+        if re.search(idiom, text):
+            return advice
+    return re.sub(r"\x1b\[[\d;]*m|[⧛⧚]", "", str(error).partition("\n")[0])
 
 
 def check_terms(text: str) -> None:

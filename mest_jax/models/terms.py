@@ -1,5 +1,6 @@
 """Design matrices from a formula's terms, by formulaic."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,7 +10,7 @@ import numpy as np
 
 from mest_jax.errors import InputError, listing, optional, rows_named
 from mest_jax.models import syntax
-from mest_jax.models.source import Column, Labels, labels_of, numbers_of
+from mest_jax.models.source import Column, Labels, Source, labels_of, numbers_of
 from mest_jax.problem.parameters import MAX_PARAMETERS
 
 _WITNESSES = 3
@@ -23,12 +24,18 @@ class Terms:
         columns: The names of the columns that it reads.
     """
 
-    def __init__(self, text: syntax.Text, available: list[str]) -> None:
+    def __init__(self, text: syntax.Text, source: Source) -> None:
+        available = source.names
         transforms = optional("formulaic.transforms", "formula").TRANSFORMS
         self._text = text.text
         others = tuple(name for name in available if name not in _response_columns(text.response))
         self._formula, self._plain, nested = _parse(text.text, others if "." in text.text else ())
-        own = {k: v for k, v in text.variables.items() if k not in transforms}
+        own = {
+            name: copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
+            for name, value in text.variables.items()
+            # A variable with a value for each row could not follow the rows, or reach new data.
+            if name not in {*transforms, *available} and _length(value) != source.n_rows
+        }
         self._context = {**own, "C": _categorical}
         known = own.keys() | transforms.keys() | {"abs", "bool", "float", "int", "str"}
         wanted = [name for name in nested if name in available or name not in known]
@@ -91,7 +98,8 @@ class Terms:
                 f"A C() term in {self._text!r} has values that are not among its levels: {unseen}."
             ) from None
         except (errors.FormulaicError, TypeError, ValueError) as error:
-            raise InputError(f"The terms {self._text!r} cannot be evaluated. {error}") from error
+            reason = syntax.explained(self._text, error)
+            raise InputError(f"The formula cannot be evaluated. {reason}") from error
 
     def _checked(self, matrix: Any, positions: np.ndarray) -> np.ndarray:
         try:
@@ -121,8 +129,14 @@ def _parse(text: str, available: tuple[str, ...]) -> tuple[Any, list[str], list[
         factors = [(f.eval_method.value, f.expr) for term in formula for f in term.factors]
         nested = [n for how, expr in factors if how == "python" for n in syntax.names_in(expr)]
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        raise InputError(f"The terms {text!r} cannot be read. {error}") from error
+        reason = syntax.explained(text, error)
+        raise InputError(f"The terms {text!r} cannot be read. {reason}") from error
     return formula, [expr for how, expr in factors if how == "lookup"], nested
+
+
+def _length(value: Any) -> int:
+    is_sized = isinstance(value, list | tuple) or np.size(getattr(value, "shape", ())) > 0
+    return len(value) if is_sized and hasattr(value, "__len__") and not callable(value) else -1
 
 
 def _response_columns(response: str) -> list[str]:

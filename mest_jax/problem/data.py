@@ -98,7 +98,7 @@ class Arrays:
                 self._columns[key] = as_numbers(leaf, self.describe(key))
             except InputError as error:
                 self._unreadable[key] = _Unreadable(error)
-        if self._unreadable and not self._columns:
+        if self._unreadable and not self._columns and not isinstance(data, dict):
             self._unreadable[0].refuse()
 
     def column(self, key: Hashable) -> np.ndarray:

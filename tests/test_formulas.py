@@ -1,0 +1,228 @@
+"""Formulas, arrays and tables as users hold them, and predictions on new rows."""
+
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import statsmodels.formula.api as smf
+from helpers import assert_cov, compilations, least_squares, ols
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mest_jax as mx
+
+M = mx.models
+# Every fit here has four coefficients, and so shares its compiled code.
+FORMULA = "y ~ x * g"
+
+
+def make_table(n=120, seed=0):
+    rng = np.random.default_rng(seed)
+    x, g = rng.normal(size=n), rng.choice(["a", "b"], n)
+    y = 1 + x * (g == "b") + rng.normal(size=n)
+    more = {"w": rng.uniform(1, 2, n), "id": rng.integers(0, 20, n), "k": rng.integers(1, 4, n)}
+    return pd.DataFrame({"y": y, "x": x, "g": g, **more, "note": None})
+
+
+@pytest.fixture
+def table():
+    return make_table()
+
+
+def matrix(table):
+    b = table.g == "b"
+    return np.column_stack([np.ones(len(table)), table.x, b, table.x * b])
+
+
+def assert_same(got, want):
+    assert got.names == want.names
+    assert_allclose(got.estimate, want.estimate, rtol=1e-8)
+    assert_cov(got.cov, want.cov, 1e-8)
+
+
+def test_fit_and_predictions_match_statsmodels(table):
+    res, peer = mx.fit(M.linear(FORMULA), data=table), smf.ols(FORMULA, table).fit(cov_type="HC0")
+    assert_allclose(res.estimate, peer.params[res.names])
+    new = pd.DataFrame({"g": ["b", "b", None], "x": [0.5, 9, 1]}, index=["p", "q", "r"])
+    got, want = res.predict(new).to_frame(), peer.get_prediction(new[:2]).summary_frame()
+    assert_allclose(got[:2], want.iloc[:, :4])
+    assert list(got.index) == ["p", "q", "r"] and got.loc["r"].isna().all()
+    assert "1 rows have no prediction" in res.predict(new).summary()
+    assert_allclose(res.predict().se, peer.get_prediction().se_mean)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda t: t.astype({"g": pd.CategoricalDtype(["unused", "a", "b"])}),
+        lambda t: t.astype({"g": "string", "x": "Float64", "y": object}).set_axis([7] * len(t)),
+        lambda t: t.convert_dtypes(dtype_backend="pyarrow"),
+        lambda t: {name: t[name].tolist() for name in t},
+        pl.from_pandas,
+        lambda t: pl.from_pandas(t).cast({"g": pl.Categorical}),
+        lambda t: pl.from_pandas(t).cast({"g": pl.Enum(["a", "unused", "b"])}),
+        pa.Table.from_pandas,
+        lambda t: pa.Table.from_pandas(t.astype({"g": "category"})),
+    ],
+)
+def test_tables_of_any_kind_with_gaps(table, convert):
+    options = {"weights": "w", "cluster": "id"}
+    want = mx.fit(M.linear(FORMULA), data=table[3:], **options)
+    table.loc[0, "g"], table.loc[1, "x"], table.loc[2, "y"] = None, np.nan, np.nan
+    got = mx.fit(M.linear(FORMULA), data=convert(table), missing="drop", **options)
+    assert_same(got, want)
+    assert_array_equal(got.rows, np.arange(3, 120))
+    assert_allclose(got.predict(convert(table)).estimate[3:], want.predict().estimate)
+    with pytest.raises(mx.InputError, match="Column 'x' is missing in row 1 "):
+        mx.fit(M.linear(FORMULA), data=convert(table), **options)
+
+
+@pytest.mark.parametrize(
+    "terms", ["bs(x, df=3)", "center(x) * g", "poly(x, 2) + C(k > 1)", "C(k) + x"]
+)
+def test_encodings_are_learnt_from_the_rows_used(table, terms):
+    model = M.linear(f"y ~ {terms}")
+    want = mx.fit(model, data=table[4:], weights="w", cluster="id")
+    table.loc[:3, "x"], table.loc[:3, "g"], table.loc[:3, "k"] = 50.0, "rare", 9
+    table = table.astype({"k": float, "id": float})
+    table.loc[0, "y"], table.loc[1, "w"], table.loc[2, "id"] = np.nan, 0, np.nan
+    table.loc[3, ["x", "k"]] = np.nan
+    got = mx.fit(model, data=table, weights="w", cluster="id", missing="drop")
+    assert_same(got, want)
+    assert_allclose(got.predict(table[10:11]).estimate, want.predict().estimate[6])
+
+
+def test_integers_do_not_overflow_and_names_may_be_odd(table):
+    big = (table.w * 1e5).astype("int32")
+    odd = table.assign(**{"a b": big, "c.d": table.k.astype("uint8"), "scale": table.x})
+    power = 4
+    res = mx.fit(
+        M.linear(f"np.log(w) ~ I(`a b` ** power) + I(Q('c.d') - {power}) + scale"), data=odd
+    )
+    X = np.column_stack([np.ones(120), big.astype(float) ** 4, table.k - 4.0, table.x])
+    assert_allclose(res.estimate, ols(X, np.log(table.w).to_numpy())[0], rtol=1e-7)
+    assert mx.fit(M.linear("y ~ ."), data=table[["x", "y", "w", "k"]]).names[1:] == ["x", "w", "k"]
+
+
+def test_arrays(table):
+    X, y = matrix(table), table.y.to_numpy()
+    beta, cov = ols(X, y)
+    named = pd.DataFrame(X, columns=list("pqrs"))
+    res = mx.fit(M.linear(), data=(named, table.y))
+    assert res.names == list("pqrs")
+    assert_cov(res.cov, cov, 1e-9)
+    assert_allclose(res.predict(named[list("srqp")]).estimate, X @ beta)
+    assert_same(mx.fit(M.linear((list("pqrs"), "y")), data=named.assign(y=y)), res)
+    res = mx.fit(M.linear((X, y)))
+    kept, X[:] = X.copy(), 0
+    assert_allclose(res.predict().estimate, kept @ beta)
+    assert_allclose(res.predict(kept[:2]).estimate, kept[:2] @ beta)
+    with pytest.raises(mx.InputError, match="had 4 columns"):
+        res.predict(kept[:, :3])
+
+
+def test_arrays_need_no_formula_extra():
+    code = (
+        "import sys; sys.modules.update(pandas=None, formulaic=None)\n"
+        "import numpy as np, mest_jax as mx\n"
+        "print(mx.fit(mx.models.linear(), data=(np.ones((4, 1)), [1, 2, 4, 9])).params.round(6))\n"
+        "mx.fit(mx.models.linear('y ~ x'), data={'y': [1, 2], 'x': [1, 2]})"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.stdout == "[4.]\n"
+    assert 'pip install "mest-jax[formula]"' in run.stderr
+
+
+def test_other_data_of_the_same_width_do_not_recompile(table):
+    mx.fit(M.linear(FORMULA, ridge=1.0), data=table).predict(table)
+    with compilations() as seen:
+        mx.fit(M.linear("w ~ k * g", ridge=2.0), data=make_table(110, 1)).predict(table[:115])
+    assert not seen
+
+
+def test_a_singular_fit_predicts_only_what_is_identified(table):
+    table = table[(table.g == "a") | (table.k == 1)].assign(h=lambda t: t.k > 1)
+    res = mx.fit(M.linear("y ~ g * h"), data=table)
+    predicted = res.predict({"g": ["b", "b"], "h": [False, True]})
+    cell = table.y[table.g == "b"]
+    assert_allclose(predicted.se, [cell.std(ddof=0) / np.sqrt(len(cell)), np.nan])
+    assert "not identified" in predicted.notes[0]
+
+
+def test_a_formula_feeds_a_function_of_x_and_y(table):
+    want = mx.fit(M.linear(FORMULA), data=table)
+    res = mx.fit(mx.formula(least_squares, FORMULA, predict=lambda b, row: row.x @ b), data=table)
+    assert_same(res, want)
+    assert_allclose(res.predict(table[:3]).se, want.predict().se[:3])
+
+
+def test_a_function_with_more_parameters_and_columns(table):
+    @mx.equations
+    def psi(params, row):
+        error = row["y"] - row.x @ params["beta"]
+        return (
+            error * row.x,
+            (error**2 - row.z @ params["variance"]) * row.z,
+            row["w"] - params["w"],
+        )
+
+    model = mx.formula(psi, "~ center(x)", z="0 + g", extra={"variance": "z", "w": 1.0})
+    table.loc[0, "w"] = np.nan
+    res, rest = mx.fit(model, data=table, missing="drop"), table[1:]
+    assert res.names == ["Intercept", "center(x)", "variance:g[a]", "variance:g[b]", "w"]
+    X = np.column_stack([np.ones(119), rest.x - rest.x.mean()])
+    beta, _ = ols(X, rest.y.to_numpy())
+    variances = ((rest.y - X @ beta) ** 2).groupby(rest.g).mean()
+    assert_allclose(res.estimate, [*beta, *variances, rest.w.mean()])
+    spread = res.predict({"g": ["b"]}, lambda params, row: jnp.sqrt(row.z @ params["variance"]))
+    assert_allclose(spread.estimate, np.sqrt(variances["b"]))
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ z", "no column 'z'"),
+        ("y ~ log(z)", "no column 'z'"),
+        ("y ~ I(table.w)", "no column 'table'"),
+        ("y ~ x +", "cannot be read"),
+        ("~ x", "needs a response"),
+        ("y ~ x ** 2", r"write I\(x \*\* 2\)"),
+        ("y ~ x + offset(w)", "offset is an argument"),
+        ("y ~ x | id", "cluster="),
+        ("y ~ log(x)", r"log\(x\) is NaN or infinite in rows"),
+        ("y ~ lag(x)", "NaN or infinite in row 0"),
+        ("y ~ C(k, levels=[1, 2])", "not among its levels"),
+        ("y ~ C(pd.cut(x, [0, 1, 9]))", "NaN where no value is missing"),
+        ("y ~ text", "numbers as text"),
+        ("y ~ note", "'note' is missing"),
+    ],
+)
+def test_bad_formulas(table, formula, message):
+    with pytest.raises(mx.InputError, match=message):
+        mx.fit(M.linear(formula), data=table.assign(text=table.x.round(2).astype(str)))
+
+
+@pytest.mark.parametrize(
+    ("formula", "changes", "message"),
+    [
+        (FORMULA, {"g": "c"}, "'g' has 'c', which the fit did not see"),
+        ("y ~ C(k) + x", {"k": 7}, "not among its levels"),
+        ("y ~ I(x - x.mean()) * g", {}, "depends on other rows"),
+        ("y ~ bs(x, df=3)", {"x": 99.0}, "beyond upper and/or lower bounds"),
+    ],
+)
+def test_bad_new_data(table, formula, changes, message):
+    res = mx.fit(M.linear(formula), data=table)
+    with pytest.raises(mx.InputError, match=message):
+        res.predict(table[:5].assign(**changes))
+
+
+def test_an_offset_must_line_up(table):
+    with pytest.raises(mx.InputError, match="different pandas indexes"):
+        mx.fit(M.linear(FORMULA, offset=table.w[::-1]), data=table)
+    with pytest.raises(mx.InputError, match="has 5 rows"):
+        mx.fit(M.linear(FORMULA, offset=np.ones(5)), data=table)
