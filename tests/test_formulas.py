@@ -108,6 +108,19 @@ def test_integers_do_not_overflow_and_names_may_be_odd(table):
     assert mx.fit(M.linear("y ~ ."), data=table[["x", "y", "w", "k"]]).names[1:] == ["x", "w", "k"]
 
 
+def test_terms_are_selected_and_tested_by_name(table):
+    res, columns = mx.fit(M.linear("y ~ C(k) + x"), data=table), ["C(k)[T.2]", "C(k)[T.3]"]
+    assert res.select("C(k)").names == columns
+    assert_allclose(res.select("x", "C(k)").cov, res.cov[np.ix_([3, 1, 2], [3, 1, 2])])
+    assert (res.select("x").params, res.select("x").se) == pytest.approx((res.params[3], res.se[3]))
+    beta = res.params[1:3]
+    assert_allclose(
+        res.wald_test("C(k)").statistic, beta @ np.linalg.solve(res.cov[1:3, 1:3], beta)
+    )
+    assert res.lr_test("C(k)").df == res.score_test(["C(k)"]).df == 2
+    assert_allclose(res.predict(table.iloc[5]).estimate, res.predict().estimate[5])
+
+
 def test_arrays(table):
     X, y = matrix(table), table.y.to_numpy()
     beta, cov = ols(X, y)
@@ -193,6 +206,8 @@ def test_a_function_with_more_parameters_and_columns(table):
         ("y ~ x ** 2", r"write I\(x \*\* 2\)"),
         ("y ~ x + offset(w)", "offset is an argument"),
         ("y ~ x | id", "cluster="),
+        ("y ~ x + (1 | id)", "no random effects"),
+        ("Surv(w, k) ~ x", "as event="),
         ("y ~ log(x)", r"log\(x\) is NaN or infinite in rows"),
         ("y ~ lag(x)", "NaN or infinite in row 0"),
         ("y ~ C(k, levels=[1, 2])", "not among its levels"),

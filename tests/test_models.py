@@ -209,9 +209,15 @@ def test_accelerated_failure_time(table, X, name, family):
     assert_maximises(res, log_density)
     unit, scale = family(np.exp(res.estimate[-1])), np.exp(X @ res.estimate[:3])
     assert_allclose(res.predict(table, "survival", time=2).estimate, unit.sf(2 / scale))
-    assert_allclose(res.predict().estimate, unit.median() * scale)
-    if name != "loglogistic":
-        assert_allclose(res.predict(kind="mean").estimate, unit.mean() * scale)
+
+    def times(params, row):
+        return [row.predict(params, kind) for kind in ("median", "mean")[: 1 + has_mean]]
+
+    has_mean = name != "loglogistic"
+    want = np.outer(scale, [unit.median(), unit.mean()][: 1 + has_mean]).squeeze()
+    assert_allclose(res.predict(kind=times).estimate, want)
+    curve = res.predict(table[:1], "survival", time=np.linspace(1, 5, N))
+    assert_allclose(curve.estimate, unit.sf(np.linspace(1, 5, N) / scale[0]))
 
 
 def test_tobit_with_two_limits(table, X):
@@ -239,6 +245,8 @@ def test_huber_and_tukey(table, X):
         beta, _ = ols(X, table.y.to_numpy(), norm.weights((table.y - X @ beta) / scale))
     assert_allclose(res.params["tukey"], beta, rtol=1e-6)
     assert (res.status, res.names[-3:]) == ("regular", ["Intercept", "x", "w"])
+    moved = mx.fit(M.tukey("y ~ x + w"), data=table.assign(x=table.x + 2000))
+    assert_allclose(moved.params["tukey"][1:], beta[1:], rtol=1e-6)
 
 
 def test_expectile(table, X):

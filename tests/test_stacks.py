@@ -198,7 +198,8 @@ def test_regression_calibration(table):
         return W.T * known * (x - W @ t[:3]), X.T * (b - expit(X @ t[3:]))
 
     assert_solves(res, psi)
-    assert_allclose(res.predict({"a": [1], "x": [1]}).estimate, expit(res.params["outcome"].sum()))
+    assert (np.isnan(res.predict().estimate) != known).all()
+    assert_allclose(res.predict({"a": 1, "x": 1}).estimate, expit(res.params["outcome"].sum()))
 
 
 def test_a_failure_names_its_stage(table):

@@ -105,11 +105,17 @@ class GroupedResult(ModelResult):
 
             present = reading.read(PRESENT)
             leaves = jax.vmap(of)(jnp.arange(len(present)))
-            return present.sum(), *(jnp.tensordot(present, leaf, 1) for leaf in leaves)
+            sums = tuple(jnp.tensordot(present, leaf, 1) for leaf in leaves)
+            return sums if is_balanced else (*sums, present.sum())
 
+        def ratios(means: Any) -> Any:
+            *sums, size = (*means, grouped.present.shape[1]) if is_balanced else means
+            return trees[-1].rebuild(total / size for total in sums)
+
+        # A size that never varies is known, and would be an equation with no variance.
+        is_balanced = grouped.present.all()
         trees: list[Any] = []
-        means = Result.average(self, totals, data=grouped)
-        return means.transform(lambda m: trees[-1].rebuild(x / m[0] for x in m[1:]), names=names)
+        return Result.average(self, totals, data=grouped).transform(ratios, names=names)
 
     def _columns_used(self) -> list[np.ndarray]:
         columns = super()._columns_used()

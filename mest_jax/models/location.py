@@ -97,12 +97,13 @@ def mode(y: Any = None, *, bandwidth: float | None = None) -> Single:
     The interval is for the mode of the density after the same smoothing.
 
     Args:
-        bandwidth: The kernel's standard deviation. By default `0.9 min(sd, IQR / 1.34) n^(-1/5)`.
+        bandwidth: The kernel's standard deviation. By default `min(sd, IQR / 1.34) n^(-1/9)`,
+            the rate for a density's curvature. A narrower one makes the standard error unreliable.
     """
 
     def plan(seen: Seen) -> Plan:
         y, weights = seen["y"], seen.sample.row_weights
-        width = _silverman(seen) if bandwidth is None else number(bandwidth, "bandwidth")
+        width = _default_bandwidth(seen) if bandwidth is None else number(bandwidth, "bandwidth")
         settings = constants(width)
 
         def loss(mode: Any, row: Any) -> Any:
@@ -134,7 +135,7 @@ def _moments(seen: Seen, name: str) -> tuple[float, float]:
     return centre, seen.mean((seen[name] - centre) ** 2)
 
 
-def _silverman(seen: Seen) -> float:
+def _default_bandwidth(seen: Seen) -> float:
     weights = seen.sample.row_weights
     # A hair above each quarter, so that rounding in the weights cannot pick the row.
     quarters = np.array([0.25, 0.75]) + 1e-9
@@ -142,7 +143,7 @@ def _silverman(seen: Seen) -> float:
     if not np.ptp(seen["y"]):
         raise InputError(f"{seen.readers['y'].what} is constant.")
     spread = min(np.sqrt(_moments(seen, "y")[1]), (high - low) / 1.34 or np.inf)
-    return float(0.9 * spread * seen.sample.n_obs**-0.2)
+    return float(spread * seen.sample.n_obs ** (-1 / 9))
 
 
 def _highest(y: np.ndarray, weights: np.ndarray, width: float) -> float:

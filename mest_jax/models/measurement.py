@@ -110,7 +110,7 @@ def regression_calibration(outcome: Any, calibration: Any) -> Stack:
             raise InputError("The calibration's response must be a column that the outcome names.")
         observed = reader.columns[exposure]
         assert isinstance(observed, np.ndarray)
-        low, high = float(observed.min()), float(observed.max())
+        low, high = float(np.nanmin(observed)), float(np.nanmax(observed))
         first, last, inner = (reader.at({exposure: v}) for v in (low, high, 0.7 * low + 0.3 * high))
         if not np.allclose(inner, 0.7 * first + 0.3 * last, 1e-9, 1e-9 * np.abs(last).max(0)):
             raise InputError(f"Regression calibration needs terms that are linear in {exposure}.")
@@ -120,7 +120,12 @@ def regression_calibration(outcome: Any, calibration: Any) -> Stack:
             expected = row.earlier.predict("calibration")
             return plan.model(params, row.replacing(x=row.x_base + expected * row.x_slope))
 
-        columns = {**plan.columns, "x_base": first - low * slope, "x_slope": slope}
+        columns = {
+            **plan.columns,
+            "x": reader.at({}),
+            "x_base": first - low * slope,
+            "x_slope": slope,
+        }
         return replace(plan, model=replace(plan.model, function=function), columns=columns)
 
     if "x" not in stage.inputs:

@@ -65,10 +65,10 @@ class Reader:
             name: c[positions] if is_copied or len(c) > len(positions) else c
             for name, c in self.columns.items()
         }
-        if (name := self.wanted.imputed) in columns:
-            known = numbers_of(columns[str(name)], f"Column {name!r}")
-            columns[str(name)] = np.where(np.isnan(known), np.nanmean(known), known)
-        self.columns = columns if is_copied else {}
+        if (name := self.wanted.imputed) is not None and name in columns:
+            columns[name] = known = numbers_of(columns[name], f"Column {name!r}")
+            columns = {**columns, name: np.where(np.isnan(known), np.nanmean(known), known)}
+        self.columns = self.columns if is_copied else {}
         values = self._encoded(columns, positions, is_first=True)
         if self.wanted.form == "labels":
             labels = labels_of(values).without_unused()
@@ -86,30 +86,28 @@ class Reader:
         """The values in the fit's rows, had some columns been set to constants."""
         if self.is_array:
             raise InputError(f"{self.what} was not read by the model, so no copy of it was kept.")
-        return self._numbers(self.columns, self._positions, settings)
+        return self._again(self.columns, self._positions, settings)
 
     def on(self, source: Source, array: Any, settings: Mapping[str, Any]) -> np.ndarray:
-        """The values in new data, or from `array` in their place; NaN in incomplete rows."""
-        if array is None and self.headers and source.names:
-            columns = {name: source.column(name) for name in self.headers}
-        elif array is None and self.is_array:
-            raise InputError(f"{self.what} was an array, so pass its new values by keyword too.")
-        elif array is None:
-            columns = {k: source.column(k) for k in self._named or () if k not in settings}
-        else:
+        """The values in new data, or from `array` in their place."""
+        if array is not None:
             columns = {self.what: source.array(array, self.what)}
-        n_rows = source.n_rows or 0
-        complete = np.flatnonzero(~sum(map(gaps_in, columns.values()), np.zeros(n_rows, bool)))
-        columns = {name: column[complete] for name, column in columns.items()}
-        if array is None:
-            values = self._numbers(columns, complete, settings)
+        elif self.is_array and not (self.headers and source.names):
+            raise InputError(f"{self.what} was an array, so pass its new values by keyword too.")
         else:
-            values = np.asarray(self._stacked(columns, complete))
+            names = self._named or self.headers
+            columns = {name: source.column(name) for name in names if name not in settings}
+        positions = np.arange(source.n_rows or 0)
+        values = (
+            self._again(columns, positions, settings)
+            if array is None
+            else np.asarray(self._stacked(columns, positions))
+        )
         if values.ndim == 2 and values.shape[1] != len(self.names):
             raise InputError(
                 f"{self.what} had {len(self.names)} columns in the fit, and now {values.shape[1]}."
             )
-        return scattered(values, complete, n_rows)
+        return values
 
     def _names_in(self, spec: Any, source: Source) -> list[str] | None:
         """The columns that `spec` names, or None if it is an array."""
@@ -118,7 +116,10 @@ class Reader:
         if not isinstance(spec, syntax.Text):
             return None
         if self.wanted.form != "matrix":
-            name = spec.text.strip("`") if re.fullmatch("`[^`]*`", spec.text) else spec.text
+            name = spec.text
+            if self.wanted.form == "labels" and (wrapped := re.fullmatch(r"C\((\w+)\)", name)):
+                name = wrapped[1]
+            name = name.strip("`") if re.fullmatch("`[^`]*`", name) else name
             if name in source.names or name.isidentifier():
                 self.what = f"{self.what} {name!r}"
                 return [name]
@@ -137,27 +138,27 @@ class Reader:
             self.headers = [name for name in headers if isinstance(name, str)]
         return {self.what: source.array(spec, self.what)}
 
-    def _numbers(
+    def _again(
         self, columns: Mapping[str, Column], positions: np.ndarray, settings: Mapping[str, Any]
     ) -> np.ndarray:
         zeros = np.zeros(len(positions), np.int64)
         constants = {k: Labels(zeros, [v], False) for k, v in settings.items() if self.reads(k)}
-        columns = {**columns, **constants}
-        return numbers_of(self._encoded(columns, positions, is_first=False), self.what)
+        values = self._encoded({**columns, **constants}, positions, is_first=False)
+        return numbers_of(values, self.what)
 
     def _encoded(
         self, columns: Mapping[str, Column], positions: np.ndarray, is_first: bool
     ) -> Column:
+        """NaN in the rows where a column is missing."""
         if self._terms is None:
             return self._stacked({k: columns[k] for k in self._named or columns}, positions)
-        present = np.ones(len(positions), bool)
-        if self.wanted.may_be_missing:
-            present = ~sum(map(gaps_in, columns.values()), ~present)
+        present = ~sum(map(gaps_in, columns.values()), np.zeros(len(positions), bool))
+        if not present.all():
             columns = {name: column[present] for name, column in columns.items()}
-        values = (self._terms.learn if is_first else self._terms.encode)(
-            columns, positions[present]
+        encode = self._terms.learn if is_first else self._terms.encode
+        values = scattered(
+            encode(columns, positions[present]), np.flatnonzero(present), len(present)
         )
-        values = scattered(values, np.flatnonzero(present), len(positions))
         return values if self.wanted.form == "matrix" else one_per_row(values, self.what)
 
     def _stacked(self, columns: Mapping[str, Column], positions: np.ndarray) -> Column:

@@ -9,7 +9,9 @@ import numpy as np
 
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, listing
+from mest_jax.inference.hypotheses import Test
 from mest_jax.inference.predictions import pointwise
+from mest_jax.models import syntax
 from mest_jax.models.plan import choice
 from mest_jax.models.prediction import Prediction
 from mest_jax.models.reader import Reader
@@ -26,11 +28,9 @@ from mest_jax.models.row import (
 from mest_jax.models.source import Source, broadcast, scattered
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.data import Copied, read_data
+from mest_jax.problem.parameters import Layout
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.tree import Flat, flatten
-from mest_jax.problem.parameters import Layout
-from mest_jax.models import syntax
-from mest_jax.inference.hypotheses import Test
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
 
@@ -105,7 +105,9 @@ class ModelResult(Result):
         shape = () if len(places) == 1 else (len(places),)
         own = Layout(flatten(0.0, "theta"), [shape], [layout.names[j] for j in places])
         span: Any = np.array(places)
-        return Estimate.of(self._fitted, self._covariance, self._target.part(span, own, self._target.label))
+        return Estimate.of(
+            self._fitted, self._covariance, self._target.part(span, own, self._target.label)
+        )
 
     def wald_test(self, hypothesis: Any, value: Any = 0.0) -> Test:
         """As `Result.wald_test`. A term's name stands for all of its columns."""
@@ -200,7 +202,7 @@ class ModelResult(Result):
             for reader in stage.readers.values():
                 for name, column in reader.columns.items():
                     key = copied.form.names.index(name) if isinstance(copied.form, Flat) else name
-                    if isinstance(column, np.ndarray) and name != reader.wanted.imputed:
+                    if isinstance(column, np.ndarray):
                         known.setdefault(key, column)
         return replace(copied, keys=[*known]).with_columns([*known.values()])
 
@@ -244,6 +246,8 @@ class ModelResult(Result):
 
 
 def _per_row(value: Any, name: str, n_rows: int) -> np.ndarray:
+    if isinstance(value, str):
+        raise InputError(f"For {name}= to name a column, pass predict the table too.")
     values = as_numbers(value, name).astype(float)
     if values.shape[:1] not in ((), (n_rows,)):
         raise InputError(f"{name} must be a number, or hold one for each of the {n_rows:,} rows.")

@@ -77,8 +77,8 @@ def tukey(
         def loss(beta: Any, row: Any) -> Any:
             limit, known = unpack(settings)
             spread = jnp.exp(row.earlier["huber"][-1]) if scale is None else known
-            inner = jnp.clip((row.y - eta(beta, row)) / (limit * spread), -1.0, 1.0)
-            return limit**2 / 6 * (1 - (1 - inner**2) ** 3)
+            u = (row.y - eta(beta, row)) / (limit * spread)
+            return limit**2 / 6 * jnp.where(jnp.abs(u) < 1, 1 - (1 - u**2) ** 3, 1.0)
 
         own = _located(eta, loss, "", np.zeros(len(eta.names)), "location")
         return replace(own, start=lambda earlier: earlier["huber"][: len(eta.names)])

@@ -78,7 +78,9 @@ def broadcast(data: Any, others: Iterable[Any]) -> Any:
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame) and len(frame) == 1 < max(lengths, default=1):
         data = frame.rows(named=True)[0]
-    elif np.ndim(row_labels(data)) and getattr(data, "ndim", 0) == 1 and data.index.dtype.kind == "O":
+    elif (
+        np.ndim(row_labels(data)) and getattr(data, "ndim", 0) == 1 and data.index.dtype.kind == "O"
+    ):
         data = data.to_dict()  # One row of a pandas table.
     if not isinstance(data, dict):
         return data

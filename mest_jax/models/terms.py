@@ -43,6 +43,8 @@ class Terms:
 
     def learn(self, columns: Mapping[str, Column], positions: np.ndarray) -> np.ndarray:
         """The matrix of the rows that the fit uses, which stand at `positions` in the data."""
+        if not len(positions):
+            raise InputError(f"{self._text!r} is missing in every row.")
         labelled = {k: c.without_unused() for k, c in columns.items() if isinstance(c, Labels)}
         self._levels = {name: labels.levels for name, labels in labelled.items()}
         for name in self._levels.keys() & self._plain:
