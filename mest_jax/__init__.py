@@ -7,7 +7,7 @@ from mest_jax.api import fit
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.hac import HAC
 from mest_jax.problem.model import equations, loglik, moments
-from mest_jax.results.bootstrap import Bootstrap
+from mest_jax.results.bootstrap import Bootstrap, load
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.jackknife import Jackknife
 from mest_jax.results.result import Diagnosis, Result
@@ -33,6 +33,7 @@ __all__ = [
     "Trace",
     "equations",
     "fit",
+    "load",
     "loglik",
     "moments",
 ]

@@ -1,12 +1,19 @@
 """The entry point."""
 
+from dataclasses import replace
 from typing import Any
 
+import jax
+
 from mest_jax.engine import faults
+from mest_jax.engine.devices import read_devices, read_dtype
+from mest_jax.engine.jaxprs import digest
 from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.loading import load_rows
+from mest_jax.engine.processes import failing_together, require_same
 from mest_jax.engine.program import trace
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.runtime import default_device, float64
+from mest_jax.engine.progress import counting_passes
+from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.covariance import covariance, read_kind
 from mest_jax.inference.estimates import parameters_of
@@ -16,7 +23,6 @@ from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Recipe, as_model, sign_of
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.problem.sample import read_sample
 from mest_jax.resample.schemes import read_seed
 from mest_jax.results.result import Result
 from mest_jax.solvers.first_order import read_solver
@@ -43,6 +49,9 @@ def fit(
     solver: Any = None,
     starts: Any = None,
     seed: int = 0,
+    dtype: Any = None,
+    devices: Any = None,
+    progress: bool | None = None,
 ) -> Result:
     """Solve `sum_i w_i psi(theta, row_i) = 0`, and estimate the covariance `A^-1 B A^-T / n`.
 
@@ -69,6 +78,11 @@ def fit(
         solver: `Newton()` (the default), `GradientDescent()`, `LBFGS()` or an optax optimiser.
         starts: How many start points to try, or a list of points besides `init`.
         seed: Seeds the random start points.
+        dtype: float32 lets `bootstrap` solve replicates in single precision. The estimate and
+            its covariance are float64 either way.
+        devices: By default all local accelerators; rows are shared among them if one is too
+            small. If they span the processes of a `jax.distributed` job, each passes its own rows.
+        progress: Whether to count the passes over the rows on screen; by default, in long fits.
 
     Raises:
         InputError: If an argument cannot be used.
@@ -83,32 +97,34 @@ def fit(
     options = dict(locals())
     if isinstance(model, Recipe):
         return options.pop("model").fit(**options)
-    model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
-    source = read_data(data)
-    parameters = read_parameters(init, names, bounds, fixed)
-    starts = read_starts(starts, parameters)
-    traced = trace(RowFunction(model, parameters.layout, source))
-    design = {
-        "weights": weights,
-        "freq_weights": freq_weights,
-        "cluster": cluster,
-        "strata": strata,
-    }
-    sample, columns = read_sample(source, traced.dtypes, missing=missing, **design)
-    kind = read_kind(cov, model.kind, sample)
-    faults.check_reads_its_row(traced, columns, source.n_rows)
-    rows = Rows(traced.program, traced.consts, columns, sample, default_device())
-    copied = Copied(source.outline(), list(traced.dtypes))
-    if model.weighting is not None and (starts is not None or solver != Newton()):
-        raise InputError("GMM has its own solver, which takes neither solver= nor starts=.")
-    try:
-        with serial_if_small(parameters.layout.size):
-            if model.weighting is not None:
-                fitted = fit_moments(rows, parameters, model.weighting, kind, copied)
-            else:
-                solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
-                fitted = Fitted(model.kind, parameters, solution, copied)
-            return Result.of(fitted, covariance(fitted, kind), parameters_of(fitted))
-    except EstimationError as error:
-        error.trace = error.trace.as_written(sign_of(model.kind))
-        raise
+    devices, dtype = read_devices(devices), read_dtype(dtype)
+    with jax.default_device(devices.local[0]), failing_together(devices.spans_processes):
+        model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
+        source = read_data(data)
+        parameters = read_parameters(init, names, bounds, fixed)
+        starts = read_starts(starts, parameters)
+        if model.weighting is not None and (starts is not None or solver != Newton()):
+            raise InputError("GMM has its own solver, which takes neither solver= nor starts=.")
+        traced = trace(RowFunction(model, parameters.layout, source))
+        design = {k: options[k] for k in ("weights", "freq_weights", "cluster", "strata")}
+        if devices.spans_processes:
+            arrays = [*traced.consts, parameters.start, parameters.lower, parameters.upper]
+            require_same("their function or start", (traced.outline(), digest(arrays)))
+            given = [value is None for value in design.values()]
+            require_same("their options", repr((given, cov, missing, seed, starts)))
+        rows = load_rows(traced, source, devices, missing=missing, **design)
+        kind = read_kind(cov, model.kind, rows.sample)
+        faults.check_reads_its_row(traced, [*map(source.column, traced.dtypes)], source.n_rows)
+        copied = Copied(source.outline(), list(traced.dtypes))
+        try:
+            with serial_if_small(parameters.layout.size), counting_passes(progress):
+                if model.weighting is not None:
+                    fitted = fit_moments(rows, parameters, model.weighting, kind, copied)
+                else:
+                    solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
+                    fitted = Fitted(model.kind, parameters, solution, copied)
+                fitted = replace(fitted, dtype=dtype)
+                return Result.of(fitted, covariance(fitted, kind), parameters_of(fitted))
+        except EstimationError as error:
+            error.trace = error.trace.as_written(sign_of(model.kind))
+            raise

@@ -120,6 +120,10 @@ def assert_within_se(got, want, se, tolerance=1e-6):
     np.testing.assert_array_less(np.abs(got - want) / se, tolerance)
 
 
+def all_weights(boot):
+    return np.array([boot.weights(b) for b in range(len(boot.ok))])
+
+
 def flat_se(res):
     return np.sqrt(np.diag(res.cov))
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import (
     Y4,
+    all_weights,
     assert_within_se,
     coin,
     irls,
@@ -21,10 +22,6 @@ from scipy import stats
 
 import mest_jax as mx
 from mest_jax.resample import predictor
-
-
-def all_weights(boot):
-    return np.array([boot.weights(b) for b in range(len(boot.ok))])
 
 
 @pytest.mark.parametrize("model", [logit, mx.equations(logit_score)], ids=["loss", "equations"])

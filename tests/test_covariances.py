@@ -103,7 +103,7 @@ def test_multiway_clusters():
         ]
         assert_cov(fit([*"abc"], cov).cov, sum(terms), 1e-9)
     with pytest.raises(mx.InputError, match="would ignore"):
-        fit(["a", "b"]).bootstrap(10)
+        fit(["a", "b"]).bootstrap(10, scheme="wild")
 
 
 def test_a_negative_multiway_variance_is_repaired_and_reported():

@@ -1,6 +1,5 @@
 """Reading and re-running jaxprs: the part of JAX outside its compatibility policy."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,9 +8,11 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+from xxhash import xxh3_128
 
 Rule = Callable[[Any, list[Any]], list[Any]]
 
+DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
 _JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
 
 
@@ -114,10 +115,14 @@ def nested_constants(jaxpr: Any) -> Iterator[Any]:
 
 
 def fingerprint(closed: Any, constants: Iterable[Any] = ()) -> bytes:
-    """A digest of what a jaxpr computes from its inputs and top-level constants."""
-    digest = hashlib.blake2b(str(closed.jaxpr).encode())
-    for value in (*nested_constants(closed.jaxpr), *constants):
+    """A key for what a jaxpr computes from its inputs and top-level constants."""
+    return str(closed.jaxpr).encode() + digest((*nested_constants(closed.jaxpr), *constants))
+
+
+def digest(arrays: Iterable[Any]) -> bytes:
+    state = xxh3_128()
+    for value in arrays:
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
-        digest.update(np.ascontiguousarray(value).tobytes())
-    return digest.digest()
+        state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+    return state.digest()

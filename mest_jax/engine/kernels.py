@@ -79,6 +79,13 @@ def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Lo
     return Local(*slope(tile, theta), curvature, scores @ scores.T, spread)
 
 
+def sandwich(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    whole = local(tile, theta, left, right)
+    return whole.jacobian, whole.meat
+
+
 def score_and_jacobian(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -115,6 +122,12 @@ def score_products(
     shares = tile.masked(tile.projected_scores(theta, left)) * tile.unit_weight
     products = left @ tile.total(tile.own_derivatives(theta, right @ shares))
     return products, (shares * tile.count) @ shares.T
+
+
+def score_powers(tile: Tile, theta: jax.Array, left: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sums of the squares and cubes of the observations' shares of `left @ score`."""
+    shares = tile.masked(tile.projected_scores(theta, left)) * tile.unit_weight
+    return shares**2 @ tile.count, shares**3 @ tile.count
 
 
 def score_bending(tile: Tile, theta: jax.Array, directions: jax.Array) -> jax.Array:
@@ -189,6 +202,10 @@ def row_scores(tile: Tile, theta: jax.Array) -> jax.Array:
 
 def row_projected_scores(tile: Tile, theta: jax.Array, left: jax.Array) -> jax.Array:
     return tile.projected_scores(theta, left)
+
+
+def row_scores_at_each(tile: Tile, thetas: jax.Array, left: jax.Array) -> jax.Array:
+    return jax.vmap(lambda theta: tile.projected_scores(theta, left))(thetas)
 
 
 def row_jacobians(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -105,6 +105,15 @@ class Traced(NamedTuple):
     consts: list[Any]
     dtypes: dict[Hashable, np.dtype]
 
+    def outline(self) -> str:
+        """The operations and their literal operands, as text that any process would agree on."""
+        return repr(
+            [
+                (eqn.primitive.name, [v if jaxprs.is_literal(v) else v.aval for v in eqn.invars])
+                for eqn in jaxprs.equations(self.program.closed.jaxpr)
+            ]
+        )
+
 
 def trace(function: RowFunction) -> Traced:
     """Trace `function` afresh, and find the program that computes the same, or make it."""

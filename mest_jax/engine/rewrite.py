@@ -14,7 +14,6 @@ from mest_jax.engine import jaxprs
 
 _INLINED = ("jit", "remat2", "closed_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-_DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
 _FROZEN_ORDERS = 3
 
 
@@ -58,7 +57,7 @@ class _Rewriter:
             contracted, batch = eqn.params["dimension_numbers"]
             if contracted[0] and not batch[0] and all(x.dtype == float for x in operands):
                 return [self._dot(operands, contracted)]
-        changes = {k: np.dtype(float) for k in _DTYPE_PARAMS if _is_narrow(eqn.params.get(k))}
+        changes = {k: np.dtype(float) for k in jaxprs.DTYPE_PARAMS if _is_narrow(eqn.params.get(k))}
         outputs = jaxprs.bind(eqn, operands, **changes)
         if name == "integer_pow" and eqn.params["y"] == 2:
             name = "square"

@@ -1,51 +1,44 @@
-"""The data on a device, and the one loop that runs a kernel over them.
-
-Rows are cut into tiles, which a compiled loop walks through, and tiles are grouped into chunks,
-which threads share out. Sizes come from a short ladder, so that a similar n reuses the same
-compiled code. Padding repeats a real row with count zero, because zero times NaN is NaN.
-"""
+"""A program bound to its data, and the one loop that runs a kernel over them."""
 
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from xxhash import xxh3_128
 
+from mest_jax.engine import processes
 from mest_jax.engine.program import Program
-from mest_jax.engine.runtime import in_parallel
+from mest_jax.engine.progress import count_pass
+from mest_jax.engine.runtime import in_parallel, working_bytes
+from mest_jax.engine.single import in_float32
+from mest_jax.engine.store import Chunk, Store, chunk_shape, power_of_two
 from mest_jax.engine.tile import Tile
+from mest_jax.errors import InputError
 from mest_jax.problem.sample import Sample
 
 Kernel = Callable[..., Any]
 
-# XLA's CPU backend uses host memory in place when it starts on such a boundary.
-_ALIGNMENT = 64
 _TABLE_CHUNK_SIZE = 2**20
 
 
-class Chunk(NamedTuple):
-    """Arrays with leading axes (tiles, rows in a tile).
+class Simulated(NamedTuple):
+    """In place of a batch's counts: each member's own version of some columns, by position."""
 
-    Attributes:
-        place: How many of the tiles hold rows, and the number of the first row.
-    """
-
-    columns: tuple[jax.Array, ...]
-    unit_weight: jax.Array
-    counts: jax.Array
-    place: jax.Array
+    columns: dict[int, Any]
 
 
 class Rows:
     """A private copy of the data, bound to a program and its constants.
 
     Args:
-        select: The rows of `columns` to copy; by default, all.
+        devices: One device, or several to share the rows if they are too many for the first.
+        select, own: As for `Store`.
     """
 
     def __init__(
@@ -54,67 +47,101 @@ class Rows:
         consts: Sequence[Any],
         columns: Sequence[np.ndarray],
         sample: Sample,
-        device: Any,
+        devices: Any,
         shape: tuple[int, int] | None = None,
         select: np.ndarray | None = None,
+        own: range | None = None,
     ) -> None:
-        self.program = program
-        self.consts = jax.device_put(list(consts), device)
-        self.sample = sample
-        self.device = device
-        widths = [math.prod(column.shape[1:]) for column in columns]
-        self.shape = shape or _chunk_shape(
-            sample.n_rows, max(program.size, program.width, sum(widths)), device
+        self.program, self.sample, self.is_single = program, sample, False
+        self.devices = devices if isinstance(devices, tuple) else (devices,)
+        width = max(program.size, program.width, sum(math.prod(c.shape[1:]) for c in columns))
+        self.shape = shape or chunk_shape(sample.n_rows, width, self.device)
+        self._store = Store(
+            columns, program.row_shapes, sample, self.devices, self.shape, select, own
         )
-        self._chunk_rows = math.prod(self.shape)
-        # One allocation for each column, which lets the system use huge pages.
-        self._columns = [
-            _aligned((len(self._starts()) * self._chunk_rows, *shape.shape), shape.dtype)
-            for shape in program.row_shapes
-        ]
-        upload = partial(self._upload, columns, select, sample.n_obs)
-        self.chunks = list(in_parallel(upload, self._starts(), device))
+        self.consts = self.put(list(consts))
+
+    @property
+    def device(self) -> Any:
+        return self.devices[0]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of the rows stay on one device."""
+        return self._store.is_whole
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether other processes hold some of the rows, and so must make the same calls."""
+        return self._store.own is not None
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [self._store.chunk(number) for number in range(len(self._store.spans))]
 
     @property
     def padded_rows(self) -> int:
         """The rows in all live tiles."""
         return -(-self.sample.n_rows // self.shape[1]) * self.shape[1]
 
+    @property
+    def working_bytes(self) -> int:
+        return min(self._everywhere(working_bytes(self.device)))
+
     def under(self, program: Program, consts: Sequence[Any]) -> "Rows":
         """The same rows, bound to another function of them."""
-        twin = copy.copy(self)
-        twin.program, twin.consts = program, list(consts)
-        return twin
+        return self._with(program=program, consts=list(consts))
 
     def carefully(self) -> "Rows":
         """The same rows, differentiated the slow and safe way. See `Program.careful`."""
-        return self.under(self.program.carefully, self.consts)
+        return self._with(program=self.program.carefully)
+
+    def in_float32(self) -> "Rows":
+        """The same rows, on which `sum_batch` computes each tile in single precision."""
+        return self._with(is_single=True)
+
+    def clustered_by(self, clusters: np.ndarray | None) -> "Rows":
+        return self._with(sample=replace(self.sample, clusters=clusters, more_ways=()))
+
+    def on(self, device: Any) -> "Rows":
+        """The same whole rows, on another device."""
+        consts = jax.device_put(self.consts, device)
+        return self._with(devices=(device,), consts=consts, _store=self._store.on(device))
 
     def in_one_chunk(self) -> "Rows":
         """The same rows in a form that one compiled program can loop over many times."""
-        if len(self.chunks) == 1:
+        self.require_whole("This solver")
+        if len(self._store.spans) == 1:
             return self
-        shape = (self.shape[0] * _power_of_two(len(self.chunks)), self.shape[1])
+        shape = (self.shape[0] * power_of_two(len(self._store.spans)), self.shape[1])
         return self.take(np.arange(self.sample.n_rows), shape)
+
+    def require_whole(self, what: str) -> None:
+        if not self.is_whole:
+            raise InputError(
+                f"{what} needs all of the rows in one device's memory, and these are "
+                "memory-mapped, or shared among devices or processes."
+            )
 
     def take(self, rows: np.ndarray, shape: tuple[int, int] | None = None) -> "Rows":
         """Some of the rows, in increasing order, as a sample of their own."""
-        sample = self.sample.take(rows)
-        return Rows(self.program, self.consts, self._columns, sample, self.device, shape, rows)
+        sample, own = self.sample.take(rows), self._store.own
+        if own is not None:
+            start, stop = np.searchsorted(rows, [own.start, own.stop])
+            rows, own = rows[start:stop] - own.start, range(start, stop)
+        columns, select = self._store.locate(rows)
+        return Rows(self.program, self.consts, columns, sample, self.devices, shape, select, own)
 
     def subsample(self, size: int, shape: tuple[int, int] | None = None) -> "Rows":
         """One row at random from each of `size` runs: spread out, whatever the order or period."""
         edges = np.linspace(0, self.sample.n_rows, size + 1).astype(np.int64)
         return self.take(np.random.default_rng(0).integers(edges[:-1], edges[1:]), shape)
 
-    def clustered_by(self, clusters: np.ndarray | None) -> "Rows":
-        twin = copy.copy(self)
-        twin.sample = replace(self.sample, clusters=clusters, more_ways=())
-        return twin
-
     @property
     def columns(self) -> list[np.ndarray]:
-        return [column[: self.sample.n_rows] for column in self._columns]
+        """All rows of each column, whichever process holds them."""
+        parts = zip(*self._everywhere(self._store.columns()), strict=True)
+        return [np.concatenate(part) if self.is_spread else part[0] for part in parts]
 
     @property
     def typical_positions(self) -> np.ndarray:
@@ -123,40 +150,48 @@ class Rows:
     def typical_rows(self) -> np.ndarray:
         """A few dozen rows from all over the data, each as one vector."""
         chosen = self.typical_positions
-        columns = [column[chosen].reshape(len(chosen), -1) for column in self._columns]
+        columns = [column.reshape(len(chosen), -1) for column in self.take(chosen).columns]
         return np.nan_to_num(
             np.hstack(columns or [np.zeros((len(chosen), 1))]).astype(float), posinf=0, neginf=0
         )
 
+    def digests(self) -> list[str]:
+        """For each process, a digest of the values in its rows."""
+        digests = [xxh3_128() for _ in self.program.row_shapes]
+        for pieces in self._store.pieces():
+            for digest, piece in zip(digests, pieces, strict=True):
+                digest.update(piece)  # type: ignore[arg-type]
+        return self._everywhere(xxh3_128(b"".join(sorted(d.digest() for d in digests))).hexdigest())
+
     def sum(self, kernel: Kernel, *args: Any) -> Any:
         """The sum of `kernel(tile, *args)` over all tiles, as NumPy."""
         compiled = self.program.compiled(sum_chunk, kernel)
-        return self._add_up(lambda chunk: compiled(self.consts, chunk, *args))
+        consts, args = self._movable((self.consts, args))
+        return self._add_up(lambda chunk, _: compiled(consts, chunk, *args))
 
-    def sum_batch(self, kernel: Kernel, counts: Any, *args: Any) -> Any:
-        """`sum` for a batch: each argument has a leading axis of members.
+    def sum_batch(self, kernel: Kernel, counts: Any, *args: Any, shared: Any = ()) -> Any:
+        """`sum` for a batch: `args` have a leading axis of members, and `shared` follow them.
 
         `counts`, members by `padded_rows`, replaces the rows' own counts unless it is None.
         """
-        compiled = self.program.compiled(_sum_chunk_batch, kernel)
-        return self._add_up(lambda chunk: compiled(self.consts, chunk, counts, *args))
+        compiled = self.program.compiled(_sum_chunk_batch, kernel, self.is_single)
+        consts, counts, args = self._movable((self.consts, counts, (args, shared)))
 
-    def map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield a span of rows and the kernel's output for them, with rows on the last axis."""
-        compiled = self.program.compiled(_map_chunk, kernel)
+        def run(chunk: Chunk, span: slice) -> Any:
+            if self.is_whole or counts is None:
+                return compiled(consts, chunk, counts, *args)
+            padding = chunk.counts.size - (span.stop - span.start)
+            return compiled(consts, chunk, np.pad(counts[:, span], ((0, 0), (0, padding))), *args)
 
-        def run(item: tuple[int, Chunk]) -> tuple[slice, np.ndarray]:
-            start, chunk = item
-            stop = min(start + self._chunk_rows, self.sample.n_rows)
-            output = np.asarray(compiled(self.consts, chunk, *args))
-            return slice(start, stop), output[..., : stop - start]
-
-        return in_parallel(run, list(zip(self._starts(), self.chunks, strict=True)), self.device)
+        return self._add_up(run)
 
     def by_column(self, kernel: Kernel, *args: Any) -> np.ndarray:
         """The kernel's output for every row, with rows on the last axis."""
+        pieces: Any = self._map_chunks(kernel, *args)
+        if self.is_spread:
+            pieces = (piece for part in processes.gather(list(pieces)) for piece in part)
         output = np.empty(0)
-        for span, piece in self.map_chunks(kernel, *args):
+        for span, piece in pieces:
             if span.start == 0:
                 output = np.empty((*piece.shape[:-1], self.sample.n_rows), piece.dtype)
             output[..., span] = piece
@@ -171,17 +206,18 @@ class Rows:
 
         Without clusters, each row's entry is that of one of its observations.
         """
-        return self._unit_sums(self, np.arange(self.sample.n_rows), kernel, *args)
+        return self._unit_sums(self, slice(None), kernel, *args)
 
     def unit_table(self, kernel: Kernel, units: Any, row_size: int, *args: Any) -> np.ndarray:
         """`unit_sums` for some units, or all, of a kernel that needs `row_size` numbers a row."""
-        rows = np.arange(self.sample.n_rows)
-        if units is not None:
-            clusters = self.sample.clusters
-            rows = units if clusters is None else rows[np.isin(clusters, units)]
-        chunk_rows = max(_power_of_two(_TABLE_CHUNK_SIZE / row_size), 8)
-        if units is None and self._chunk_rows <= chunk_rows:
-            return self._unit_sums(self, rows, kernel, *args)
+        chunk_rows = max(power_of_two(_TABLE_CHUNK_SIZE / row_size), 8)
+        if units is None and math.prod(self.shape) <= chunk_rows:
+            return self.unit_sums(kernel, *args)
+        clusters, rows = self.sample.clusters, units
+        if units is None:
+            rows = np.arange(self.sample.n_rows)
+        elif clusters is not None:
+            rows = np.flatnonzero(np.isin(clusters, units))
         shape = (1, min(chunk_rows, self.shape[1]))
         if not len(rows):
             return self._unit_sums(self.take(np.arange(1), shape), np.arange(1), kernel, *args)[:0]
@@ -190,55 +226,60 @@ class Rows:
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.device)
 
-    def _unit_sums(self, part: "Rows", rows: np.ndarray, kernel: Kernel, *args: Any) -> np.ndarray:
+    def _with(self, **changes: Any) -> "Rows":
+        twin = copy.copy(self)
+        twin.__dict__.update(changes)
+        return twin
+
+    def _everywhere(self, item: Any) -> list[Any]:
+        return processes.gather(item) if self.is_spread else [item]
+
+    def _movable(self, tree: Any) -> Any:
+        """Arrays that can go to whichever device holds a chunk."""
+        return tree if self.is_whole else jax.tree.map(np.asarray, tree)
+
+    def _each_chunk(self, work: Callable[[Chunk, slice], Any]) -> Iterator[Any]:
+        store = self._store
+        count_pass()
+
+        def run(number: int) -> Any:
+            return work(store.chunk(number), store.spans[number])
+
+        return in_parallel(run, range(len(store.spans)), store.devices)
+
+    def _map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
+        compiled = self.program.compiled(_map_chunk, kernel)
+        consts, args = self._movable((self.consts, args))
+
+        def run(chunk: Chunk, span: slice) -> tuple[slice, np.ndarray]:
+            return span, np.asarray(compiled(consts, chunk, *args))[..., : span.stop - span.start]
+
+        return self._each_chunk(run)
+
+    def _unit_sums(self, part: "Rows", rows: Any, kernel: Kernel, *args: Any) -> np.ndarray:
         sample, clusters = self.sample, part.sample.clusters
         weights = np.broadcast_to(sample.unit_weights, sample.n_rows)[rows]
         if clusters is None:
             values = part.map(kernel, *args)
             np.multiply(values.T, weights, out=values.T)
             return values
-        weights *= 1.0 if sample.counts is None else sample.counts[rows]
-        totals = np.empty(0)
-        for span, piece in part.map_chunks(kernel, *args):
-            if span.start == 0:
-                totals = np.zeros((part.sample.n_units, *piece.shape[:-1]))
-            order = np.argsort(clusters[span], kind="stable")
-            present, starts = np.unique(clusters[span][order], return_index=True)
-            totals[present] += np.add.reduceat(
-                np.moveaxis(piece * weights[span], -1, 0)[order], starts
-            )
-        return totals
+        weights = weights if sample.counts is None else weights * sample.counts[rows]
+        totals: Any = 0.0
+        for span, piece in part._map_chunks(kernel, *args):
+            if not np.ndim(totals):
+                totals = np.zeros((*piece.shape[:-1], part.sample.n_units))
+            flat = totals.reshape(-1, totals.shape[-1])
+            for total, values in zip(flat, piece.reshape(len(flat), -1), strict=True):
+                np.add.at(total, clusters[span], values * weights[span])
+        return np.moveaxis(reduce(np.add, self._everywhere(totals)), -1, 0)
 
-    def _add_up(self, run: Callable[[Chunk], Any]) -> Any:
-        def fetched(chunk: Chunk) -> Any:
-            return jax.tree.map(np.asarray, run(chunk))
+    def _add_up(self, run: Callable[[Chunk, slice], Any]) -> Any:
+        def add(total: Any, part: Any) -> Any:
+            return part if total is None else jax.tree.map(np.add, total, part)
 
-        parts = in_parallel(fetched, self.chunks, self.device)
-        return reduce(lambda total, part: jax.tree.map(np.add, total, part), parts)
-
-    def _starts(self) -> range:
-        return range(0, self.sample.n_rows, self._chunk_rows)
-
-    def _upload(self, sources: Sequence[np.ndarray], select: Any, n_obs: int, start: int) -> Chunk:
-        sample, size = self.sample, self._chunk_rows
-        span = slice(start, min(start + size, sample.n_rows))
-        filled = span.stop - start
-        pieces = [column[start : start + size] for column in self._columns]
-        for piece, source in zip(pieces, sources, strict=True):
-            if select is None:
-                piece[:filled] = source[span]
-            else:
-                source.take(select[span], axis=0, out=piece[:filled], mode="clip")
-            piece[filled:] = piece[0]
-        weight, count = _aligned((2, size), float)
-        weight[:], count[:] = 1 / n_obs, 0
-        weight[:filled] *= 1 if sample.weights is None else sample.weights[span]
-        count[:filled] = 1 if sample.counts is None else sample.counts[span]
-        *data, weight, count = (
-            piece.reshape(*self.shape, *piece.shape[1:]) for piece in (*pieces, weight, count)
-        )
-        chunk: Any = tuple(data), weight, count, np.array([-(-filled // self.shape[1]), start])
-        return Chunk(*jax.device_put(chunk, self.device, may_alias=True))
+        parts = self._each_chunk(lambda *place: jax.tree.map(np.asarray, run(*place)))
+        totals = self._everywhere(reduce(add, parts, None))
+        return reduce(add, (total for total in totals if total is not None))
 
 
 def sum_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
@@ -247,19 +288,30 @@ def sum_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args
 
 
 def _sum_chunk_batch(
-    program: Program, kernel: Kernel, consts: Any, chunk: Chunk, counts: Any, *args: Any
+    program: Program,
+    kernel: Kernel,
+    is_single: bool,
+    consts: Any,
+    chunk: Chunk,
+    counts: Any,
+    args: Any,
+    shared: Any,
 ) -> Any:
     tile_rows = chunk.counts.shape[1]
 
-    def on_tile(k: Any) -> Any:
-        def member(count: Any, *own: Any) -> Any:
-            return kernel(_tile(program, consts, chunk, k, count), *own)
+    def member(k: Any, own: Any, *args: Any) -> Any:
+        tile = _tile(program, consts, chunk, k)
+        if isinstance(own, Simulated):
+            tile = replace(tile, columns=[own.columns.get(*c) for c in enumerate(tile.columns)])
+        elif own is not None:
+            tile = replace(tile, count=own.astype(float))
+        return kernel(tile, *args, *shared)
 
-        if counts is None:
-            return jax.vmap(member)(None, *args)
+    def on_tile(k: Any) -> Any:
         start = chunk.place[1] + k * tile_rows
-        count = jax.lax.dynamic_slice_in_dim(counts, start, tile_rows, axis=1)
-        return jax.vmap(member)(count.astype(float), *args)
+        own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, tile_rows, 1), counts)
+        members = jax.vmap(lambda *own: member(k, *own))
+        return in_float32(members, own, *args) if is_single else members(own, *args)
 
     return _over_tiles(chunk, on_tile)
 
@@ -282,39 +334,8 @@ def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:
     )
 
 
-def _tile(program: Program, consts: Any, chunk: Chunk, k: Any, count: Any = None) -> Tile:
-    columns, weight, own_count = jax.tree.map(
+def _tile(program: Program, consts: Any, chunk: Chunk, k: Any) -> Tile:
+    arrays = jax.tree.map(
         lambda tiles: jax.lax.dynamic_index_in_dim(tiles, k, keepdims=False), chunk[:3]
     )
-    return Tile(program, consts, columns, weight, own_count if count is None else count)
-
-
-def _chunk_shape(n_rows: int, width: int, device: Any) -> tuple[int, int]:
-    """How many tiles a chunk has, and how many rows a tile."""
-    if device.platform == "cpu":
-        tile_rows = min(max(_power_of_two(2**14 / width), 512), 1024)
-        tiles = _power_of_two(n_rows / tile_rows)
-        tiles = min(max(tiles // 16, 16), 64, tiles)
-    else:
-        tile_rows = min(max(_power_of_two(2**21 / width), 512), 2**15)
-        tiles = min(_power_of_two(n_rows / tile_rows), 64)
-    if n_rows <= tile_rows:
-        return 1, max(_power_of_two(n_rows), 64)
-    return tiles, tile_rows
-
-
-def rounded_up(size: int) -> int:
-    """A number at most a sixteenth larger, shared by similar sizes."""
-    step = max(2 ** (size.bit_length() - 5), 16)
-    return int(-(-size // step) * step)
-
-
-def _power_of_two(at_least: float) -> int:
-    return 2 ** max(math.ceil(math.log2(at_least)), 0)
-
-
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % _ALIGNMENT
-    return memory[offset : offset + size].view(dtype).reshape(shape)
+    return Tile(program, consts, *arrays)

@@ -49,7 +49,8 @@ def float64() -> Iterator[None]:
 
 def default_device() -> Any:
     """The device that JAX would use now, following `jax.default_device`."""
-    return jax.device_put(np.int32(0)).device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def workers(device: Any) -> int:
@@ -67,21 +68,31 @@ def working_bytes(device: Any) -> int:
 
 
 def in_parallel(
-    work: Callable[[Item], Output], items: Sequence[Item], device: Any
+    work: Callable[[Item], Output], items: Sequence[Item], devices: Any
 ) -> Iterator[Output]:
-    """Yield `work(item)` in order, with few results waiting at any time."""
+    """Yield `work(item)` in order, with few results waiting at any time.
 
-    def scoped(item: Item) -> Output:
-        with float64(), jax.default_device(device):
-            return work(item)
+    Item k runs with `devices[k]` as the default device, starting again from the first.
+    """
+    devices = devices if isinstance(devices, tuple) else (devices,)
 
-    if min(workers(device), len(items)) <= 1 or getattr(_thread, "is_worker", False):
+    def scoped(k: int) -> Output:
+        with float64(), jax.default_device(devices[k % len(devices)]):
+            return work(items[k])
+
+    at_once = workers(devices[0]) * len(devices)
+    if min(at_once, len(items)) <= 1 or getattr(_thread, "is_worker", False):
         yield from map(work, items)
         return
     waiting: deque[Future[Output]] = deque()
-    for item in items:
-        waiting.append(_pool.submit(scoped, item))
-        if len(waiting) > 2 * _THREADS:
+    try:
+        for k in range(len(items)):
+            waiting.append(_pool.submit(scoped, k))
+            # An accelerator has memory for one item; a CPU's threads should never run dry.
+            if len(waiting) >= (2 * _THREADS + 1 if devices[0].platform == "cpu" else at_once):
+                yield waiting.popleft().result()
+        while waiting:
             yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
+    finally:
+        for future in waiting:
+            future.cancel()

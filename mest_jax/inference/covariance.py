@@ -155,7 +155,9 @@ def covariance(
         return _with_leverage(fitted, plain, _LEVERAGE_POWERS[str(kind)])
 
     matrix, repaired = solution.meat, False
-    if sample.is_complex or sample.clusters is not None or isinstance(kind, HAC):
+    if len(sample.ways) == 1:
+        matrix = meat.of_clusters(unit_totals(fitted, solution.left).T, sample, estimator)
+    elif sample.is_complex or isinstance(kind, HAC):
         scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
         matrix, repaired = meat.variance(scores, sample, estimator)
     if (kind == "HC1" and sample.strata is None) or (isinstance(kind, HAC) and kind.adjust):

@@ -1,7 +1,9 @@
 """Named estimates with a covariance: the parameters themselves, or a function of them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -55,9 +57,19 @@ class Target:
 
     def at(self, thetas: np.ndarray) -> np.ndarray:
         """The target at each row of `thetas`."""
-        if self.function is None:
-            return thetas
-        return np.asarray(jax.jit(jax.vmap(self.function))(thetas))
+        return thetas if self.function is None else on_rows(self._at, thetas)
+
+    def slopes(self, thetas: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """Its derivatives there, along the columns of `directions`."""
+        return directions if self.function is None else on_rows(self._slopes, thetas) @ directions
+
+    @cached_property
+    def _at(self) -> Any:
+        return jax.jit(jax.vmap(self.function))  # type: ignore[type-var, arg-type]
+
+    @cached_property
+    def _slopes(self) -> Any:
+        return jax.jit(jax.vmap(jax.jacfwd(self.function)))  # type: ignore[arg-type]
 
     def shifted(self, shift: np.ndarray, label: str) -> "Target":
         """The parameters themselves, moved by a constant."""
@@ -122,6 +134,12 @@ class Estimates:
         return np.sqrt(np.diag(self.cov))
 
 
+def on_rows(compiled: Callable[[Any], Any], vectors: np.ndarray) -> np.ndarray:
+    """A compiled map over rows, padded so that any number of them shares a few programs."""
+    padding = (0, 4 ** math.ceil(math.log(max(len(vectors), 64), 4)) - len(vectors))
+    return np.asarray(compiled(np.pad(vectors, (padding, (0, 0)))))[: len(vectors)]
+
+
 def whole_of(fitted: Fitted) -> Target:
     """All parameters, the auxiliary ones included."""
     solution, parameters = fitted.solution, fitted.parameters
@@ -134,22 +152,33 @@ def parameters_of(fitted: Fitted) -> Target:
     return whole if fitted.moments is None else whole.part(slice(layout.size), layout)
 
 
-def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: Any) -> Target:
-    """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
-    solution, layouts = fitted.solution, []
+def on_vectors(
+    g: Callable[[Any], Any], layout: Layout, example: np.ndarray, names: Any
+) -> tuple[Callable[[Any], jax.Array], Layout]:
+    """A function of a pytree as a frozen one of flat vectors, and the layout of its value."""
+    layouts = []
 
-    def flat(theta: Any) -> jax.Array:
-        values = theta if inner.function is None else inner.function(theta)
-        tree, values = flatten_values(g(inner.layout.unflatten(values)))
+    def flat(vector: Any) -> jax.Array:
+        tree, values = flatten_values(g(layout.unflatten(vector)))
         layouts.append(Layout(tree, [leaf.shape for leaf in tree.leaves], names))
         return values
 
     try:
-        function = freeze(flat, fitted.theta)
+        return freeze(flat, example), layouts[0]
     except (TypeError, IndexError) as error:
         if (advice := explain(error)) is None:
             raise
         raise InputError(advice) from error
+
+
+def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: Any) -> Target:
+    """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
+    solution = fitted.solution
+    outer, layout = on_vectors(g, inner.layout, inner.estimate, names)
+
+    def function(theta: Any) -> jax.Array:
+        return outer(theta if inner.function is None else inner.function(theta))
+
     evaluate = jax.jit(lambda theta: (function(theta), jax.jacfwd(function)(theta)))
     estimate, slopes = map(np.array, evaluate(solution.estimate))
     if not np.isfinite(estimate).all():
@@ -166,7 +195,7 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     constant = slopes[:, ~free].any(1) & ~slopes[:, free].any(1)
     masks: tuple[Any, Any, Any, Any] = unidentified, on_bound, not_normal, constant
     return Target(
-        layouts[0], estimate, right, *masks, solution.roughness, function, "by the delta method"
+        layout, estimate, right, *masks, solution.roughness, function, "by the delta method"
     )
 
 

@@ -46,6 +46,7 @@ class Fitted:
 
     Attributes:
         n_auxiliary: How many of the last parameters are GMM's multipliers or means over rows.
+        dtype: The precision that was asked for, for replicates.
     """
 
     kind: Kind
@@ -54,6 +55,7 @@ class Fitted:
     data: Copied
     moments: Moments | None = None
     n_auxiliary: int = 0
+    dtype: Any = None
 
     @property
     def visible_layout(self) -> Layout:
@@ -73,6 +75,20 @@ class Fitted:
         return replace(
             self, parameters=parameters, solution=solution, n_auxiliary=self.n_auxiliary + added
         )
+
+    def on(self, device: Any) -> "Fitted":
+        """The same fit, ready to solve replicates on another device."""
+
+        def moved(attempt: Attempt) -> Attempt:
+            system = attempt.system
+            return replace(attempt, system=replace(system, rows=system.rows.on(device)))
+
+        rough = self.solution.roughness
+        if rough is not None:
+            family = replace(rough.family, exact=rough.family.exact.on(device))
+            rough = rough._replace(family=family, curved=moved(rough.curved))
+        solution = replace(self.solution, attempt=moved(self.solution.attempt), roughness=rough)
+        return replace(self, solution=solution)
 
     def require_regular(self, what: str) -> None:
         solution = self.solution

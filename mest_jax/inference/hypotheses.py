@@ -114,7 +114,7 @@ def wald(estimates: Estimates) -> Test:
 
 def score(fitted: Fitted, covariance: Covariance, fixed: Any) -> Test:
     """Boos's generalised score test: the tested scores, net of what the others explain."""
-    tested, theta, restricted = _restrict(fitted, fixed)
+    tested, theta, restricted = restrict(fitted, fixed)
     if fitted.solution.unidentified[tested].any():
         raise InputError("A parameter that is not identified cannot be tested.")
     left = np.eye(len(theta))[tested]
@@ -148,7 +148,7 @@ def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classic
     if classical and (not trusts_likelihood(fitted) or covariance.is_serial):
         raise InputError("The classical test needs a likelihood of independent, unweighted rows.")
     solution, n = fitted.solution, fitted.sample.n_obs
-    tested, theta, restricted = _restrict(fitted, fixed)
+    tested, theta, restricted = restrict(fitted, fixed)
     invalid = solution.unidentified | solution.not_normal | (solution.on_bound & (not classical))
     invalid = invalid | (covariance.is_blind_to(solution.right) & (not classical))
     if invalid[tested].any() or (covariance.problem and not classical):
@@ -213,7 +213,7 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
     )
 
 
-def _restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted | None]:
+def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted | None]:
     """The tested positions, the restricted estimate, and its fit unless nothing is left free."""
     parameters = fitted.parameters
     names = [fixed] if isinstance(fixed, str) else fixed

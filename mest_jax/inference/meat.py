@@ -35,13 +35,17 @@ def variance(values: np.ndarray, sample: Sample, estimator: Estimator) -> tuple[
 
     def over(clusters: np.ndarray) -> np.ndarray:
         totals = np.array([np.bincount(clusters, row) for row in shares])
-        totals = totals.reshape(len(shares), clusters.max() + 1)
-        if sample.strata is not None:
-            return _over_units(totals, None, sample.unit_strata, estimator.corrected)
-        count = totals.shape[1]
-        return totals @ totals.T * (count / (count - 1) if estimator.corrected else 1.0)
+        return of_clusters(totals.reshape(len(shares), clusters.max() + 1), sample, estimator)
 
     return multiway(sample, over)
+
+
+def of_clusters(totals: np.ndarray, sample: Sample, estimator: Estimator) -> np.ndarray:
+    """The variance of the sum of `totals`, which has the clusters of one way on its last axis."""
+    if sample.strata is not None:
+        return _over_units(totals, None, sample.unit_strata, estimator.corrected)
+    count = totals.shape[1]
+    return totals @ totals.T * (count / (count - 1) if estimator.corrected else 1.0)
 
 
 def multiway(sample: Sample, over: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, bool]:

@@ -69,6 +69,7 @@ class Profile:
         estimates: All parameters at each value; NaN where there is no solution.
         objectives: The mean of the function as written.
         statistics: Twice the rise in the total objective, divided by c_j: chi-square(1).
+        df: Of the t quantile whose square bounds the statistic; infinite for a normal one.
     """
 
     name: str
@@ -76,6 +77,7 @@ class Profile:
     estimates: np.ndarray
     objectives: np.ndarray
     statistics: np.ndarray
+    df: float
 
 
 def curve(fitted: Fitted, estimates: Estimates, name: Any, values: Any, is_serial: bool) -> Profile:
@@ -105,9 +107,9 @@ def curve(fitted: Fitted, estimates: Estimates, name: Any, values: Any, is_seria
     lowest = np.concatenate(objectives)[: len(values)]
     statistics = 2 * fitted.sample.n_obs * np.maximum(lowest - solved.local.value, 0) / calibration
     path = np.concatenate(thetas)[: len(values)]
-    return Profile(
-        parameters.layout.names[j], values, path, sign_of(fitted.kind) * lowest, statistics
-    )
+    df = float(np.broadcast_to(estimates.df, len(estimates.se))[j])
+    objective = sign_of(fitted.kind) * lowest
+    return Profile(parameters.layout.names[j], values, path, objective, statistics, df)
 
 
 def _check(fitted: Fitted) -> None:

@@ -1,13 +1,13 @@
 """The rows that enter a fit, with their weights and clusters."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError, rows_named
-from mest_jax.problem.columns import as_codes, as_numbers, compact
+from mest_jax.problem.columns import as_array, as_codes, as_numbers, compact
 from mest_jax.problem.data import Data, row_labels
 
 _WEIGHTS = {"weights", "freq_weights"}
@@ -86,6 +86,22 @@ class Sample:
         """Each row's weight in a mean."""
         return self.unit_weights * (np.ones(self.n_rows) if self.counts is None else self.counts)
 
+    @property
+    def description(self) -> str:
+        details = [f"{self.n_obs:,}"]
+        if self.counts is not None:
+            details.append(f"counted from {self.n_rows:,} rows")
+        if self.clusters is not None:
+            sizes = " by ".join(f"{way.max() + 1:,}" for way in self.ways)
+            details.append(f"in {sizes} cluster{'s' * (sizes != '1')}")
+        if self.strata is not None:
+            details.append(f"within {self.strata.max() + 1:,} strata")
+        if self.weights is not None:
+            details.append("with sampling weights")
+        if self.n_left_out:
+            details.append(f"({self.n_left_out:,} left out: missing or of weight zero)")
+        return " ".join(details)
+
     def take(self, rows: np.ndarray | slice) -> "Sample":
         """The sample of some of the rows."""
         weights, counts = (None if a is None else a[rows] for a in (self.weights, self.counts))
@@ -102,6 +118,15 @@ class Sample:
 
 
 def read_sample(
+    data: Data, dtypes: Mapping[Hashable, np.dtype], **design: Any
+) -> tuple[Sample, list[np.ndarray]]:
+    """The rows to use, with their values of the columns in `dtypes`."""
+    sample = choose_rows(data, dtypes, **design)
+    rows = sample.positions if sample.n_left_out else slice(None)
+    return sample, [data.column(key)[rows] for key in dtypes]
+
+
+def choose_rows(
     data: Data,
     dtypes: Mapping[Hashable, np.dtype],
     *,
@@ -110,8 +135,9 @@ def read_sample(
     cluster: Any,
     strata: Any,
     missing: str,
-) -> tuple[Sample, list[np.ndarray]]:
-    """Choose the rows to use. Returns them with the columns in `dtypes`, not yet copied."""
+    join: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> Sample:
+    """The rows to use. If other processes hold more of them, `join` adds their entries."""
     if missing not in ("raise", "drop", "pass"):
         raise InputError(f'missing must be "raise", "drop" or "pass", not {missing!r}.')
     ways = _read_ways(cluster, data.n_rows)
@@ -120,9 +146,9 @@ def read_sample(
         k: data.lookup(v) if isinstance(v, str) else v for k, v in given.items() if v is not None
     }
     _check_alignment({**data.indexes, **{k: row_labels(v) for k, v in given.items()}})
-    design = {name: _read_design(value, name, data.n_rows) for name, value in given.items()}
+    design = {name: _read_design(value, name, data.n_rows, join) for name, value in given.items()}
 
-    keep = np.ones(data.n_rows, dtype=bool)
+    keep = join(np.ones(data.n_rows, dtype=bool))
     for name in design.keys() & _WEIGHTS:
         keep &= design[name] != 0
     if not keep.any():
@@ -138,12 +164,12 @@ def read_sample(
 
     for name, values in design.items():
         exclude(np.isnan(values) if name in _WEIGHTS else values < 0, name)
-    columns = [data.column(key) for key in dtypes]
-    for (key, dtype), column in zip(dtypes.items(), columns, strict=True):
+    for key, dtype in dtypes.items():
+        column = data.column(key)
         # An index cannot hold NaN, so the function could not handle it there.
-        if (missing != "pass" or dtype.kind != "f") and _may_have_gaps(column):
-            gaps = np.isnan(column)
-            exclude(gaps.any(tuple(range(1, gaps.ndim))), data.describe(key, gaps.any(0)))
+        if (missing != "pass" or dtype.kind != "f") and join(np.r_[_may_have_gaps(column)]).any():
+            by_row = np.isnan(column.max(tuple(range(1, column.ndim))))
+            exclude(join(by_row), data.describe(key, np.isnan(column.max(0))))
     if not keep.any():
         raise InputError("No rows are left after dropping those with missing values.")
 
@@ -155,15 +181,11 @@ def read_sample(
         # Surveys number their clusters afresh in each stratum.
         clusters = design["strata"] * (clusters.max() + 1) + clusters
     weights, freq_weights, strata = map(design.get, ("weights", "freq_weights", "strata"))
-    sample = Sample(
-        np.arange(data.n_rows), weights, freq_weights, clusters, strata, tuple(more_ways)
-    )
-    if keep.all():
-        sample = sample.take(slice(None)) if design else sample
-    else:
-        sample, columns = sample.take(keep), [column[keep] for column in columns]
+    sample = Sample(np.arange(len(keep)), weights, freq_weights, clusters, strata, tuple(more_ways))
+    if design or not keep.all():
+        sample = sample.take(slice(None) if keep.all() else keep)
     _check_strata(sample)
-    return sample, columns
+    return sample
 
 
 def columns_for(
@@ -222,13 +244,14 @@ def _may_have_gaps(column: np.ndarray) -> bool:
     return column.dtype.kind == "f" and bool(np.isnan(column.max(initial=0.0)))
 
 
-def _read_design(value: Any, name: str, n_rows: int) -> np.ndarray:
-    values = as_numbers(value, name).astype(float) if name in _WEIGHTS else as_codes(value, name)
+def _read_design(value: Any, name: str, n_rows: int, join: Callable[..., Any]) -> np.ndarray:
+    values = as_numbers(value, name).astype(float) if name in _WEIGHTS else as_array(value, name)
     if values.shape not in ((n_rows,), (n_rows, 1)):
         raise InputError(
             f"{name} needs one value for each of the {n_rows} rows; its shape is {values.shape}."
         )
-    values = values.ravel()
+    values = join(values.ravel())
+    values = values if name in _WEIGHTS else as_codes(values, name)
     faults = {}
     if name in _WEIGHTS:
         faults = {"negative": values < 0, "infinite": np.isinf(values)}

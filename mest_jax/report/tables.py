@@ -14,6 +14,7 @@ from mest_jax.inference.estimates import Target, flat_directions
 from mest_jax.inference.fitted import Fitted
 from mest_jax.report.summary import Summary, summary
 from mest_jax.resample.draws import Draws
+from mest_jax.resample.records import Subject
 
 _TITLES = {
     "loss": "M-estimate (minimised loss)",
@@ -37,20 +38,7 @@ def title(fitted: Fitted, target: Target) -> str:
 
 
 def sample_facts(fitted: Fitted) -> dict[str, str]:
-    sample = fitted.sample
-    details = [f"{sample.n_obs:,}"]
-    if sample.counts is not None:
-        details.append(f"counted from {sample.n_rows:,} rows")
-    if sample.clusters is not None:
-        sizes = " by ".join(f"{way.max() + 1:,}" for way in sample.ways)
-        details.append(f"in {sizes} cluster{'s' * (sizes != '1')}")
-    if sample.strata is not None:
-        details.append(f"within {sample.strata.max() + 1:,} strata")
-    if sample.weights is not None:
-        details.append("with sampling weights")
-    if sample.n_left_out:
-        details.append(f"({sample.n_left_out:,} left out: missing or of weight zero)")
-    return {"Observations": " ".join(details)}
+    return {"Observations": fitted.sample.description}
 
 
 def fit_facts(fitted: Fitted, target: Target, covariance: Covariance) -> dict[str, str]:
@@ -134,22 +122,19 @@ def _roughness_notes(fitted: Fitted) -> list[str]:
 
 
 def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
-    units = "observations" if draws.fitted.sample.clusters is None else "clusters"
-    scheme = f"multinomial over {units}"
-    if draws.is_smaller:
-        rates = listing([f"{rate:.3g}" for rate in draws.rate], 4)
-        name = "m-out-of-n" if draws.scheme.replace else "subsampling"
-        scheme = f"{name}, m = {draws.scheme.size:,} {units}, rate {rates}"
+    plan, count = draws.plan, len(draws.ok)
+    rates = listing([f"{rate:.3g}" for rate in draws.rate], 4)
+    asked = f" of the {plan.reps:,} asked for" * (count < plan.reps)
     return {
-        **sample_facts(draws.fitted),
-        "Scheme": f"{scheme}, seed {draws.seed}",
-        "Replicates": f"{len(draws.ok):,}, of which {(~draws.ok).sum():,} failed",
+        "Observations": plan.sample,
+        "Scheme": plan.scheme + f", rate {rates}" * draws.is_smaller + f", seed {plan.seed}",
+        "Replicates": f"{count:,}{asked}, of which {(~draws.ok).sum():,} failed",
         "Intervals": method,
     }
 
 
 def coefficients(
-    target: Target, columns: Mapping[str, np.ndarray], level: float, df: Any
+    target: Target | Subject, columns: Mapping[str, np.ndarray], level: float, df: Any
 ) -> list[list[str]]:
     """A header and one row for each estimate."""
     labels = {
@@ -167,7 +152,7 @@ def coefficients(
     return table
 
 
-def frame(target: Target, columns: Mapping[str, np.ndarray]) -> Any:
+def frame(target: Target | Subject, columns: Mapping[str, np.ndarray]) -> Any:
     import pandas
 
     return pandas.DataFrame(dict(columns), index=list(target.layout.names))

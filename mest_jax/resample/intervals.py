@@ -1,34 +1,52 @@
-"""Bootstrap confidence intervals, defined as in R's boot package."""
+"""Bootstrap intervals, defined as in R's boot package, and the p-values that invert them."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mest_jax.errors import InputError, listing
 
-_METHODS = ("percentile", "basic", "normal", "bca")
+_METHODS = ("percentile", "basic", "normal", "bca", "studentized", "sup-t")
+_MONTE_CARLO_DRAWS = 200
+_MONTE_CARLO_SIZE = 4000
 
 
-def check_method(method: str) -> None:
-    if method not in _METHODS:
+class Evidence(NamedTuple):
+    """The replicates that succeeded, and whatever else their method needs.
+
+    Attributes:
+        errors, own_error: The replicates' standard errors, and the sample's.
+    """
+
+    method: str
+    estimate: np.ndarray
+    replicates: np.ndarray
+    failed: float = 0
+    acceleration: Any = None
+    errors: Any = None
+    own_error: Any = None
+
+
+def read_method(method: Any) -> str:
+    name = str(method).lower().replace("studentised", "studentized")
+    if name not in _METHODS:
         raise InputError(f"method must be one of {listing(_METHODS)}, not {method!r}.")
+    return name
 
 
-def interval(
-    method: str,
-    estimate: np.ndarray,
-    replicates: np.ndarray,
-    tail: float,
-    acceleration: Callable[[], np.ndarray],
-) -> np.ndarray:
+def interval(evidence: Evidence, tail: float) -> np.ndarray:
     """p by 2, with `q(a)` the replicates' quantile and a = tail, 1 - tail.
 
     percentile: `q(a)`. basic: `2 estimate - q(1 - a)`. normal: `2 estimate - mean + z_a sd`.
     bca: `q(Phi(z0 + z / (1 - acceleration z)))`, where `z = z0 + z_a` and `Phi(z0)` is the
-    share of replicates below the estimate.
+    share of replicates below the estimate. studentized: `estimate - se t(1 - a)`, for the
+    quantiles t of `(replicate - estimate) / its se`. sup-t: `estimate -+ c sd`, where c is the
+    quantile `1 - 2 tail` of the largest `|replicate - estimate| / sd`.
     """
     from scipy.special import ndtr, ndtri
 
+    method, estimate, replicates = evidence[:3]
     levels = np.tile([tail, 1 - tail], (len(estimate), 1))
     if method == "normal":
         centre, spread = 2 * estimate - replicates.mean(0), replicates.std(0, ddof=1)
@@ -38,18 +56,65 @@ def interval(
             f"{len(replicates)} replicates are too few for a {100 - 200 * tail:g}% {method} "
             f"interval; it needs at least {int(np.ceil(1 / tail - 1 - 1e-9))}."
         )
+    if method == "sup-t":
+        largest, spread = _largest_deviations(evidence)
+        return estimate[:, None] + np.outer(spread, [-1, 1]) * quantiles(largest, [1 - 2 * tail])
     if method == "bca":
-        # Ties, to the accuracy of a refit, count half; discrete data would otherwise skew z0.
-        width = 2e-5 * replicates.std(0)
-        below = (replicates < estimate - width).mean(0) + (replicates <= estimate + width).mean(0)
-        bias = ndtri(np.clip(below / 2, 1e-9, 1 - 1e-9))[:, None]
+        bias = _median_bias(evidence)[:, None]
         shifted = bias + ndtri(levels)
-        levels = ndtr(bias + shifted / np.maximum(1 - acceleration()[:, None] * shifted, 1e-9))
-    ends = quantiles(replicates, levels)
-    return 2 * estimate[:, None] - ends[:, ::-1] if method == "basic" else ends
+        levels = ndtr(
+            bias + shifted / np.maximum(1 - evidence.acceleration[:, None] * shifted, 1e-9)
+        )
+    return quantiles(_plausible(evidence), levels)
 
 
-def quantiles(replicates: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def pvalues(evidence: Evidence, null: np.ndarray) -> np.ndarray:
+    """Two-sided: the level at which the interval just reaches `null`.
+
+    A tail's probability is `(1 + replicates in it + failed ones) / (R + 1)`.
+    """
+    from scipy.special import ndtr, ndtri
+
+    method, estimate, replicates, failed = evidence[:4]
+    if method == "normal":
+        centre, spread = 2 * estimate - replicates.mean(0), replicates.std(0, ddof=1)
+        return 2 * ndtr(-np.abs(centre - null) / spread)
+
+    def share(is_in_tail: np.ndarray) -> np.ndarray:
+        return (1 + is_in_tail.sum(0) + failed) / (len(replicates) + failed + 1)
+
+    if method == "sup-t":
+        largest, spread = _largest_deviations(evidence)
+        return share(largest >= np.abs(estimate - null) / spread)
+    values = _plausible(evidence)
+    tails = np.array([share(values <= null), share(values >= null)])
+    if method == "bca":
+        side, bias = np.array([[1], [-1]]), _median_bias(evidence)
+        z = side * ndtri(np.minimum(tails, 1 - 1e-9)) - bias
+        tails = ndtr(side * (z / np.maximum(1 + evidence.acceleration * z, 1e-9) - bias))
+    return np.minimum(2 * tails.min(0), 1.0)
+
+
+def monte_carlo_error(
+    statistic: Callable[[Evidence], np.ndarray], evidence: Evidence, least: float = 0
+) -> np.ndarray:
+    """A statistic's standard deviation over seeds, by resampling some thousands of replicates."""
+    count, rng = len(evidence.replicates), np.random.default_rng(0)
+    size = min(max(_MONTE_CARLO_SIZE, int(least)), count)
+
+    def resampled() -> Evidence:
+        chosen = rng.integers(count, size=size)
+        return evidence._replace(
+            replicates=evidence.replicates[chosen],
+            failed=evidence.failed * size / count,
+            errors=None if evidence.errors is None else evidence.errors[chosen],
+        )
+
+    values = [statistic(resampled()) for _ in range(_MONTE_CARLO_DRAWS)]
+    return np.std(values, axis=0, ddof=1) * np.sqrt(size / count)
+
+
+def quantiles(replicates: np.ndarray, levels: Any) -> np.ndarray:
     """Order statistics of rank `(R + 1) level`, interpolated on the normal scale."""
     from scipy.special import ndtri
 
@@ -59,7 +124,32 @@ def quantiles(replicates: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return np.array([np.interp(ndtri(a), scores, c) for a, c in zip(levels, columns, strict=True)])
 
 
-def acceleration(influence: np.ndarray, repeats: np.ndarray) -> np.ndarray:
-    """`sum L^3 / (6 (sum L^2)^1.5)` over units; 0 where no unit has influence."""
-    influence = influence / np.abs(influence).max(0)
-    return np.nan_to_num(repeats @ influence**3 / (6 * (repeats @ influence**2) ** 1.5))
+def acceleration(squares: np.ndarray, cubes: np.ndarray) -> np.ndarray:
+    """`sum L^3 / (6 (sum L^2)^1.5)`, from those sums of the units' influence; or else 0."""
+    return np.nan_to_num(cubes / squares / (6 * np.sqrt(squares)))
+
+
+def _plausible(evidence: Evidence) -> np.ndarray:
+    """The values whose quantiles are the ends of the interval."""
+    method, estimate, replicates = evidence[:3]
+    if method == "studentized":
+        ratios = np.where(evidence.own_error > 0, evidence.own_error / evidence.errors, 1.0)
+        return estimate - ratios * (replicates - estimate)
+    return 2 * estimate - replicates if method == "basic" else replicates
+
+
+def _median_bias(evidence: Evidence) -> np.ndarray:
+    from scipy.special import ndtri
+
+    # Ties, to the accuracy of a refit, count half; discrete data would otherwise skew z0.
+    _, estimate, replicates = evidence[:3]
+    width = 2e-5 * replicates.std(0)
+    below = (replicates < estimate - width).mean(0) + (replicates <= estimate + width).mean(0)
+    return ndtri(np.clip(below / 2, 1e-9, 1 - 1e-9))
+
+
+def _largest_deviations(evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
+    spread = evidence.replicates.std(0, ddof=1)
+    varies = spread > 1e-12 * np.abs(evidence.estimate)
+    sizes = np.abs(evidence.replicates - evidence.estimate)[:, varies] / spread[varies]
+    return sizes.max(1, keepdims=True, initial=0.0), spread

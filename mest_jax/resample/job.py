@@ -1,115 +1,201 @@
-"""Checking a request for a bootstrap, and running it."""
+"""Checking a request for a bootstrap, and running it: across processes, and from a checkpoint."""
 
 import warnings
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
+import jax
 import numpy as np
 
+from mest_jax.engine import processes
+from mest_jax.engine.devices import Devices, read_devices, read_dtype
 from mest_jax.engine.lapack import serial_if_small
-from mest_jax.errors import InputError, listing
+from mest_jax.engine.progress import Bar
+from mest_jax.errors import InputError
+from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import rates
-from mest_jax.resample.draws import Draws
-from mest_jax.resample.replicates import solve_replicates
-from mest_jax.resample.schemes import Scheme, read_seed
+from mest_jax.resample import rates, wild
+from mest_jax.resample.checkpoint import Checkpoint, read_subject
+from mest_jax.resample.choice import Request, choose
+from mest_jax.resample.draws import Draws, Source
+from mest_jax.resample.given import Given
+from mest_jax.resample.ledger import Ledger
+from mest_jax.resample.records import Plan, Replicates
+from mest_jax.resample.replicates import Batch, Lanes
+from mest_jax.resample.schemes import Multinomial, Scheme, read_seed
 
-_SCHEMES = ("multinomial", "m-out-of-n", "subsampling")
-_SECONDS_BEFORE_PROGRESS_BAR = 3.0
+SECONDS_BETWEEN_SAVES = 2.0
 _REPLICATES_FOR_A_RATE = 200
-
-
-def progress_bar(title: str, total: int, progress: bool | None) -> Any:
-    from tqdm import tqdm
-
-    delay = 0.0 if progress else _SECONDS_BEFORE_PROGRESS_BAR
-    return tqdm(total=total, desc=title, unit="rep", delay=delay, disable=progress is False)
+_TOLERANCES = {"float64": 1e-5, "float32": 1e-3}
 
 
 @dataclass(frozen=True)
-class Job:
-    """The arguments of `Estimate.bootstrap`."""
+class Options:
+    """The arguments of `Estimate.bootstrap` that say how to run it."""
 
     reps: Any
-    seed: Any
-    scheme: Any
-    m: Any
-    rate: Any
+    studentize: Any
     tol: Any
+    dtype: Any
+    checkpoint: Any
+    devices: Any
     batch_size: Any
     progress: Any
 
-    def run(self, fitted: Fitted, target: Target, is_serial: bool) -> Draws:
-        if is_serial or fitted.sample.is_complex:
-            raise InputError(
-                "The bootstrap resamples independent rows or one-way clusters. It would ignore "
-                "this fit's strata, multiway clusters or time order; use its covariance instead."
-            )
-        self._check_numbers()
-        roughness = fitted.solution.roughness
-        cause = None if roughness is None else roughness.cause
-        scheme = self._scheme(fitted, cause)
-        rate, others = self.rate, []
-        if rate is None and not (scheme.size < scheme.population and rates.needs_estimating(cause)):
-            rate = 0.5
-        if not isinstance(rate, float | int):
-            sizes = {max(scheme.size // 3, 2), min(2 * scheme.size, scheme.population - 1)}
-            others = sorted(sizes - {scheme.size})
 
-        bar = progress_bar(
-            "Bootstrap", self.reps + _REPLICATES_FOR_A_RATE * len(others), self.progress
-        )
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.integer) or not 1 <= value < 2**29:
+        raise InputError(f"{name} must be a positive whole number, not {value!r}.")
 
-        def solve(scheme: Scheme, reps: int) -> tuple[np.ndarray, np.ndarray]:
-            return solve_replicates(fitted, scheme, reps, self.tol, self.batch_size, bar.update)
 
-        with bar, serial_if_small(len(fitted.theta)):
-            thetas, outcomes = solve(scheme, self.reps)
-            other_sizes = {
-                m: solve(Scheme(fitted.rows, self.seed, m, scheme.replace), _REPLICATES_FOR_A_RATE)[
-                    0
-                ]
-                for m in others
-            }
-        draws = Draws(fitted, target, scheme, self.seed, thetas, outcomes, rate, other_sizes)
-        if not draws.ok.all():
-            warnings.warn(draws.notes[0], RuntimeWarning, stacklevel=4)
-        return draws
+def run(
+    fitted: Fitted, target: Target, covariance: Covariance, request: Request, options: Options
+) -> Draws:
+    rows = fitted.rows
+    devices = Devices(rows.devices) if options.devices is None else read_devices(options.devices)
+    if not rows.is_whole:
+        devices = Devices((rows.device,))  # The fit's devices are sharing the rows.
+    with (
+        jax.default_device(rows.device),
+        processes.failing_together(devices.spans_processes or rows.is_spread),
+        serial_if_small(len(fitted.theta)),
+    ):
+        draws = _Job(fitted, target, covariance, request, options, devices).run()
+    if not draws.ok.all():
+        warnings.warn(draws.notes[0], RuntimeWarning, stacklevel=4)
+    return draws
 
-    def _check_numbers(self) -> None:
-        read_seed(self.seed)
-        for name in ("reps", "m", "batch_size"):
-            value = getattr(self, name)
-            is_count = isinstance(value, int | np.integer) and 1 <= value < 2**32
-            if not is_count and (value is not None or name == "reps"):
-                raise InputError(f"{name} must be a positive whole number, not {value!r}.")
-        if not isinstance(self.tol, float) or not 1e-10 <= self.tol <= 0.1:
-            raise InputError(f"tol is in standard errors, from 1e-10 to 0.1, not {self.tol!r}.")
-        is_exponent = isinstance(self.rate, float | int) and 0 < self.rate < np.inf
-        if not is_exponent and self.rate not in (None, "estimate"):
-            raise InputError(f'rate must be a positive number or "estimate", not {self.rate!r}.')
 
-    def _scheme(self, fitted: Fitted, cause: str | None) -> Scheme:
-        sample = fitted.sample
-        population = sample.n_clusters or sample.n_obs
-        unit = "observation" if sample.clusters is None else "cluster"
-        if population < 2:
-            raise InputError(f"With 1 {unit}, every replicate would be the same sample.")
-        if cause == "scale-free jump":
-            raise InputError(
-                "Any positive multiple of the estimate fits as well, so replicates have no common "
-                "scale. Fix one coefficient, with fixed=, and bootstrap that fit."
-            )
-        wants_smaller = rates.needs_estimating(cause) or self.m is not None
-        name = self.scheme or ("m-out-of-n" if wants_smaller else "multinomial")
-        if not isinstance(name, str) or name not in _SCHEMES:
-            raise InputError(f"scheme must be one of {listing(_SCHEMES)}, not {name!r}.")
-        if name == "multinomial":
-            if self.m is not None or self.rate is not None:
-                raise InputError('m and rate belong to scheme="m-out-of-n" or "subsampling".')
-            return Scheme(fitted.rows, self.seed)
-        size = int(self.m or min(round(population ** (2 / 3)), population - 1))
-        if size >= population:
-            raise InputError(f"m must be less than the {population:,} {unit}s, not {size:,}.")
-        return Scheme(fitted.rows, self.seed, size, replace=name == "m-out-of-n")
+def wild_test(
+    fitted: Fitted, covariance: Covariance, fixed: Any, reps: int, request: Request
+) -> wild.WildTest:
+    check_count("reps", reps)
+    read_seed(request.seed)
+    scheme = choose(fitted, covariance.is_serial, request)
+    if not isinstance(scheme, wild.Wild):
+        raise InputError(f'scheme must be "wild", "rademacher" or "webb", not {request.scheme!r}.')
+    return wild.test(fitted, covariance, fixed, scheme, reps)
+
+
+def load(path: Any) -> Draws:
+    checkpoint = Checkpoint(path)
+    if not checkpoint.path.exists():
+        raise InputError(f"There is no file {checkpoint.path}.")
+    header = checkpoint.header()
+    if header is None or header["plan"].size not in (blocks := checkpoint.blocks()):
+        raise InputError(f"{checkpoint.path} holds no replicates yet.")
+    joined = {size: Replicates.join(parts, 2**32) for size, parts in blocks.items()}
+    return Draws.of(header["plan"], read_subject(**header["subject"]), joined, None)
+
+
+class _Job:
+    def __init__(
+        self,
+        fitted: Fitted,
+        target: Target,
+        covariance: Covariance,
+        request: Request,
+        options: Options,
+        devices: Devices,
+    ) -> None:
+        read_seed(request.seed)
+        counts = {"reps": options.reps, "batch_size": options.batch_size}
+        for name, value in {**counts, "m": request.m, "block_length": request.block_length}.items():
+            if value is not None:
+                check_count(name, value)
+        self._dtype = read_dtype(fitted.dtype if options.dtype is None else options.dtype)
+        self._tol = _TOLERANCES[self._dtype.name] if options.tol is None else options.tol
+        if not isinstance(self._tol, float) or not 1e-10 <= self._tol <= 0.1:
+            raise InputError(f"tol is in standard errors, from 1e-10 to 0.1, not {self._tol!r}.")
+        self._options, self._shares_replicates = options, devices.spans_processes
+        self._ledger = Ledger(options.checkpoint, devices.spans_processes or fitted.rows.is_spread)
+
+        scheme = choose(fitted, covariance.is_serial, request)
+        self._plan = _plan(fitted, scheme, options.reps, request.rate)
+        self._studentize = bool(options.studentize) or self._plan.method == "studentized"
+        if self._studentize and (reason := self._plan.refused.get("studentized")):
+            raise InputError(f"There are no studentized intervals, because {reason}.")
+        lanes = Lanes(fitted, scheme, devices.local, options.batch_size)
+        self._source = Source(lanes, target, covariance)
+
+    def run(self) -> Draws:
+        plan, lanes = self._plan, self._source.lanes
+        subject = self._source.subject()
+        if self._studentize:
+            subject = subject._replace(error=self._source.own_error())
+        settings = {"tol": self._tol, "dtype": self._dtype.name, "studentize": self._studentize}
+        saved = self._ledger.open(self._source, plan, subject, settings)
+        wanted = {plan.size: plan.reps}
+        if not isinstance(plan.rate, float | int):
+            others = max(plan.size // 3, 2), min(2 * plan.size, plan.population - 1)
+            wanted = {**dict.fromkeys(others, _REPLICATES_FOR_A_RATE), **wanted}
+        progress = self._options.progress if self._ledger.is_leader else False
+        with Bar("Bootstrap", sum(wanted.values()), progress) as bar:
+            for size, reps in wanted.items():
+                own = lanes
+                if size != plan.size:
+                    scheme = Multinomial(lanes.fitted.rows, plan.seed, size, plan.replace)
+                    own = Lanes(lanes.fitted, scheme, lanes.devices, lanes.batch_size)
+                self._complete(own, reps, saved[size], bar)
+        joined = {size: Replicates.join(saved[size], reps) for size, reps in wanted.items()}
+        return Draws.of(plan, subject, joined, self._source)
+
+    def _complete(self, lanes: Lanes, reps: int, blocks: list[Replicates], bar: Bar) -> None:
+        """Add the replicates that `blocks` lacks, saving them every few seconds."""
+        target, is_missing = self._source.target, np.ones(reps, bool)
+        for block in blocks:
+            is_missing[block.numbers[block.numbers < reps]] = False
+        bar.update(reps - int(is_missing.sum()))
+        numbers = np.flatnonzero(is_missing)
+        if self._shares_replicates:
+            numbers = numbers[jax.process_index() :: jax.process_count()]
+        batches = lanes.solve(numbers, self._tol, self._dtype)
+        studentizer = lanes.studentizer(target, reps) if self._studentize else None
+        is_finished = False
+        while not is_finished:
+            wave, due, is_finished = [], monotonic() + SECONDS_BETWEEN_SAVES, True
+            for batch in batches:
+                wave.append(batch)
+                bar.update(len(batch.numbers) * (not self._shares_replicates))
+                is_due = monotonic() > due
+                if processes.gather(is_due)[0] if lanes.fitted.rows.is_spread else is_due:
+                    is_finished = False
+                    break
+            new = []
+            if any(len(batch.numbers) for batch in wave):
+                done = Batch(*map(np.concatenate, zip(*wave, strict=True)))
+                errors = studentizer(*done[:2]) if studentizer else done.thetas[:, :0]
+                values = target.at(done.thetas)
+                new = [Replicates(done.numbers, done.outcomes, done.thetas, values, errors)]
+            if self._shares_replicates:
+                everyone = processes.gather((new, is_finished))
+                new = [block for theirs, _ in everyone for block in theirs]
+                is_finished = all(is_done for _, is_done in everyone)
+                bar.update(sum(len(block.numbers) for block in new))
+            blocks += new
+            if new:
+                self._ledger.add(lanes.scheme.size, Replicates.join(new, reps))
+
+
+def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> Plan:
+    available = len(scheme.matrix) if isinstance(scheme, Given) else None
+    if available and (reps or 0) > available:
+        raise InputError(f"weights has {available:,} replicates, fewer than reps={reps:,}.")
+    is_exponent = isinstance(rate, float | int) and 0 < rate < np.inf
+    if not is_exponent and rate not in (None, "estimate"):
+        raise InputError(f'rate must be a positive number or "estimate", not {rate!r}.')
+    cause, is_smaller = fitted.solution.cause, scheme.size < scheme.population
+    if rate is None and not (is_smaller and rates.needs_estimating(cause)):
+        rate = 0.5
+    method, refused = "percentile", scheme.refused
+    if is_smaller:
+        reason = 'resamples smaller than the sample give only "basic" intervals'
+        others = "percentile", "normal", "bca", "studentized", "sup-t"
+        method, refused = "basic", dict.fromkeys(others, reason)
+    elif isinstance(scheme, wild.Wild) and scheme.units == "clusters":
+        method = "studentized"
+    job = fitted.sample.description, scheme.description, int(scheme.seed)
+    sizes = int(reps or available or 2000), scheme.size, scheme.population
+    return Plan(*job, *sizes, scheme.replace, rate, cause, method, refused)

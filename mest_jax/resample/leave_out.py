@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.progress import Bar
 from mest_jax.errors import InputError
 from mest_jax.inference import leverage
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.job import progress_bar
-from mest_jax.resample.replicates import solve_replicates
+from mest_jax.resample.replicates import Lanes
 from mest_jax.resample.schemes import Scheme
 
 # In standard errors. The bias multiplies each refit's error by the number of units.
@@ -32,13 +32,10 @@ class LeaveOut(Scheme):
         self.sizes = np.bincount(self.strata, self.expected)[self.strata]
         # Without strata the weights' scale is immaterial, and near 1 they predict best.
         growth = 0 * self.sizes if strata is None else 1 / (self.sizes - 1)
-        padding = (0, self.width - len(self.expected))
-        self._arrays = fitted.rows.put(
-            [np.pad(a, padding) for a in (self.expected, self.strata, growth)]
-        )
+        self._keep(design=[*map(self.padded, (self.expected, self.strata, growth))])
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
-        return _leave_out(replicates, *self._arrays)
+        return _leave_out(replicates, *self._arrays["design"])
 
 
 @jax.jit
@@ -95,8 +92,12 @@ def leave_out(
         raise InputError("The jackknife needs at least two units, and with strata exact=True.")
     scheme, count = LeaveOut(fitted), sample.n_units
     if exact:
-        with progress_bar("Jackknife", count, progress) as bar, serial_if_small(len(fitted.theta)):
-            thetas, _ = solve_replicates(fitted, scheme, count, _TOLERANCE, None, bar.update)
+        thetas = np.empty((count, len(fitted.theta)))
+        lanes = Lanes(fitted, scheme, (fitted.rows.device,))
+        with Bar("Jackknife", count, progress) as bar, serial_if_small(len(fitted.theta)):
+            for batch in lanes.solve(np.arange(count), _TOLERANCE):
+                thetas[batch.numbers] = batch.thetas
+                bar.update(len(batch.numbers))
     else:
         steps = leverage.adjusted(fitted, sample.clusters, 1.0)
         thetas = fitted.theta + steps.totals @ solution.right.T

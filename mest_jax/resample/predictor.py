@@ -6,7 +6,8 @@ of `g + H z + T[z, z] / 2` is within O(1/n) standard errors of the replicate's o
 
 H also shows which replicates are singular. With many parameters it is too costly for all
 units, and is kept only for those of high leverage: a direction that rests on others has at
-least twenty of them, and a replicate misses them all with probability below 1e-8.
+least twenty of them, and a replicate misses them all with probability below 1e-8. That does not
+hold if units are dropped in runs, so those schemes have the whole table or no fast path.
 """
 
 import math
@@ -49,9 +50,9 @@ class Predictor(NamedTuple):
     second_derivatives: Any
 
 
-def build(fitted: Fitted, scheme: Scheme) -> Predictor | None:
+def build(fitted: Fitted, scheme: Scheme, dtype: Any) -> Predictor | None:
     """None if even the units of high leverage are too many to tabulate."""
-    rows, solution, sample = fitted.rows, fitted.solution, fitted.sample
+    rows, solution, sample = scheme.rows, fitted.solution, scheme.rows.sample
     arguments = fitted.theta, solution.left, solution.right
     size = len(solution.left)
     if rows.program.is_objective:
@@ -61,10 +62,13 @@ def build(fitted: Fitted, scheme: Scheme) -> Predictor | None:
     else:
         entry = np.arange(size**2).reshape(size, size)
     kept = np.unique(entry, return_index=True)[1]
-    budget = min(_MAX_TABLE_ENTRIES, _WORTHWHILE_ENTRIES_PER_ROW * sample.n_rows)
+    limit = _MAX_TABLE_ENTRIES * (1 if rows.device.platform == "cpu" else 4)
+    budget = limit if scheme.drops_runs else min(limit, _WORTHWHILE_ENTRIES_PER_ROW * sample.n_rows)
 
     units = None
     if sample.n_units * len(kept) > budget:
+        if scheme.drops_runs:
+            return None
         units = np.flatnonzero(rows.unit_sums(kernels.row_leverages, *arguments) > _HIGH_LEVERAGE)
         if len(units) * len(kept) > 2 * _MAX_TABLE_ENTRIES:
             return None
@@ -74,10 +78,12 @@ def build(fitted: Fitted, scheme: Scheme) -> Predictor | None:
     second = None
     if units is None:
         offset[:size] = 0
-        table = np.pad(table, ((0, scheme.width - len(table)), (0, 0)))
+        table = scheme.padded(table)
         if size <= _MAX_THIRD_ORDER_SIZE:
             second = rows.sum(kernels.jacobian_derivatives, *arguments, solution.right.T)
-    return jax.device_put(Predictor(units, table, offset, entry, second), rows.device)
+    return jax.device_put(
+        Predictor(units, table.astype(dtype, copy=False), offset, entry, second), rows.device
+    )
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=OVER_ROWS)
@@ -111,23 +117,23 @@ def predict(
             usable,
         )
 
-    sums = _product(counts, predictor.table) - predictor.offset
+    sums = product(counts, predictor.table) - predictor.offset
     return one_matrix_at_a_time(jax.vmap(one))(sums)
 
 
-def _product(counts: jax.Array, table: jax.Array) -> jax.Array:
+def product(counts: jax.Array, table: jax.Array) -> jax.Array:
     """`counts @ table`. A CPU converts the counts to floats in blocks that stay in its cache."""
     block = math.gcd(len(table), 512)
 
     def at_once() -> jax.Array:
-        return counts.astype(float) @ table
+        return jnp.matmul(counts.astype(table.dtype), table, precision="highest")
 
     def add_block(k: Any, total: jax.Array) -> jax.Array:
-        part = jax.lax.dynamic_slice_in_dim(counts, k * block, block, axis=1).astype(float)
+        part = jax.lax.dynamic_slice_in_dim(counts, k * block, block, axis=1).astype(table.dtype)
         return total + part @ jax.lax.dynamic_slice_in_dim(table, k * block, block)
 
     def in_blocks() -> jax.Array:
-        zeros = jnp.zeros((len(counts), table.shape[1]))
+        zeros = jnp.zeros((len(counts), table.shape[1]), table.dtype)
         return jax.lax.fori_loop(0, len(table) // block, add_block, zeros)
 
     if len(table) <= block or block < 512:

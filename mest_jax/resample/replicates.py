@@ -1,139 +1,151 @@
-"""Refitting the model on every replicate: the fast path first, then Newton for the rest."""
+"""Solving replicates in batches on every device: the fast path first, then Newton for the rest."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from mest_jax.engine import kernels
-from mest_jax.engine.runtime import in_parallel, working_bytes
+from mest_jax.engine.devices import is_out_of_memory
+from mest_jax.engine.processes import failing_together
+from mest_jax.engine.runtime import in_parallel, workers
+from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import predictor, rough
-from mest_jax.resample.outcome import Outcome, Solver
+from mest_jax.resample import rough, smooth, studentize
+from mest_jax.resample.outcome import Outcome
 from mest_jax.resample.schemes import Scheme
-from mest_jax.solvers import secant, starts
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.loop import Stop
+from mest_jax.resample.wild import Wild
+from mest_jax.solvers import starts
 
-_MAX_NEWTON_STEPS = 300
 # Replicates times rows in one tile's temporaries, which a CPU should keep in its cache.
 _CPU_TILE_ENTRIES = 2**17
 
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # Replicate numbers, estimates, outcomes.
+class Batch(NamedTuple):
+    """`thetas` is NaN where the outcome is a failure."""
+
+    numbers: np.ndarray
+    thetas: np.ndarray
+    outcomes: np.ndarray
 
 
-def solve_replicates(
-    fitted: Fitted,
-    scheme: Scheme,
-    reps: int,
-    tolerance: float,
-    batch_size: int | None,
-    report: Callable[[int], object],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each replicate's estimate, NaN where it failed, and its `Outcome`."""
-    estimates = np.full((reps, len(fitted.theta)), np.nan)
-    outcomes = np.full(reps, Outcome.NO_SOLUTION, np.int8)
-    size = batch_size or _batch_size(fitted, scheme, reps)
+class _Stage:
+    """One function of a batch for each device, and the batch size, which shrinks if need be."""
 
-    def store(batches: Iterator[Batch], is_final: bool) -> None:
-        for numbers, thetas, results in batches:
-            solved = results == Outcome.SOLVED
-            estimates[numbers[solved]], outcomes[numbers] = thetas[solved], results
-            report(len(numbers) if is_final else int(solved.sum()))
+    def __init__(self, lanes: "Lanes", functions: list[Any], size: int) -> None:
+        self._rows, self._devices = lanes.fitted.rows, lanes.devices
+        self._functions, self.size = functions, size
 
-    system = fitted.solution.attempt.system
-    newton_size = starts.batch_size(
-        system, min(size, 16 if system.rows.device.platform == "cpu" else 256)
-    )
-    if fitted.solution.roughness is not None:
-        fast, thorough = rough.solvers(fitted, scheme)
-        size = newton_size
-    else:
-        fast, thorough = _fast_path(fitted, scheme, tolerance), _safeguarded(fitted, scheme)
-    if fast is not None:
-        store(_in_batches(fitted, fast, np.arange(reps), size), is_final=False)
-    stragglers = np.flatnonzero(outcomes != Outcome.SOLVED)
-    store(_in_batches(fitted, thorough, stragglers, newton_size), is_final=True)
-    parameters = fitted.parameters
-    estimates = np.where(parameters.free & (estimates <= system.lower), parameters.lower, estimates)
-    return np.where(
-        parameters.free & (estimates >= system.upper), parameters.upper, estimates
-    ), outcomes
+    def __call__(self, *inputs: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        """Yield the first input and the outputs, for one batch after another."""
+        while len(inputs[0]):
+            try:
+                for outputs in self._batches(inputs, self.size):
+                    yield outputs
+                    inputs = tuple(values[len(outputs[0]) :] for values in inputs)
+            except Exception as error:
+                if self.size == 1 or not is_out_of_memory(error):
+                    raise
+                self.size //= 2
+
+    def _batches(self, inputs: tuple[np.ndarray, ...], size: int) -> Iterator[tuple[Any, ...]]:
+        def run(k: int) -> tuple[Any, ...]:
+            batch, lane = [values[k * size :][:size] for values in inputs], k % len(self._devices)
+            filled = (np.resize(values, (size, *values.shape[1:])) for values in batch)
+            with jax.default_device(self._devices[lane]), failing_together(self._rows.is_spread):
+                outputs = self._functions[lane](*filled)
+            return batch[0], *(values[: len(batch[0])] for values in outputs)
+
+        batches = range(-(-len(inputs[0]) // size))
+        if not self._rows.is_whole:  # The threads and devices are sharing the rows instead.
+            return map(run, batches)
+        return in_parallel(run, batches, self._devices)
 
 
-def _in_batches(fitted: Fitted, solve: Solver, numbers: np.ndarray, size: int) -> Iterator[Batch]:
-    def run(begin: int) -> Batch:
-        batch = numbers[begin : begin + size]
-        thetas, outcomes = solve(np.resize(batch, size))
-        return batch, thetas[: len(batch)], outcomes[: len(batch)]
+@dataclass(frozen=True)
+class Lanes:
+    """A fit and a scheme, to be repeated on each device."""
 
-    return in_parallel(run, range(0, len(numbers), size), fitted.rows.device)
+    fitted: Fitted
+    scheme: Scheme
+    devices: tuple[Any, ...]
+    batch_size: int | None = None
 
+    def solve(
+        self, numbers: np.ndarray, tolerance: float, dtype: Any = np.float64
+    ) -> Iterator[Batch]:
+        """Every one of the replicates, once and in no fixed order."""
+        if not len(numbers):
+            return
+        fast, thorough = self._stages(len(numbers), tolerance, dtype)
+        waiting = numbers if fast is None else numbers[:0]
+        for batch in map(Batch._make, fast(numbers) if fast else ()):
+            solved = batch.outcomes == Outcome.SOLVED
+            yield self._finished(*(values[solved] for values in batch))
+            waiting = np.append(waiting, batch.numbers[~solved])
+            if len(waiting) >= (many := 8 * thorough.size * len(self.devices)):
+                yield from (self._finished(*batch) for batch in thorough(waiting[:many]))
+                waiting = waiting[many:]
+        yield from (self._finished(*batch) for batch in thorough(waiting))
 
-def _fast_path(fitted: Fitted, scheme: Scheme, tolerance: float) -> Solver | None:
-    rows, solution = fitted.rows, fitted.solution
-    # The fast path knows nothing of bounds, and counts on a replicate resembling the sample.
-    if solution.on_bound.any() or scheme.size < scheme.population:
-        return None
-    table = predictor.build(fitted, scheme)
-    if table is None:
-        return None
-    meat = solution.meat
-    if fitted.sample.clusters is not None:
-        totals = rows.unit_sums(kernels.row_projected_scores, fitted.theta, solution.left)
-        meat = totals.T @ totals + 1e-4 * meat
-    floor = np.linalg.norm(solution.right * solution.rounding, axis=1) * 4 / tolerance
-    system = solution.attempt.system
-    gauge = secant.gauge(solution.right, meat, floor)
-    frame = solution.left, solution.right
-    chart = rows.put(secant.Chart(fitted.theta, *frame, gauge, system.lower, system.upper))
-    # Without each replicate's own Jacobian, a step may understate the distance that is left.
-    least_rate = 0.1 if table.units is None else 0.6
+    def studentizer(self, target: Target, reps: int) -> Callable[..., np.ndarray]:
+        """From replicates' numbers and parameters to their standard errors."""
 
-    def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        unit_counts = scheme.unit_counts(numbers)
-        counts = scheme.row_counts(unit_counts)
-        state = predictor.predict(rows.program.is_objective, table, chart, unit_counts)
-        for _ in range(secant.MAX_PASSES):
-            if (np.asarray(state.stop) != Stop.RUNNING).all():
-                break
-            scores = rows.sum_batch(kernels.score, counts, state.theta)
-            state = secant.step_batch(state, scores, chart, tolerance, least_rate)
-        solved = np.asarray(state.stop) == Stop.CONVERGED
-        return np.asarray(state.theta), np.where(solved, Outcome.SOLVED, Outcome.NO_SOLUTION)
+        def build(fitted: Fitted, scheme: Scheme) -> Any:
+            errors = studentize.standard_errors(fitted, target, scheme)
+            return lambda *batch: (errors(*batch),)
 
-    return solve
+        size = self._size(reps, per_row=len(self.fitted.theta))
+        stage = _Stage(self, self._on_each_device(build), size)
+        nothing = np.zeros((0, len(target.estimate)))
+        return lambda *inputs: np.vstack([nothing, *(errors for _, errors in stage(*inputs))])
 
+    def _stages(self, reps: int, tolerance: float, dtype: Any) -> tuple[_Stage | None, _Stage]:
+        def build(fitted: Fitted, scheme: Scheme) -> tuple[Any, Any]:
+            if isinstance(scheme, Wild):
+                return None, smooth.one_step(fitted, scheme)
+            if fitted.solution.roughness is not None:
+                return rough.solvers(fitted, scheme)
+            fast = smooth.fast_path(fitted, scheme, tolerance, dtype)
+            return fast, smooth.safeguarded(fitted, scheme)
 
-def _safeguarded(fitted: Fitted, scheme: Scheme) -> Solver:
-    solved = fitted.solution.attempt
+        fast, thorough = map(list, zip(*self._on_each_device(build), strict=True))
+        size = newton_size = self._size(reps)
+        if not isinstance(self.scheme, Wild):
+            most = min(size, 16 if self.devices[0].platform == "cpu" else 256)
+            newton_size = starts.batch_size(self.fitted.solution.attempt.system, most)
+        size = size if self.fitted.solution.roughness is None else newton_size
+        return _Stage(self, fast, size) if fast[0] else None, _Stage(self, thorough, newton_size)
 
-    def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        system = replace(solved.system, counts=scheme.row_counts(scheme.unit_counts(numbers)))
-        start = np.tile(solved.estimate, (len(numbers), 1))
-        found = attempt(system, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
-        thetas, outcomes = found.estimate, _outcomes(found)
-        # Rows that were not drawn can still turn the sums to NaN, and so wall a replicate in.
-        walled = ~found.regular & found.watch.met_nan
-        if walled.any() and not system.rows.program.careful:
-            careful = replace(system, rows=system.rows.carefully())
-            found = attempt(careful, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
-            thetas = np.where(walled[:, None], found.estimate, thetas)
-            outcomes = np.where(walled, _outcomes(found), outcomes)
-        return system.full(thetas), outcomes
+    def _on_each_device(self, build: Callable[[Fitted, Scheme], Any]) -> list[Any]:
+        built = []
+        for device in self.devices:
+            with jax.default_device(device):
+                is_here = device == self.fitted.rows.device
+                parts: Any = (self.fitted, self.scheme)
+                built.append(build(*(part if is_here else part.on(device) for part in parts)))
+        return built
 
-    return solve
+    def _finished(self, numbers: np.ndarray, thetas: np.ndarray, outcomes: np.ndarray) -> Batch:
+        """Solutions a hair inside a bound are put on it."""
+        system, parameters = self.fitted.solution.attempt.system, self.fitted.parameters
+        if system.bounds is not None and not isinstance(self.scheme, Wild):
+            thetas = np.where(parameters.free & (thetas <= system.lower), parameters.lower, thetas)
+            thetas = np.where(parameters.free & (thetas >= system.upper), parameters.upper, thetas)
+        solved = outcomes == Outcome.SOLVED
+        return Batch(numbers, np.where(solved[:, None], thetas, np.nan), outcomes.astype(np.int8))
 
-
-def _outcomes(found: Attempt) -> np.ndarray:
-    failure = np.where(found.stop == Stop.FLAT, Outcome.SINGULAR, Outcome.NO_SOLUTION)
-    return np.where(found.regular, Outcome.SOLVED, failure)
-
-
-def _batch_size(fitted: Fitted, scheme: Scheme, reps: int) -> int:
-    rows, size = fitted.rows, len(fitted.theta)
-    tile_entries = rows.shape[1] * rows.program.width * (size if rows.program.careful else 1)
-    each = scheme.bytes_per_replicate + 8 * (rows.padded_rows + 8 * tile_entries + 8 * size**2)
-    wanted = _CPU_TILE_ENTRIES // rows.shape[1] if rows.device.platform == "cpu" else 2 * reps - 1
-    return 2 ** int(np.log2(max(min(working_bytes(rows.device) // each, wanted, 2**14), 1)))
+    def _size(self, reps: int, per_row: int = 0) -> int:
+        """The batch size, if `per_row` numbers are to be held for each replicate and row."""
+        if self.batch_size:
+            return self.batch_size
+        rows, size = self.fitted.rows, len(self.fitted.theta)
+        entries = rows.shape[1] * rows.program.width * (size if rows.program.careful else 1)
+        each = self.scheme.bytes_per_replicate
+        each += 8 * (8 * entries + 8 * size**2 + 3 * per_row * rows.padded_rows)
+        room = rows.working_bytes * (1 if rows.is_whole else workers(rows.device))
+        wanted = 2 * -(-reps // len(self.devices)) - 1
+        if self.devices[0].platform == "cpu":
+            wanted = _CPU_TILE_ENTRIES // rows.shape[1] // (4 if per_row else 1)
+        return 2 ** int(np.log2(max(min(room // each, wanted, 2**14), 1)))

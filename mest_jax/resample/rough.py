@@ -6,6 +6,7 @@ import numpy as np
 
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample.outcome import Outcome, Solver
+from mest_jax.resample.parametric import Parametric
 from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers import interior, jumps
 from mest_jax.solvers.continuation import LAST_LEVEL, follow, levels, solve_at
@@ -24,11 +25,12 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
     like = roughness.coarse
     # Smoothing starts as wide as a replicate's typical move.
     level = min(5 * np.sqrt(len(theta) / scheme.size), 1.0)
-    model = interior.linearise(family, solved, theta, like, for_batches=True)
+    model = None
+    if not isinstance(scheme, Parametric):
+        model = interior.linearise(family, solved, theta, like, for_batches=True)
 
     def batch(numbers: np.ndarray) -> tuple[System, np.ndarray]:
-        counts = scheme.row_counts(scheme.unit_counts(numbers))
-        return replace(solved, counts=counts), np.tile(theta, (len(numbers), 1))
+        return replace(solved, counts=scheme.counts(numbers)), np.tile(theta, (len(numbers), 1))
 
     def snapped(thetas: np.ndarray) -> np.ndarray:
         """Many replicates end on the estimate's own kinks, but for the last trace of smoothing."""

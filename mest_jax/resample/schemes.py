@@ -1,20 +1,18 @@
-"""Resampling as counts: how often each unit is drawn in each replicate.
+"""Resampling as counts: how much each unit counts in each replicate.
 
-A unit is a cluster if there are clusters, and otherwise an observation. Replicate b's counts
-come from a counter-based generator keyed by the seed and b, in integer arithmetic, so they are
-the same in any batch and on any device.
+A unit is a cluster if there are clusters, and otherwise an observation.
 """
 
-from functools import partial
-from typing import Any
+import copy
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.rows import Rows, rounded_up
-from mest_jax.engine.runtime import OVER_ROWS
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.store import rounded_up
 from mest_jax.errors import InputError
+from mest_jax.resample import generators
 
 # Past this many observations per row, it is cheaper to split totals than to draw one by one.
 _MAX_DRAWS_PER_ROW = 16
@@ -27,139 +25,244 @@ def read_seed(seed: Any) -> int:
 
 
 class Scheme:
-    """Draw units with or without replacement: as many as there are, or `size` of them.
+    """A way of drawing replicates.
 
     Attributes:
         expected: The units in each position: 1, or the observations in a row that repeats.
         width: The length of a vector of counts, padding included.
+        size: How many of the `population` of units a replicate stands for.
+        drops_runs: Whether a replicate can lose many units together, as it loses a block.
+        refused: The interval methods that do not hold under this scheme, and why.
     """
+
+    name = ""
+    drops_runs = False
+
+    def __init__(self, rows: Rows, seed: int) -> None:
+        sample = rows.sample
+        self.rows, self.seed, self.replace = rows, np.int64(seed), True
+        self.expected = np.broadcast_to(1.0, sample.n_units)
+        self.width = rows.padded_rows
+        self.refused: dict[str, str] = {}
+        self._arrays: dict[str, Any] = {}
+        if sample.clusters is not None:
+            self.width = rounded_up(sample.n_units)
+            self._keep(clusters=self._over_rows(sample.clusters.astype(np.int32), self.width))
+            self._keep(repeats=None if sample.counts is None else self._over_rows(sample.counts))
+        elif sample.counts is not None:
+            self.expected = sample.counts
+        self.size = self.population = sample.n_clusters or sample.n_obs
+
+    @property
+    def units(self) -> str:
+        return "observations" if self.rows.sample.clusters is None else "clusters"
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} over {self.units}"
+
+    @property
+    def has_repeats(self) -> bool:
+        return self.population > len(self.expected)
+
+    @property
+    def bytes_per_replicate(self) -> int:
+        """Of the counts, and of drawing them."""
+        return 8 * self.rows.padded_rows + 24 * self.width
+
+    def on(self, device: Any) -> Self:
+        twin = copy.copy(self)
+        twin.rows, twin._arrays = self.rows.on(device), jax.device_put(self._arrays, device)
+        return twin
+
+    def unit_counts(self, replicates: np.ndarray) -> Any:
+        """Replicates by `width`."""
+        raise NotImplementedError
+
+    def row_counts(self, unit_counts: Any) -> Any:
+        """Replicates by padded rows: the observations that each row stands for."""
+        if "clusters" not in self._arrays:
+            return unit_counts
+        return by_row(unit_counts, self._arrays["clusters"], self._arrays["repeats"])
+
+    def counts(self, replicates: np.ndarray) -> Any:
+        """What `Rows.sum_batch` takes."""
+        return self.row_counts(self.unit_counts(replicates))
+
+    def centred(self, values: np.ndarray) -> np.ndarray:
+        """Values of the units, as the draws vary them."""
+        return values
+
+    def padded(self, table: np.ndarray) -> np.ndarray:
+        """A table with units on its first axis, and zeros up to `width`."""
+        return np.pad(table, [(0, self.width - len(table))] + [(0, 0)] * (table.ndim - 1))
+
+    def _keep(self, **arrays: Any) -> None:
+        self._arrays.update(self.rows.put(arrays))
+
+    def _over_rows(self, values: np.ndarray, filler: int = 0) -> np.ndarray:
+        return np.pad(values, (0, self.rows.padded_rows - len(values)), constant_values=filler)
+
+    def _on_host(self, replicates: np.ndarray, draw: Any) -> jax.Array:
+        return generators.on_host(self.seed, replicates, draw, self.width)
+
+
+class Multinomial(Scheme):
+    """Draw units with or without replacement: as many as there are, or `size` of them."""
+
+    name = "multinomial"
 
     def __init__(
         self, rows: Rows, seed: int, size: int | None = None, replace: bool = True
     ) -> None:
-        sample = rows.sample
-        self._seed = np.int64(seed)
-        self._clusters: Any = None
-        self._row_of_observation: Any = None
-        if sample.clusters is not None:
-            self.expected = np.ones(sample.n_units)
-            self.width = rounded_up(sample.n_units)
-            repeats = np.ones(sample.n_rows) if sample.counts is None else sample.counts
-            padding = (0, rows.padded_rows - sample.n_rows)
-            self._clusters = jax.device_put(
-                (np.pad(sample.clusters, padding), np.pad(repeats, padding)), rows.device
-            )
-        else:
-            self.expected = np.ones(sample.n_rows) if sample.counts is None else sample.counts
-            self.width = rows.padded_rows
-        self.population = int(self.expected.sum())
+        super().__init__(rows, seed)
         self.size, self.replace = size or self.population, replace
         self._splits = self.population > _MAX_DRAWS_PER_ROW * len(self.expected)
         if self._splits and not replace:
             raise InputError('With frequency weights this large, use scheme="m-out-of-n".')
-        if self.population > len(self.expected) and not self._splits:
-            repeated = np.repeat(np.arange(sample.n_rows), self.expected.astype(np.int64))
-            self._row_of_observation = jax.device_put(repeated.astype(np.int32), rows.device)
+        is_repeated = self.has_repeats and not self._splits
+        units = np.arange(len(self.expected) * is_repeated, dtype=np.int32)
+        self._keep(unit_of=units.repeat(self.expected.astype(int)) if is_repeated else None)
+
+    @property
+    def description(self) -> str:
+        if self.size == self.population:
+            return super().description
+        return f"{'m-out-of-n' if self.replace else 'subsampling'}, m = {self.size:,} {self.units}"
 
     @property
     def bytes_per_replicate(self) -> int:
-        return 32 * self.width if self._splits else 12 * (self.population + self.width)
+        if self.replace and not self.has_repeats and self.rows.device.platform == "cpu":
+            return self.rows.padded_rows + self.width
+        return super().bytes_per_replicate + 12 * self.population * (not self._splits)
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
-        """Replicates by `width`."""
+        job, n, unit_of = (self.seed, replicates), self.population, self._arrays["unit_of"]
         if self._splits:
-            return _split(self._seed, replicates, self.expected, self.size, self.width)
-        job = self._seed, replicates, self.population, self.size, self._row_of_observation
+            return generators.by_halving(*job, self.expected, self.size, self.width)
         if not self.replace:
-            return _choose(*job, rounded_up(self.population), self.width)
-        # With k digits from a word, probabilities are even to within n^k / 2^64.
-        digits = min(max(44 // self.population.bit_length(), 2), 4)
-        return _draw(*job, -(-rounded_up(self.size) // digits), digits, self.width)
-
-    def row_counts(self, unit_counts: jax.Array) -> jax.Array:
-        """Replicates by padded rows: the observations that each row stands for."""
-        return unit_counts if self._clusters is None else _by_row(unit_counts, *self._clusters)
+            return generators.without_replacement(
+                *job, n, self.size, unit_of, rounded_up(n), self.width
+            )
+        digits = generators.digits_per_word(n)
+        shape = -(-rounded_up(self.size) // digits), digits, self.width
+        return generators.with_replacement(*job, n, 0, self.size, unit_of, *shape, _dtype(self))
 
 
-def _keys(seed: Any, replicates: Any) -> jax.Array:
-    root = jax.random.key(seed, impl="threefry2x32")
-    return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
+class Stratified(Scheme):
+    """Rao and Wu's: draw n - 1 of a stratum's n units, and count each draw `n / (n - 1)` times.
+
+    Drawing all n would understate the variance by `(n - 1) / n`: by half in a paired design.
+    """
+
+    name = "stratified (Rao-Wu)"
+
+    def __init__(self, rows: Rows, seed: int) -> None:
+        super().__init__(rows, seed)
+        strata = rows.sample.unit_strata
+        assert strata is not None
+        self.strata, self.sizes = strata, np.bincount(strata, self.expected).astype(np.int64)
+        order = np.argsort(strata, kind="stable").astype(np.int32)
+        self._members = np.split(order, np.cumsum(np.bincount(strata))[:-1])
+        self._is_large = self.population > _MAX_DRAWS_PER_ROW * len(self.expected)
+        self._keep(growth=self.padded((self.sizes / (self.sizes - 1))[strata]))
+        if not self._is_large:
+            self._digits = generators.digits_per_word(self.sizes.max())
+            self._draws = self.population - len(self.sizes)
+            words = -(-rounded_up(self._draws) // self._digits)
+            bases, offsets = (
+                np.resize(a.repeat(self.sizes - 1), (words, self._digits)).T.astype(np.int32)
+                for a in (self.sizes, np.cumsum(self.sizes) - self.sizes)
+            )
+            unit_of = order.repeat(self.expected[order].astype(int))
+            self._keep(bases=bases, offsets=offsets, unit_of=unit_of)
+
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        arrays = self._arrays
+        if self._is_large:
+            return self._on_host(replicates, self._share_out) * arrays["growth"]
+        draws = arrays["bases"], arrays["offsets"], self._draws, arrays["unit_of"]
+        shape = arrays["bases"].shape[1], self._digits, self.width
+        counts = generators.with_replacement(self.seed, replicates, *draws, *shape, _dtype(self))
+        return by_row(counts, None, arrays["growth"])
+
+    def centred(self, values: np.ndarray) -> np.ndarray:
+        return values - self.means(values.T * self.expected).T
+
+    def means(self, totals: np.ndarray) -> np.ndarray:
+        """For each unit on the last axis, its stratum's sum of `totals` over the stratum's size."""
+        starts = np.cumsum([0, *map(len, self._members[:-1])])
+        sums = np.add.reduceat(totals[..., np.concatenate(self._members)], starts, axis=-1)
+        return (sums / self.sizes)[..., self.strata]
+
+    def _share_out(self, rng: np.random.Generator) -> np.ndarray:
+        counts = np.zeros(len(self.expected))
+        for members, size in zip(self._members, self.sizes, strict=True):
+            counts[members] = rng.multinomial(size - 1, self.expected[members] / size)
+        return counts
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7), compiler_options=OVER_ROWS)
-def _draw(
-    seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, digits: int, width: int
-) -> jax.Array:
-    """Each 64-bit word, read as a fraction, gives its first few digits in base n as draws."""
-    base = jnp.uint64(n)
+class Poisson(Scheme):
+    """Each unit counts a Poisson(1) number of times."""
 
-    def one(key: jax.Array) -> jax.Array:
-        fractions = jax.random.bits(key, (words,), jnp.uint64)
-        draws = []
-        for digit in range(digits):
-            high, low = fractions >> 32, fractions & 0xFFFFFFFF
-            drawn = ((high * base + ((low * base) >> 32)) >> 32).astype(jnp.int32)
-            drawn = drawn if row_of is None else row_of[drawn]
-            draws.append(jnp.where(digits * jnp.arange(words) + digit < size, drawn, width))
-            fractions *= base
-        # The barrier keeps the vectorised arithmetic out of the scatter's scalar loop.
-        drawn = jax.lax.optimization_barrier(jnp.concatenate(draws))
-        counts = (
-            jnp.zeros(width, jnp.int32).at[drawn].add(1, mode="drop", wrap_negative_indices=False)
-        )
-        # A single unit is drawn 256 times with probability below 1e-500.
-        return counts.astype(jnp.uint8) if row_of is None else counts
+    name = "Poisson"
 
-    # A CPU does best with one replicate in its cache at a time.
-    return jax.lax.platform_dependent(
-        _keys(seed, replicates), cpu=partial(jax.lax.map, one), default=jax.vmap(one)
-    )
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        if self.has_repeats:
+            return self._on_host(replicates, lambda rng: rng.poisson(self.expected))
+        return generators.poisson(self.seed, replicates, self.population, self.width)
 
 
-@partial(jax.jit, static_argnums=(5, 6))
-def _choose(
-    seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, width: int
-) -> jax.Array:
-    """The `size` units with the smallest random words."""
+class Bayesian(Scheme):
+    """Rubin's: flat Dirichlet weights, under which no unit is ever left out."""
 
-    def one(key: jax.Array) -> jax.Array:
-        units = jnp.arange(words)
-        order = jnp.argsort(
-            jnp.where(units < n, jax.random.bits(key, (words,), jnp.uint64) >> 1, 2**63 - 1)
-        )
-        drawn = order if row_of is None else row_of[order]
-        return (
-            jnp.zeros(width, jnp.int32).at[drawn].add((units < size).astype(jnp.int32), mode="drop")
-        )
+    name = "Bayesian"
 
-    return jax.vmap(one)(_keys(seed, replicates))
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        if self.has_repeats:
+            return self._on_host(replicates, lambda rng: rng.dirichlet(self.expected) * self.size)
+        return generators.dirichlet(self.seed, replicates, self.population, self.width)
 
 
-@partial(jax.jit, static_argnums=4)
-def _split(seed: Any, replicates: Any, expected: Any, total: Any, width: int) -> jax.Array:
-    """A multinomial draw by halving: each level shares out its parents' totals binomially."""
-    levels = (len(expected) - 1).bit_length()
-    size = 2**levels
-    cumulative = jnp.cumsum(jnp.pad(expected, (1, size - len(expected))))
-    nodes = jnp.arange(max(size // 2, 1))
+class Crossed(Scheme):
+    """Owen's pigeonhole bootstrap: each way is resampled alone, and a row's counts multiply."""
 
-    def one(key: jax.Array) -> jax.Array:
-        def halve(level: Any, totals: jax.Array) -> jax.Array:
-            span = size >> level
-            edges = (jnp.minimum(nodes * span + k * span // 2, size) for k in range(3))
-            start, middle, end = (cumulative[edge] for edge in edges)
-            share = (middle - start) / jnp.maximum(end - start, 1)
-            parents = totals[: len(nodes)]
-            left = jax.random.binomial(jax.random.fold_in(key, level), parents, share)
-            return jnp.stack([left, parents - left], axis=1).ravel()
+    drops_runs = True
 
-        totals = jnp.zeros(2 * len(nodes)).at[0].set(total)
-        counts = jax.lax.fori_loop(0, levels, halve, totals)[: len(expected)]
-        return jnp.pad(counts, (0, width - len(expected)))
+    def __init__(self, rows: Rows, seed: int, kind: type[Scheme]) -> None:
+        super().__init__(rows.clustered_by(None), seed)
+        self._ways = [kind(rows.clustered_by(way), seed) for way in rows.sample.ways]
+        self.name = kind.name
+        self.refused = dict.fromkeys(("bca", "studentized"), "the clusters are multiway")
+        counts = rows.sample.counts
+        self._keep(ways=[way._arrays["clusters"] for way in self._ways])
+        self._keep(repeats=None if counts is None else self._over_rows(counts))
 
-    return jax.vmap(one)(_keys(seed, replicates))
+    @property
+    def description(self) -> str:
+        return f"{self.name} over the clusters of each of {len(self._ways)} ways"
+
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        count = len(self._ways)
+        drawn = [way.unit_counts(count * replicates + k) for k, way in enumerate(self._ways)]
+        return _crossed(drawn, self._arrays["ways"], self._arrays["repeats"])
 
 
 @jax.jit
-def _by_row(unit_counts: jax.Array, clusters: jax.Array, repeats: jax.Array) -> jax.Array:
-    return unit_counts[:, clusters] * repeats
+def by_row(counts: jax.Array, units: jax.Array | None, factors: jax.Array | None) -> jax.Array:
+    """Each row's unit's count, times a factor. Padding has a unit past the end, and gets 0."""
+    counts = counts if units is None else counts.at[:, units].get(mode="fill", fill_value=0)
+    return counts if factors is None else counts * factors
+
+
+@jax.jit
+def _crossed(drawn: list[jax.Array], ways: list[jax.Array], repeats: Any) -> jax.Array:
+    product: Any = 1
+    for counts, units in zip(drawn, ways, strict=True):
+        product *= by_row(counts, units, None).astype("float32")
+    return by_row(product, None, repeats)
+
+
+def _dtype(scheme: Scheme) -> str:
+    # A single unit is drawn 256 times with probability below 1e-500.
+    return "int32" if scheme.has_repeats else "uint8"

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.inference import estimates, wald
+from mest_jax.inference import wald
 from mest_jax.problem.parameters import read_only
-from mest_jax.report import tables
+from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary, summary
+from mest_jax.resample import intervals, job
 from mest_jax.resample.draws import Draws
 
 
@@ -24,11 +25,11 @@ class Bootstrap(Printable):
     @property
     def estimate(self) -> np.ndarray:
         """The estimate on the original sample."""
-        return read_only(self._draws.target.estimate)
+        return read_only(self._draws.subject.estimate)
 
     @property
     def names(self) -> list[str]:
-        return list(self._draws.target.layout.names)
+        return list(self._draws.subject.layout.names)
 
     @property
     def replicates(self) -> np.ndarray:
@@ -39,6 +40,16 @@ class Bootstrap(Printable):
     def ok(self) -> np.ndarray:
         """Which replicates have a verified solution."""
         return read_only(self._draws.ok)
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """Each replicate's number. They have gaps only in an unfinished job that was loaded."""
+        return read_only(self._draws.drawn.numbers)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the job has all of the replicates that were asked for."""
+        return len(self.ok) >= self._draws.plan.reps
 
     @property
     def failures(self) -> dict[str, int]:
@@ -58,21 +69,54 @@ class Bootstrap(Printable):
     @property
     def se(self) -> Any:
         """The replicates' standard deviations, shaped like the parameters."""
-        return self._draws.target.layout.unflatten(read_only(np.sqrt(np.diag(self.cov))))
+        return self._draws.subject.layout.unflatten(read_only(np.sqrt(np.diag(self.cov))))
+
+    @property
+    @float64()
+    def bias(self) -> np.ndarray:
+        """The mean of the replicates that succeeded, less the estimate."""
+        solved = self._draws.rescaled
+        return self._draws.masked(solved.sum(0) / len(solved) - self.estimate)
 
     @float64()
     def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
         """Intervals, one row for each estimate.
 
         Args:
-            method: "percentile" (the default), "basic", "normal" or "bca". With resamples
-                smaller than the sample, only "basic".
+            method: "percentile", "basic", "normal", "bca", "studentized", or "sup-t" for a band
+                that covers all of them at once. The default is the first; "studentized" for the
+                wild bootstrap of clusters; and "basic" for resamples smaller than the sample.
 
         Raises:
             EstimationError: If the scheme is not valid for this estimate, or the failed
                 replicates could fill a tail of the interval.
         """
         return self._draws.interval(level, method)
+
+    @float64()
+    def pvalues(self, null: Any = 0.0, method: str | None = None) -> np.ndarray:
+        """For each estimate, the two-sided p-value of `null`, by inverting the interval `method`.
+
+        "sup-t" adjusts them for testing all at once. Failed replicates count against rejecting.
+        """
+        evidence = self._draws.evidence(method, 0.5)
+        return self._draws.masked(intervals.pvalues(evidence, self._null(null)))
+
+    @float64()
+    def monte_carlo_error(
+        self, level: float = 0.95, method: str | None = None, null: Any = 0.0
+    ) -> "MonteCarloError":
+        """By how much, as a standard deviation, each figure would differ under another seed."""
+        tail, null = wald.tail(level), self._null(null)
+
+        def figures(evidence: intervals.Evidence) -> np.ndarray:
+            spread, mean = evidence.replicates.std(0, ddof=1), evidence.replicates.mean(0)
+            ends = intervals.interval(evidence, tail)
+            return np.column_stack([spread, mean, intervals.pvalues(evidence, null), ends])
+
+        errors = intervals.monte_carlo_error(figures, self._draws.evidence(method, tail), 50 / tail)
+        errors = read_only(self._draws.masked(errors))
+        return MonteCarloError(errors[:, 0], errors[:, 1], errors[:, 2], errors[:, 3:])
 
     @float64()
     def weights(self, b: int) -> np.ndarray:
@@ -82,12 +126,15 @@ class Bootstrap(Printable):
     @float64()
     def transform(self, g: Callable[[Any], Any], *, names: Any = None) -> "Bootstrap":
         """The replicates of `g(params)`, without refitting."""
-        draws = self._draws
-        return Bootstrap(draws.of(estimates.transformed(draws.fitted, draws.target, g, names)))
+        return Bootstrap(self._draws.transformed(g, names))
+
+    def plot(self, name: str | int = 0, ax: Any = None) -> Any:
+        """A histogram of one estimate's replicates, under the normal density of the sandwich."""
+        return plots.bootstrap(self._draws, self._draws.subject.layout.position(name), ax)
 
     def to_frame(self, level: float = 0.95, method: str | None = None) -> Any:
         """A pandas frame by name: estimate, se, lower and upper."""
-        return tables.frame(self._draws.target, self._columns(self.conf_int(level, method)))
+        return tables.frame(self._draws.subject, self._columns(self.conf_int(level, method)))
 
     def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """The table of estimates and intervals, as text that notebooks show as HTML."""
@@ -99,9 +146,29 @@ class Bootstrap(Printable):
             ends = self.conf_int(level, method)
         except (EstimationError, InputError) as refusal:
             ends, notes = np.full((len(self.names), 2), np.nan), [*notes, f"No interval: {refusal}"]
-        table = tables.coefficients(draws.target, self._columns(ends), level, np.inf)
+        table = tables.coefficients(draws.subject, self._columns(ends), level, np.inf)
         return summary("Bootstrap", tables.bootstrap_facts(draws, method), table, notes)
+
+    def _null(self, null: Any) -> np.ndarray:
+        if isinstance(null, int | float):
+            return np.full(len(self.estimate), null)
+        return self._draws.subject.layout.flatten(null, "null")
 
     def _columns(self, ends: np.ndarray) -> dict[str, np.ndarray]:
         se = np.sqrt(np.diag(self.cov))
         return {"estimate": self.estimate, "se": se, "lower": ends[:, 0], "upper": ends[:, 1]}
+
+
+class MonteCarloError(NamedTuple):
+    """Flat, with a row for each estimate, like the figures whose errors they are."""
+
+    se: np.ndarray
+    bias: np.ndarray
+    pvalues: np.ndarray
+    conf_int: np.ndarray
+
+
+@float64()
+def load(path: Any) -> Bootstrap:
+    """Read a bootstrap's checkpoint, finished or not. It needs neither the model nor the data."""
+    return Bootstrap(job.load(path))

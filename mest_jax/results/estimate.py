@@ -11,9 +11,9 @@ from mest_jax.errors import InputError
 from mest_jax.inference import covariance, estimates, hypotheses, wald
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.parameters import read_only
-from mest_jax.report import tables
+from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary, summary
-from mest_jax.resample.job import Job
+from mest_jax.resample import choice, job
 from mest_jax.resample.leave_out import leave_out
 from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.jackknife import Jackknife
@@ -110,6 +110,23 @@ class Estimate(Printable):
         return hypotheses.wald(self.transform(g)._estimates)
 
     @float64()
+    def wild_test(
+        self, fixed: Any, reps: int = 9999, *, seed: int = 0, scheme: str = "wild"
+    ) -> hypotheses.Test:
+        """Test `{name: value}`, or that the named parameters are zero, with few clusters.
+
+        It is the score (wild) bootstrap under the null, with a sandwich for each replicate.
+
+        Args:
+            scheme: "rademacher" or "webb". By default, Webb's weights below 12 clusters.
+        """
+        if self._target.function is not None and self._fitted.moments is None:
+            raise InputError("wild_test is for a fit's own parameters; call it on the fit.")
+        return job.wild_test(
+            self._fitted, self._covariance, fixed, reps, choice.Request(scheme, seed)
+        )
+
+    @float64()
     def transform(self, g: Callable[[Any], Any], *, names: Any = None) -> "Estimate":
         """The delta method: `g(params)`, with covariance `G cov G'` for its Jacobian G.
 
@@ -143,32 +160,51 @@ class Estimate(Printable):
     @float64()
     def bootstrap(
         self,
-        reps: int = 2000,
+        reps: int | None = None,
         *,
         seed: int = 0,
         scheme: str | None = None,
+        weights: Any = None,
+        sampler: Callable[[Any, Any, Any], Any] | None = None,
+        block_length: int | None = None,
         m: int | None = None,
         rate: float | str | None = None,
-        tol: float = 1e-5,
+        studentize: bool = False,
+        tol: float | None = None,
+        dtype: Any = None,
+        checkpoint: Any = None,
+        devices: Any = None,
         batch_size: int | None = None,
         progress: bool | None = None,
     ) -> Bootstrap:
-        """Refit on `reps` resamples of the observations, or of the clusters if there are any.
+        """Refit on resamples that follow the fit's clusters, strata, weights and time order.
 
         Args:
+            reps: By default 2,000, or one for each row of `weights`.
             seed: Replicate b depends only on this and on b.
-            scheme: "multinomial", or with m units in each resample "m-out-of-n" (with
-                replacement) or "subsampling" (without). The default is the first, unless the
-                estimate lies on a wall or a jump, where only the other two are valid.
-            m: By default, n^(2/3).
+            scheme: "multinomial", "poisson", "bayesian", "stratified", "stationary",
+                "moving-block", "wild" ("rademacher" or "webb"), "m-out-of-n", "subsampling" or
+                "parametric". The default is the one that the design and the estimate call for.
+            weights: A scheme of the caller's: replicates by rows, in place of the fit's weights.
+            sampler: For the parametric bootstrap: `sampler(key, params, row)` gives a new row.
+            block_length: In rows; by default Politis and White's.
+            m: The units in a smaller resample; by default, n^(2/3).
             rate: The a in `error ~ n^-a`, or "estimate". By default 1/2; on a wall or a jump,
                 whichever of the rates that theory allows is nearest to the estimated one.
-            tol: Each refit is verified to this many standard errors.
+            studentize: Whether to find each replicate's sandwich during the job, and so keep it
+                in the checkpoint. Otherwise that is done when a studentized interval is asked for.
+            tol: Each refit is verified to this many standard errors: 1e-5, or 1e-3 in float32.
+            dtype: float64 or float32; by default, the fit's.
+            checkpoint: A file in which to save replicates, and from which the same call resumes.
+            devices: Those that share the replicates; by default, the fit's.
             batch_size: Replicates solved at once; by default, what suits the device.
             progress: Whether to show a progress bar; by default, only on long runs.
         """
-        job = Job(reps, seed, scheme, m, rate, tol, batch_size, progress)
-        return Bootstrap(job.run(self._fitted, self._target, self._covariance.is_serial))
+        request = choice.Request(scheme, seed, weights, sampler, block_length, m, rate)
+        options = job.Options(
+            reps, studentize, tol, dtype, checkpoint, devices, batch_size, progress
+        )
+        return Bootstrap(job.run(self._fitted, self._target, self._covariance, request, options))
 
     @float64()
     def jackknife(self, *, exact: bool = True, progress: bool | None = None) -> Jackknife:
@@ -178,6 +214,16 @@ class Estimate(Printable):
             exact: If false, take one Newton step for each, in time linear in n.
         """
         return Jackknife(leave_out(self._fitted, self._target, self._covariance, exact, progress))
+
+    def plot(self, names: Any = None, level: float = 0.95, ax: Any = None) -> Any:
+        """The estimates and their intervals, for all or some names. Takes and returns axes."""
+        return plots.coefficients(self._target, self.conf_int(level), names, level, ax)
+
+    def plot_influence(self, name: str | int = 0, ax: Any = None) -> Any:
+        """By how many standard errors each row moves one estimate."""
+        j = self._target.layout.position(name)
+        moves = self.influence()[:, j] / self.n_obs / self._estimates.se[j]
+        return plots.influence(self.names[j], self._fitted.sample.positions, moves, ax)
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame by name: estimate, se, statistic, pvalue, lower and upper."""

@@ -94,6 +94,11 @@ class Solution:
     optima: tuple[Optimum, ...] = ()
 
     @property
+    def cause(self) -> str | None:
+        """Why some parameters are not asymptotically normal; see `Roughness`."""
+        return None if self.roughness is None else self.roughness.cause
+
+    @property
     def trace(self) -> Trace:
         """The path, ending on the estimate, which is a hair from the last iterate."""
         trace = self.path()

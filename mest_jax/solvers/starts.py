@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mest_jax.engine.runtime import working_bytes
 from mest_jax.errors import InputError
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.attempt import Attempt, attempt
@@ -35,7 +34,7 @@ def batch_size(system: System, at_most: int) -> int:
     """How many members Newton's method can carry at once."""
     size, tile_rows = system.rows.program.size, system.rows.shape[1]
     member_bytes = 8 * size * (40 * size + 4 * tile_rows * system.rows.program.width)
-    fits = working_bytes(system.rows.device) // member_bytes
+    fits = system.rows.working_bytes // member_bytes
     return 2 ** int(np.log2(max(min(fits, at_most), 1)))
 
 

@@ -1,0 +1,52 @@
+"""Which devices to use, and how much they hold."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mest_jax.engine.runtime import default_device
+from mest_jax.errors import InputError
+
+
+class Devices(NamedTuple):
+    """This process's devices, and whether the other processes of the job take part."""
+
+    local: tuple[Any, ...]
+    spans_processes: bool = False
+
+
+def read_devices(devices: Any) -> Devices:
+    """By default all local accelerators, unless `jax.default_device` has chosen one."""
+    if devices is None:
+        first = default_device()
+        is_alone = first.platform == "cpu" or jax.config.jax_default_device is not None  # type: ignore[attr-defined]
+        return Devices((first,) if is_alone else tuple(jax.local_devices()))
+    chosen = list(devices) if isinstance(devices, list | tuple | np.ndarray) else [devices]
+    if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
+        raise InputError(f"devices must be JAX devices, such as jax.devices(), not {devices!r}.")
+    processes = {device.process_index for device in chosen}
+    if processes not in ({jax.process_index()}, set(range(jax.process_count()))):
+        raise InputError("devices must belong to this process alone, or to all of the processes.")
+    local = (d for d in dict.fromkeys(chosen) if d.process_index == jax.process_index())
+    return Devices(tuple(local), len(processes) > 1)
+
+
+def read_dtype(dtype: Any) -> np.dtype:
+    if dtype is not None and dtype not in ("float32", "float64", float):
+        dtype = getattr(dtype, "__name__", str(dtype))
+    if dtype not in (None, "float32", "float64", float):
+        raise InputError(f"dtype must be float64 or float32, not {dtype}.")
+    return np.dtype(dtype)
+
+
+def capacity(device: Any) -> float:
+    """The bytes of data that may stay on a device, leaving as much again to work in."""
+    if device.platform == "cpu":
+        return np.inf
+    memory = device.memory_stats()
+    return (memory["bytes_limit"] - memory["bytes_in_use"]) / 2
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)

@@ -1,0 +1,86 @@
+"""Simulating new values of some columns, row by row, with the caller's sampler."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine.rows import Rows, Simulated
+from mest_jax.errors import InputError
+from mest_jax.problem.data import Copied
+from mest_jax.problem.function import explain
+from mest_jax.problem.tree import Flat, flatten
+
+
+class Sampler:
+    """`sampler(key, params, row)` as it is now, for every row and each of a batch of keys."""
+
+    def __init__(self, sampler: Callable[..., Any], params: Any, rows: Rows, data: Copied) -> None:
+        rows.require_whole("The parametric bootstrap")
+        shapes = rows.program.row_shapes[: len(data.keys)]
+
+        def simulate(key: jax.Array, *columns: Any) -> dict[int, jax.Array]:
+            given = data.with_columns([column[None] for column in columns])
+            row = given.row(lambda key: given.column(key)[0])
+            try:
+                new = sampler(key, jax.tree.map(jnp.asarray, params), row)
+            except (TypeError, IndexError) as error:
+                advice = explain(error) or f"It is called as sampler(key, params, row): {error}"
+                raise InputError(f"The sampler failed. {advice}") from error
+            return _placed(_changes(new, row, data), data.keys, columns)
+
+        closed, outputs = jax.make_jaxpr(simulate, return_shape=True)(jax.random.key(0), *shapes)
+        if not outputs:
+            raise InputError("The sampler changes nothing that the model reads.")
+        consts = [rewrite.snapshot(value) for value in closed.consts]
+        padding = np.zeros(rows.padded_rows - rows.sample.n_rows, int)
+        self.order = np.r_[np.arange(rows.sample.n_rows), padding]
+        self.columns = [column[self.order] for column in rows.columns[: len(shapes)]]
+
+        def one_row(key: jax.Array, number: jax.Array, *row: jax.Array) -> list[jax.Array]:
+            return jaxprs.evaluate(closed, [jax.random.fold_in(key, number), *row], consts=consts)
+
+        @jax.jit
+        def draw(keys: jax.Array, *columns: Any) -> Simulated:
+            drawn = jax.lax.map(lambda key: jax.vmap(lambda *r: one_row(key, *r))(*columns), keys)
+            return Simulated(dict(zip(sorted(outputs), drawn, strict=True)))
+
+        self.draw = draw
+
+
+def _changes(new: Any, row: Any, data: Copied) -> dict[Hashable, Any]:
+    """The values that the sampler returned, by the key of their column."""
+    if not isinstance(data.form, Flat):
+        if not isinstance(new, dict) or not new.keys() <= set(data.form):
+            raise InputError('For a table, the sampler returns columns by name: {"y": value}.')
+        return new
+    old, tree = (flatten(x, "data", lambda _: False) for x in (row, new))
+    if not set(tree.names) <= set(old.names) or (isinstance(row, tuple) and len(new) != len(row)):
+        raise InputError(
+            "The sampler must return a whole row, in the form in which it gets one; for a dict, "
+            "the entries that change are enough."
+        )
+    places = map(old.names.index, tree.names)
+    return {
+        k: leaf for k, leaf in zip(places, tree.leaves, strict=True) if leaf is not old.leaves[k]
+    }
+
+
+def _placed(changes: dict[Hashable, Any], keys: list[Hashable], columns: Any) -> dict[int, Any]:
+    """The changed columns by position. A vector of a table's columns may change in part."""
+    placed = {}
+    for position, (key, column) in enumerate(zip(keys, columns, strict=True)):
+        parts = enumerate(key) if isinstance(key, tuple) else [(..., key)]
+        for index, name in parts:
+            if name in changes:
+                value = jnp.asarray(changes[name]).astype(column.dtype)
+                if value.shape != column[index].shape:
+                    raise InputError(
+                        f"The sampler returned shape {value.shape} where one row has "
+                        f"{column[index].shape}. It simulates one observation."
+                    )
+                placed[position] = column = column.at[index].set(value)
+    return placed

@@ -1,0 +1,211 @@
+"""Where the rows are kept: on one device, shared among several, or read afresh on each pass.
+
+Rows are cut into tiles, which a compiled loop walks through, and tiles are grouped into chunks,
+which threads and devices share out. Sizes come from a short ladder, so that a similar n reuses
+the same compiled code. Padding repeats a real row with count zero, because zero times NaN is NaN.
+"""
+
+import copy
+import math
+import mmap
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from xxhash import xxh3_128
+
+from mest_jax.engine.devices import capacity
+from mest_jax.engine.runtime import in_parallel
+from mest_jax.errors import InputError
+from mest_jax.problem.sample import Sample
+
+# XLA's CPU backend uses host memory in place when it starts on such a boundary.
+_ALIGNMENT = 64
+# Memory-mapped data up to this many bytes are copied like any other.
+LARGEST_COPY = 2**29
+
+
+class Chunk(NamedTuple):
+    """Arrays with leading axes (tiles, rows in a tile).
+
+    Attributes:
+        place: How many of the tiles hold rows, and where they start in a batch's counts.
+    """
+
+    columns: tuple[jax.Array, ...]
+    unit_weight: jax.Array
+    counts: jax.Array
+    place: jax.Array
+
+
+class Store:
+    """The rows that this process holds.
+
+    Args:
+        shapes: The shape and type of one row of each column.
+        select: The rows of `sources` to use; by default, all.
+        own: Which rows of the sample those are, if other processes hold the rest.
+
+    Attributes:
+        spans: The rows of the sample in each chunk.
+        is_whole: Whether all of the sample stays on one device.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[np.ndarray],
+        shapes: Sequence[Any],
+        sample: Sample,
+        devices: Sequence[Any],
+        shape: tuple[int, int],
+        select: np.ndarray | None,
+        own: range | None,
+    ) -> None:
+        self.shape, self.own, self._shapes = shape, own, shapes
+        self._sample, self._n_obs = sample, sample.n_obs
+        rows, size = own or range(sample.n_rows * (own is None)), math.prod(shape)
+        self.spans = [slice(k, min(k + size, rows.stop)) for k in rows[::size]]
+        self._first, self._n_rows = rows.start, len(rows)
+
+        widths = [math.prod(s.shape) * s.dtype.itemsize for s in shapes]
+        mapped = [_is_mapped(source) for source in sources]
+        if len(rows) * np.dot(widths, mapped) <= LARGEST_COPY:
+            mapped = [False] * len(sources)
+        self._mapped = {k: source for k, source in enumerate(sources) if mapped[k]}
+        self._select = select if self._mapped else None
+        self._digests: dict[int, bytes] = {}
+        # One allocation for each column, which lets the system use huge pages.
+        self._copies = {
+            k: _aligned((len(self.spans) * size, *s.shape), s.dtype)
+            for k, s in enumerate(shapes)
+            if not mapped[k]
+        }
+
+        needed = len(rows) * (sum(widths) + 16)
+        self.devices = tuple(devices[: 1 if needed <= capacity(devices[0]) else None])
+        stays = not self._mapped and needed <= sum(map(capacity, self.devices))
+        self.is_whole = stays and len(self.devices) == 1 and own is None
+
+        def fill(number: int) -> Chunk | None:
+            for k, column in self._copies.items():
+                self._read(sources[k], select, number, column[number * size :][:size])
+            return self._upload(number) if stays else None
+
+        self._chunks = list(in_parallel(fill, range(len(self.spans)), self.devices))
+        self._twins: dict[Any, Store] = {}
+
+    def chunk(self, number: int) -> Chunk:
+        return self._chunks[number] or self._upload(number)
+
+    def on(self, device: Any) -> "Store":
+        """A whole store, repeated on another device."""
+        if device not in (*self.devices, *self._twins):
+            twin = self._twins[device] = copy.copy(self)
+            twin.devices, twin._twins = (device,), {}
+            twin._chunks = [twin._upload(number) for number in range(len(self.spans))]
+        return self._twins.get(device, self)
+
+    def pieces(self) -> Iterator[list[np.ndarray]]:
+        """The columns, a chunk at a time and without padding."""
+        for number, span in enumerate(self.spans):
+            yield [piece[: span.stop - span.start] for piece in self._pieces(number)]
+
+    def locate(self, rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """Arrays that hold some of this process's rows, counted from its first; and where."""
+        if not self._mapped:
+            return list(self._copies.values()), rows
+        sources = [np.empty((len(rows), *s.shape), s.dtype) for s in self._shapes]
+        size = math.prod(self.shape)
+        edges = np.searchsorted(rows, np.arange(len(self.spans) + 1) * size)
+
+        def fill(number: int) -> None:
+            part = slice(edges[number], edges[number + 1])
+            for source, piece in zip(sources, self._pieces(number), strict=True):
+                source[part] = piece[rows[part] - number * size]
+
+        list(in_parallel(fill, np.flatnonzero(np.diff(edges)).tolist(), self.devices))
+        return sources, None
+
+    def columns(self) -> list[np.ndarray]:
+        if self._mapped:
+            all(self.pieces())  # Reading them checks that they are unchanged.
+        select = slice(None) if self._select is None else self._select
+        return [
+            self._mapped[k][select] if k in self._mapped else self._copies[k][: self._n_rows]
+            for k in range(len(self._shapes))
+        ]
+
+    def _read(self, source: np.ndarray, select: Any, number: int, piece: np.ndarray) -> None:
+        span = self.spans[number]
+        here = slice(span.start - self._first, span.stop - self._first)
+        filled = here.stop - here.start
+        piece[:filled] = source[here if select is None else select[here]]
+        piece[filled:] = piece[0]
+
+    def _pieces(self, number: int) -> list[np.ndarray]:
+        size = math.prod(self.shape)
+        pieces = {k: column[number * size :][:size] for k, column in self._copies.items()}
+        digest = xxh3_128()
+        for k, source in self._mapped.items():
+            pieces[k] = _aligned((size, *self._shapes[k].shape), self._shapes[k].dtype)
+            self._read(source, self._select, number, pieces[k])
+            digest.update(pieces[k])  # type: ignore[arg-type]
+        if self._digests.setdefault(number, digest.digest()) != digest.digest():
+            raise InputError(
+                "The memory-mapped data have changed since the fit first read them. Fit again."
+            )
+        return [pieces[k] for k in range(len(pieces))]
+
+    def _upload(self, number: int) -> Chunk:
+        sample, span = self._sample, self.spans[number]
+        filled = span.stop - span.start
+        weight, count = _aligned((2, math.prod(self.shape)), float)
+        weight[:], count[:] = 1 / self._n_obs, 0
+        weight[:filled] *= 1 if sample.weights is None else sample.weights[span]
+        count[:filled] = 1 if sample.counts is None else sample.counts[span]
+        *data, weight, count = (
+            piece.reshape(*self.shape, *piece.shape[1:])
+            for piece in (*self._pieces(number), weight, count)
+        )
+        place = np.array([-(-filled // self.shape[1]), span.start * self.is_whole])
+        device = self.devices[number % len(self.devices)]
+        chunk: Any = tuple(data), weight, count, place
+        return Chunk(*jax.device_put(chunk, device, may_alias=True))
+
+
+def chunk_shape(n_rows: int, width: int, device: Any) -> tuple[int, int]:
+    """How many tiles a chunk has, and how many rows a tile."""
+    if device.platform == "cpu":
+        tile_rows = min(max(power_of_two(2**14 / width), 512), 1024)
+        tiles = power_of_two(n_rows / tile_rows)
+        tiles = min(max(tiles // 16, 16), 64, tiles)
+    else:
+        tile_rows = min(max(power_of_two(2**21 / width), 512), 2**15)
+        tiles = min(power_of_two(n_rows / tile_rows), 64)
+    if n_rows <= tile_rows:
+        return 1, max(power_of_two(n_rows), 64)
+    return tiles, tile_rows
+
+
+def rounded_up(size: int) -> int:
+    """A number at most a sixteenth larger, shared by similar sizes."""
+    step = max(2 ** (size.bit_length() - 5), 16)
+    return int(-(-size // step) * step)
+
+
+def power_of_two(at_least: float) -> int:
+    return 2 ** max(math.ceil(math.log2(at_least)), 0)
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return memory[offset : offset + size].view(dtype).reshape(shape)

@@ -1,0 +1,107 @@
+"""Which scheme to use: the one asked for, if it respects the fit's design, or the design's own."""
+
+from typing import Any, NamedTuple
+
+from mest_jax.errors import InputError, listing
+from mest_jax.inference.fitted import Fitted
+from mest_jax.resample import rates
+from mest_jax.resample.blocks import Blocks
+from mest_jax.resample.given import Given
+from mest_jax.resample.parametric import Parametric
+from mest_jax.resample.schemes import Bayesian, Crossed, Multinomial, Poisson, Scheme, Stratified
+from mest_jax.resample.wild import Wild
+
+_PLAIN = {
+    "multinomial": Multinomial,
+    "cluster": Multinomial,
+    "poisson": Poisson,
+    "bayesian": Bayesian,
+}
+_SMALLER = ("m-out-of-n", "subsampling")
+_BLOCKS = ("stationary", "moving-block")
+_WILD = ("wild", "rademacher", "webb")
+_NAMES = (*_PLAIN, "stratified", *_BLOCKS, *_WILD, *_SMALLER, "parametric")
+
+
+class Request(NamedTuple):
+    """The arguments of `Estimate.bootstrap` that choose a scheme."""
+
+    scheme: Any = None
+    seed: int = 0
+    weights: Any = None
+    sampler: Any = None
+    block_length: Any = None
+    m: Any = None
+    rate: Any = None
+
+
+def choose(fitted: Fitted, is_serial: bool, request: Request) -> Scheme:
+    sample, rows, seed = fitted.sample, fitted.rows, request.seed
+    if fitted.solution.cause == "scale-free jump":
+        raise InputError(
+            "Any positive multiple of the estimate fits as well, so replicates have no common "
+            "scale. Fix one coefficient, with fixed=, and bootstrap that fit."
+        )
+    if request.weights is not None:
+        if any(value is not None for value in request._replace(seed=None, weights=None)):  # type: ignore[arg-type]
+            raise InputError("weights= is a scheme of its own, and takes no other's options.")
+        return Given(rows, request.weights, is_serial)
+    if sample.design_df < 1 or sample.n_obs < 2:
+        unit = "observation" if sample.clusters is None else "cluster"
+        raise InputError(f"With 1 {unit}, every replicate would be the same sample.")
+    name = _name(fitted, is_serial, request)
+    if name in _PLAIN:
+        return Crossed(rows, seed, _PLAIN[name]) if sample.more_ways else _PLAIN[name](rows, seed)
+    if name == "stratified":
+        return Stratified(rows, seed)
+    if name in _BLOCKS:
+        return Blocks(fitted, seed, request.block_length, name == "stationary")
+    if name in _WILD:
+        return Wild(fitted, seed, None if name == "wild" else name)
+    if name == "parametric":
+        return Parametric(fitted, seed, request.sampler)
+    population = sample.n_clusters or sample.n_obs
+    size = int(request.m or min(round(population ** (2 / 3)), population - 1))
+    if size >= population:
+        units = "observations" if sample.clusters is None else "clusters"
+        raise InputError(f"m must be less than the {population:,} {units}, not {size:,}.")
+    return Multinomial(rows, seed, size, replace=name == "m-out-of-n")
+
+
+def _name(fitted: Fitted, is_serial: bool, request: Request) -> str:
+    sample = fitted.sample
+    defaults = {
+        "parametric": request.sampler is not None,
+        "stationary": is_serial or request.block_length is not None,
+        "stratified": sample.strata is not None,
+        "m-out-of-n": rates.needs_estimating(fitted.solution.cause) or request.m is not None,
+        "multinomial": True,
+    }
+    name = request.scheme or next(name for name, holds in defaults.items() if holds)
+    if not isinstance(name, str) or (name := name.lower().replace("_", "-")) not in _NAMES:
+        raise InputError(f"scheme must be one of {listing(_NAMES, 20)}, not {request.scheme!r}.")
+    is_rowwise = name in (*_BLOCKS, "parametric")
+    conflicts = {
+        'would ignore the time order. Use "stationary" or "moving-block"': (
+            is_serial and name not in _BLOCKS
+        ),
+        'would ignore the strata. Use "stratified"': (
+            sample.strata is not None and name != "stratified"
+        ),
+        "needs a fit with strata=": name == "stratified" and sample.strata is None,
+        "needs a fit with cluster=": name == "cluster" and not sample.ways,
+        "would ignore the clusters": is_rowwise and bool(sample.ways),
+        "would ignore all but one way of clusters": bool(sample.more_ways) and name not in _PLAIN,
+        "needs one row for each observation, not freq_weights": (
+            is_rowwise and sample.counts is not None
+        ),
+        'takes neither m nor rate, which belong to "m-out-of-n" and "subsampling"': (
+            name not in _SMALLER and (request.m is not None or request.rate is not None)
+        ),
+        "takes no block_length": name not in _BLOCKS and request.block_length is not None,
+        "takes no sampler": name != "parametric" and request.sampler is not None,
+    }
+    for conflict, holds in conflicts.items():
+        if holds:
+            raise InputError(f'scheme="{name}" {conflict}.')
+    return name

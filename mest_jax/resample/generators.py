@@ -1,0 +1,199 @@
+"""Random counts for a batch of replicates.
+
+Replicate b's come from a counter-based generator keyed by the seed and b, so they are the same
+in any batch. Whole counts use integer arithmetic, and so are also the same on any device.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.runtime import OVER_ROWS
+
+# P(Poisson(1) <= k) in units of 2^-32; larger counts are rarer than one such unit.
+_POISSON_LADDER = np.cumsum([2**32 / math.e / math.factorial(k) for k in range(12)]).astype("u4")
+
+
+def keys(seed: Any, replicates: Any) -> jax.Array:
+    root = jax.random.key(seed, impl="threefry2x32")
+    return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
+
+
+def on_host(seed: Any, replicates: np.ndarray, draw: Callable[..., Any], width: int) -> jax.Array:
+    """`draw(rng)` for each replicate, for distributions that JAX samples slowly or inexactly."""
+    counts = np.zeros((len(replicates), width))
+    for row, b in zip(counts, replicates, strict=True):
+        drawn = draw(np.random.Generator(np.random.Philox(key=[int(seed), int(b)])))
+        row[: len(drawn)] = drawn
+    return jnp.asarray(counts)
+
+
+def digits_per_word(base: int) -> int:
+    """With k digits from a word, probabilities are even to within base^k / 2^64."""
+    return min(max(44 // int(base).bit_length(), 2), 4)
+
+
+@partial(jax.jit, static_argnums=(6, 7, 8, 9), compiler_options=OVER_ROWS)
+def with_replacement(
+    seed: Any,
+    replicates: Any,
+    bases: Any,
+    offsets: Any,
+    size: Any,
+    unit_of: Any,
+    words: int,
+    digits: int,
+    width: int,
+    dtype: Any,
+) -> jax.Array:
+    """Counts of `size` draws `unit_of[offset + a number below base]`.
+
+    `bases` and `offsets` are one number for all draws, or arrays of digits by words.
+    """
+
+    def one(key: jax.Array) -> jax.Array:
+        drawn = _digits(key, jnp.broadcast_to(bases, (digits, words))) + offsets
+        drawn = drawn if unit_of is None else unit_of[drawn]
+        order = digits * jnp.arange(words) + jnp.arange(digits)[:, None]
+        return _tally(jnp.where(order < size, drawn, width).ravel(), 1, width).astype(dtype)
+
+    return _each(one, keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=(5, 6))
+def without_replacement(
+    seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, width: int
+) -> jax.Array:
+    """The `size` units with the smallest random words."""
+
+    def one(key: jax.Array) -> jax.Array:
+        units = jnp.arange(words)
+        order = jnp.argsort(
+            jnp.where(units < n, jax.random.bits(key, (words,), jnp.uint64) >> 1, 2**63 - 1)
+        )
+        drawn = order if row_of is None else row_of[order]
+        return (
+            jnp.zeros(width, jnp.int32).at[drawn].add((units < size).astype(jnp.int32), mode="drop")
+        )
+
+    return jax.vmap(one)(keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=4)
+def by_halving(seed: Any, replicates: Any, expected: Any, total: Any, width: int) -> jax.Array:
+    """A multinomial draw by halving: each level shares out its parents' totals binomially."""
+    levels = (len(expected) - 1).bit_length()
+    size = 2**levels
+    cumulative = jnp.cumsum(jnp.pad(expected, (1, size - len(expected))))
+    nodes = jnp.arange(max(size // 2, 1))
+
+    def one(key: jax.Array) -> jax.Array:
+        def halve(level: Any, totals: jax.Array) -> jax.Array:
+            span = size >> level
+            edges = (jnp.minimum(nodes * span + k * span // 2, size) for k in range(3))
+            start, middle, end = (cumulative[edge] for edge in edges)
+            share = (middle - start) / jnp.maximum(end - start, 1)
+            parents = totals[: len(nodes)]
+            left = jax.random.binomial(jax.random.fold_in(key, level), parents, share)
+            return jnp.stack([left, parents - left], axis=1).ravel()
+
+        totals = jnp.zeros(2 * len(nodes)).at[0].set(total)
+        counts = jax.lax.fori_loop(0, levels, halve, totals)[: len(expected)]
+        return jnp.pad(counts, (0, width - len(expected)))
+
+    return jax.vmap(one)(keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=3, compiler_options=OVER_ROWS)
+def poisson(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
+    def one(key: jax.Array) -> jax.Array:
+        uniform = _halves(key, width)
+        counts: Any = sum((uniform > edge).astype(jnp.int32) for edge in _POISSON_LADDER)
+        return (counts * (jnp.arange(width) < n)).astype(jnp.uint8)
+
+    return _each(one, keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=3, compiler_options=OVER_ROWS)
+def dirichlet(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
+    """Exponential weights, scaled to a mean of 1."""
+
+    def one(key: jax.Array) -> jax.Array:
+        uniform = ((_halves(key, width) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+        weights = jax.lax.optimization_barrier(-jnp.log(uniform) * (jnp.arange(width) < n))
+        return weights * (n / weights.sum()).astype(jnp.float32)
+
+    return _each(one, keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=4, compiler_options=OVER_ROWS)
+def equally_likely(seed: Any, replicates: Any, values: Any, n: Any, width: int) -> jax.Array:
+    """One of a few `values` for each unit."""
+
+    def one(key: jax.Array) -> jax.Array:
+        chosen = _digits(key, jnp.full((8, width // 8), len(values))).T.ravel()
+        return jax.lax.select_n(chosen, *(value * (jnp.arange(width) < n) for value in values))
+
+    return _each(one, keys(seed, replicates))
+
+
+@partial(jax.jit, static_argnums=(4, 5, 6), compiler_options=OVER_ROWS)
+def in_blocks(
+    seed: Any, replicates: Any, n: Any, length: Any, blocks: int, is_geometric: bool, width: int
+) -> jax.Array:
+    """How often each of n times lies in a block. Blocks wrap around, and cover n times in all."""
+
+    def one(key: jax.Array) -> jax.Array:
+        for_starts, for_lengths = jax.random.split(key)
+        starts, lengths = _digits(for_starts, jnp.full((1, blocks), n))[0], jnp.full(blocks, length)
+        if is_geometric:
+            waits = jnp.log1p(-jax.random.uniform(for_lengths, (blocks,))) / jnp.log1p(-1 / length)
+            lengths = 1 + waits.astype(lengths.dtype)
+        covered = jnp.minimum(jnp.cumsum(lengths), n).at[-1].set(n)
+        ends = starts + jnp.diff(covered, prepend=0)
+        # Coverage rises where a block starts, and falls where it ends.
+        steps = _tally(jnp.r_[starts, ends % n], jnp.repeat(jnp.array([1, -1]), blocks), width)
+        return steps.at[0].add((ends >= n).sum(dtype=jnp.int32))
+
+    counts = _running_sums(_each(one, keys(seed, replicates)))
+    return (counts * (jnp.arange(width) < n)).astype(jnp.uint8)
+
+
+def _each(one: Callable[[Any], Any], keys: jax.Array) -> jax.Array:
+    # A CPU does best with one replicate in its cache at a time.
+    return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
+
+
+def _digits(key: jax.Array, bases: jax.Array) -> jax.Array:
+    """Each 64-bit word, read as a fraction, gives its first digits in the bases of one column."""
+    fractions, digits = jax.random.bits(key, bases.shape[1:], jnp.uint64), []
+    for base in bases.astype(jnp.uint64):
+        high, low = fractions >> 32, fractions & 0xFFFFFFFF
+        digits.append(((high * base + ((low * base) >> 32)) >> 32).astype(jnp.int32))
+        fractions *= base
+    return jnp.stack(digits)
+
+
+def _halves(key: jax.Array, count: int) -> jax.Array:
+    words = jax.lax.optimization_barrier(jax.random.bits(key, (count // 2,), jnp.uint64))
+    return jax.lax.bitcast_convert_type(words, jnp.uint32).ravel()
+
+
+def _tally(places: jax.Array, amounts: Any, width: int) -> jax.Array:
+    # The barrier keeps the vectorised arithmetic out of the scatter's scalar loop.
+    places = jax.lax.optimization_barrier(places.astype(jnp.int32))
+    zeros, amounts = jnp.zeros(width, jnp.int32), jnp.asarray(amounts, jnp.int32)
+    return zeros.at[places].add(amounts, mode="drop", wrap_negative_indices=False)
+
+
+def _running_sums(steps: jax.Array) -> jax.Array:
+    """`cumsum` along rows of small whole numbers, by a matrix product, which XLA does faster."""
+    runs = steps.astype(jnp.float32).reshape(len(steps), -1, 16)
+    within = jnp.matmul(runs, np.triu(np.ones((16, 16), np.float32)), precision="highest")
+    before = jnp.cumsum(within[..., -1], axis=1) - within[..., -1]
+    return (within + before[..., None]).reshape(steps.shape)

@@ -1,0 +1,68 @@
+"""The caller's own replicate weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.rows import Rows
+from mest_jax.errors import InputError, listing
+from mest_jax.problem.columns import as_numbers
+from mest_jax.resample.schemes import Scheme
+
+
+class Given(Scheme):
+    """Row b of a matrix holds replicate b's weights, in place of the fit's own."""
+
+    drops_runs = True
+    name = "the caller's weights"
+
+    def __init__(self, rows: Rows, weights: Any, is_serial: bool) -> None:
+        sample, matrix = rows.sample, as_numbers(weights, "weights")
+        passed = sample.n_rows + sample.n_left_out
+        if matrix.ndim != 2 or matrix.shape[1] not in (sample.n_rows, passed) or not len(matrix):
+            hint = " Is it transposed?" if matrix.shape[:1] in ((passed,), (sample.n_rows,)) else ""
+            raise InputError(
+                f"weights needs a row for each replicate and a column for each of the "
+                f"{sample.n_rows:,} rows of data; its shape is {matrix.shape}.{hint}"
+            )
+        matrix = matrix if matrix.shape[1] == sample.n_rows else matrix[:, sample.positions]
+        is_bad = ~((matrix.min(1) >= 0) & (matrix.max(1) > 0) & np.isfinite(matrix.max(1)))
+        if is_bad.any():
+            raise InputError(
+                "weights must be finite and not negative, and not all zero in a replicate; "
+                f"see replicate {listing(np.flatnonzero(is_bad))} (counting from 0)."
+            )
+        super().__init__(rows.clustered_by(None), 0)
+        self.matrix, self._own = matrix, sample.row_weights
+        self._per_count = 1 / (sample.n_obs * np.broadcast_to(sample.unit_weights, sample.n_rows))
+        self._check_they_replace_the_fits()
+        if is_serial or sample.ways or sample.strata is not None:
+            self.refused = dict.fromkeys(("bca", "studentized"), "the weights hide their design")
+
+    @property
+    def description(self) -> str:
+        return self.name
+
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        weights = self.matrix[replicates]
+        counts = np.zeros((len(replicates), self.width))
+        scale = self.population / weights.sum(1, keepdims=True, dtype=float)
+        np.multiply(weights, scale, out=counts[:, : weights.shape[1]])
+        if self.rows.sample.weights is not None:
+            counts[:, : weights.shape[1]] *= self._per_count
+        return jnp.asarray(counts)
+
+    def _check_they_replace_the_fits(self) -> None:
+        """Multipliers of the fit's weights, taken as weights, would give unweighted replicates."""
+        own = self._own / self._own.mean() - 1
+        if np.abs(own).max() < 1e-12:
+            return
+        mean = self.matrix.mean(0)
+        misfit = mean / mean.mean() - 1 - own
+        if -(misfit @ own) > max(own @ own / 2, 4 * np.std(misfit + own) * np.linalg.norm(own)):
+            raise InputError(
+                "The replicate weights do not follow the fit's own weights, which they replace. "
+                "If they are multipliers, pass them times the fit's weights."
+            )

@@ -1,0 +1,40 @@
+"""The parametric bootstrap: each replicate has its own simulated data, and the fit's weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mest_jax.engine.rows import Simulated
+from mest_jax.engine.sampler import Sampler
+from mest_jax.errors import InputError
+from mest_jax.inference.fitted import Fitted
+from mest_jax.resample import generators
+from mest_jax.resample.schemes import Scheme
+
+
+class Parametric(Scheme):
+    name = "parametric"
+
+    def __init__(self, fitted: Fitted, seed: int, sampler: Callable[..., Any]) -> None:
+        if not callable(sampler):
+            raise InputError('scheme="parametric" needs sampler=, a function (key, params, row).')
+        if fitted.n_auxiliary:
+            raise InputError("The parametric bootstrap is not available for GMM or for averages.")
+        super().__init__(fitted.rows, seed)
+        self.refused = {"bca": "its acceleration is that of resampling the rows"}
+        params = fitted.parameters.layout.unflatten(fitted.solution.estimate)
+        self._sampler = Sampler(sampler, params, fitted.rows, fitted.data)
+        self._keep(columns=[self._sampler.order, *self._sampler.columns])
+
+    @property
+    def description(self) -> str:
+        return self.name
+
+    @property
+    def bytes_per_replicate(self) -> int:
+        return sum(column.nbytes for column in self._sampler.columns)
+
+    def unit_counts(self, replicates: np.ndarray) -> Simulated:
+        keys = generators.keys(self.seed, replicates)
+        return self._sampler.draw(keys, *self._arrays["columns"])

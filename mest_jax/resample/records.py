@@ -1,0 +1,80 @@
+"""What a bootstrap consists of, apart from the model: all that a checkpoint holds."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mest_jax.inference.estimates import Estimates
+from mest_jax.problem.parameters import Layout
+
+
+class Plan(NamedTuple):
+    """The job, in words and numbers.
+
+    Attributes:
+        size: How many of the `population` of units a replicate stands for.
+        rate: A number, "estimate", or None for the nearest rate that theory allows for `cause`.
+        method: The default interval.
+        refused: Interval methods that do not hold, and why.
+    """
+
+    sample: str
+    scheme: str
+    seed: int
+    reps: int
+    size: int
+    population: int
+    replace: bool
+    rate: Any
+    cause: str | None
+    method: str
+    refused: dict[str, str]
+
+
+class Subject(NamedTuple):
+    """What is being estimated. The masks are those of `Target`.
+
+    Attributes:
+        se: The sandwich standard errors.
+        acceleration, error: BCa's constant and the studentizing standard error, if known.
+    """
+
+    layout: Layout
+    estimate: np.ndarray
+    unidentified: np.ndarray
+    irregular: np.ndarray
+    constant: np.ndarray
+    notes: list[str]
+    se: np.ndarray
+    acceleration: np.ndarray | None = None
+    error: np.ndarray | None = None
+
+    @staticmethod
+    def of(estimates: Estimates) -> "Subject":
+        target = estimates.target
+        masks = target.unidentified, target.irregular, target.constant
+        return Subject(target.layout, target.estimate, *masks, target.notes, estimates.se)
+
+
+class Replicates(NamedTuple):
+    """One row for each replicate.
+
+    Attributes:
+        thetas: All of the model's parameters.
+        values: The subject.
+        errors: Its standard errors; without columns unless the job was studentized.
+    """
+
+    numbers: np.ndarray
+    outcomes: np.ndarray
+    thetas: np.ndarray
+    values: np.ndarray
+    errors: np.ndarray
+
+    @staticmethod
+    def join(parts: Sequence["Replicates"], reps: int) -> "Replicates":
+        """Those numbered below `reps`, once each and in order."""
+        numbers, first = np.unique(np.concatenate([p.numbers for p in parts]), return_index=True)
+        first = first[numbers < reps]
+        return Replicates(*(np.concatenate(arrays)[first] for arrays in zip(*parts, strict=True)))

@@ -1,0 +1,59 @@
+"""Each replicate's own sandwich standard errors, without small-sample factors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.errors import InputError
+from mest_jax.inference.estimates import Target
+from mest_jax.inference.fitted import Fitted
+from mest_jax.resample import wild
+from mest_jax.resample.schemes import Scheme, Stratified
+
+# From replicate numbers, or None for the sample itself, and their parameters to standard errors.
+Errors = Callable[[np.ndarray | None, np.ndarray], np.ndarray]
+
+
+def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
+    left, right = frame = fitted.solution.left, fitted.solution.right
+    if isinstance(scheme, Stratified) and scheme.sizes.min() < 3:
+        raise InputError("Studentized intervals need at least three units in each stratum.")
+    if isinstance(scheme, wild.Wild):
+        shares = wild.Shares.of(scheme, fitted, fitted.theta, *frame)
+    rows, curved = fitted.rows, fitted.curved.system.rows
+    is_plain = scheme.rows.sample.clusters is None and not isinstance(scheme, Stratified)
+
+    def parts(numbers: np.ndarray | None, thetas: np.ndarray) -> tuple[Any, Any]:
+        if numbers is None:
+            drawn = scheme.padded(scheme.expected)[None]
+        else:
+            drawn = scheme.unit_counts(numbers)
+        if isinstance(scheme, wild.Wild):
+            return np.eye(len(left)), np.asarray(wild.moves_and_meats(shares, drawn)[1])
+        counts = None if numbers is None else scheme.row_counts(drawn)
+        if is_plain and fitted.solution.roughness is None:
+            return rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)
+        _, jacobians = curved.sum_batch(kernels.score_and_jacobian, counts, thetas, shared=frame)
+        if is_plain:
+            return jacobians, rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[1]
+        scores = rows.unit_sums(kernels.row_scores_at_each, thetas, left).transpose(1, 2, 0)
+        weights = np.asarray(drawn, float)[:, None, : scores.shape[-1]]
+        if isinstance(scheme, Stratified):
+            # A resample has one unit fewer in each stratum.
+            factors = scheme.sizes / (scheme.sizes - 1 - (numbers is not None))
+            scores, weights = (
+                scores - scheme.means(scores * weights),
+                weights * factors[scheme.strata],
+            )
+        return jacobians, (scores * weights) @ scores.mT
+
+    def errors(numbers: np.ndarray | None, thetas: np.ndarray) -> np.ndarray:
+        jacobians, meats = parts(numbers, thetas)
+        is_usable = np.abs(np.linalg.det(np.nan_to_num(jacobians)))[..., None, None] > 0
+        inverses = np.linalg.inv(np.where(is_usable, jacobians, np.eye(len(left))))
+        contrasts = target.slopes(thetas, right) @ np.where(is_usable, inverses, np.nan)
+        return np.sqrt(np.vecdot(contrasts @ meats, contrasts))
+
+    return errors

@@ -1,0 +1,134 @@
+"""The score (wild) bootstrap: each unit's score is multiplied by a random sign or Webb weight.
+
+Nothing is refitted. In a frame where the Jacobian is the identity, with s_g and M_g a unit's
+shares of the score and Jacobian, a replicate moves by `z = -sum v_g s_g`, and has the scores
+`v_g s_g + M_g z`. For least squares this is exactly the wild bootstrap of the residuals.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import kernels
+from mest_jax.errors import InputError
+from mest_jax.inference import hypotheses
+from mest_jax.inference.covariance import Covariance
+from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.leverage import cluster_shares
+from mest_jax.resample import generators
+from mest_jax.resample.schemes import Scheme
+
+MULTIPLIERS = {
+    "rademacher": np.array([-1, 1], np.int8),
+    "webb": np.outer([-1, 1], np.sqrt([0.5, 1, 1.5])).ravel(),
+}
+# With fewer units, signs alone give too few distinct replicates.
+_FEWEST_FOR_SIGNS = 12
+_BATCH_ENTRIES = 2**22
+
+
+class Wild(Scheme):
+    """Its counts are the multipliers, summed over a row's observations; their mean is 0."""
+
+    def __init__(self, fitted: Fitted, seed: int, multipliers: str | None) -> None:
+        super().__init__(fitted.rows, seed)
+        solution = fitted.solution
+        if solution.on_bound.any() or solution.not_normal.any():
+            raise InputError("The wild bootstrap needs an asymptotically normal estimate.")
+        is_few = self.population < _FEWEST_FOR_SIGNS and not self.has_repeats
+        multipliers = multipliers or ("webb" if is_few else "rademacher")
+        if multipliers not in MULTIPLIERS or (multipliers == "webb" and self.has_repeats):
+            raise InputError(
+                f'The multipliers are "rademacher" or, without frequency weights, "webb"; '
+                f"not {multipliers!r}."
+            )
+        self.name, self.values = f"wild ({multipliers.capitalize()})", MULTIPLIERS[multipliers]
+        self.refused = {"bca": "the multipliers are symmetric"}
+
+    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        if self.has_repeats:
+            counts = self.expected.astype(np.int64)
+            return self._on_host(replicates, lambda rng: 2 * rng.binomial(counts, 0.5) - counts)
+        job = self.seed, replicates, self.values
+        return generators.equally_likely(*job, self.population, self.width)
+
+
+class Shares(NamedTuple):
+    """s and M, with units on the last axis; and the observations in each row, if rows repeat."""
+
+    scores: Any
+    jacobians: Any
+    repeats: Any
+
+    @staticmethod
+    def of(scheme: Wild, at: Fitted, theta: np.ndarray, left: Any, right: Any) -> "Shares":
+        jacobians = cluster_shares(at.curved.system.rows, theta, left, right)
+        scores = at.rows.unit_sums(kernels.row_projected_scores, theta, left)
+        inverse = np.linalg.inv(np.tensordot(scheme.expected, jacobians, 1))
+        scores, jacobians = scheme.padded(scores @ inverse.T), scheme.padded(inverse @ jacobians)
+        repeats = scheme.padded(scheme.expected) if scheme.has_repeats else None
+        return scheme.rows.put(Shares(scores.T, jacobians.transpose(2, 1, 0), repeats))
+
+
+@jax.jit
+def moves_and_meats(shares: Shares, multipliers: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each replicate's z, and the sum of its scores' outer products."""
+    v, (own, jacobians, repeats) = multipliers.astype(float), shares
+    z = -v @ own.T
+    if repeats is None:
+        scores = v[:, None] * own + jnp.tensordot(z, jacobians, 1)
+        return z, scores @ scores.mT
+    mean = v / jnp.maximum(repeats, 1)
+    scores = mean[:, None] * own + jnp.tensordot(z, jacobians, 1)
+    return z, (scores * repeats) @ scores.mT + (own * (repeats - v * mean)[:, None]) @ own.T
+
+
+@dataclass(frozen=True, repr=False)
+class WildTest(hypotheses.Test):
+    """`replicates` counts the draws, or every set of multipliers if there are no more."""
+
+    replicates: int = 0
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.name}: {self.statistic:.6g} on {self.df} df, p = {self.pvalue:.4g} "
+            f"({self.replicates:,} replicates)"
+        )
+
+
+def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps: int) -> WildTest:
+    """The Wald statistic of one Newton step from the restricted fit, among its replicates."""
+    solution = fitted.solution
+    tested, theta, restricted = hypotheses.restrict(fitted, fixed)
+    contrasts = solution.right[tested]
+    if solution.unidentified[tested].any() or covariance.is_blind_to(contrasts).any():
+        raise InputError("The test needs a standard error for each tested parameter.")
+    if len(tested) >= scheme.population - 1:
+        raise InputError(f"{scheme.population} {scheme.units} cannot test {len(tested)} values.")
+    shares = Shares.of(scheme, restricted or fitted, theta, solution.left, solution.right)
+
+    def statistics(multipliers: Any) -> np.ndarray:
+        z, meats = map(np.asarray, moves_and_meats(shares, multipliers))
+        gaps, covs = z @ contrasts.T, contrasts @ meats @ contrasts.T
+        return np.vecdot(gaps, np.linalg.solve(covs, gaps[..., None])[..., 0])
+
+    units, size = scheme.population, max(_BATCH_ENTRIES // shares.scores.size, 1)
+    is_exact = not scheme.has_repeats and units * np.log(len(scheme.values)) <= np.log(reps)
+    if is_exact:
+        every = scheme.padded(np.array([*product(scheme.values, repeat=units)]).T).T
+        batches: Any = np.array_split(every, -(-len(every) // size))
+    else:
+        size = min(size, reps)
+        batches = (scheme.unit_counts(np.arange(k, k + size)) for k in range(0, reps, size))
+    drawn = np.concatenate([*map(statistics, batches)])[:reps]
+    observed = float(statistics(scheme.padded(scheme.expected)[None])[0])
+    if not np.isfinite(observed):
+        raise InputError("The function has no finite derivatives under the hypothesis.")
+    pvalue = ((~(drawn < observed * (1 - 1e-9))).sum() + 1 - is_exact) / (len(drawn) + 1 - is_exact)
+    observed *= 1 - (scheme.units == "clusters") / units
+    name = f"Bootstrap test, {scheme.description}"
+    return WildTest(name, observed, len(tested), float(pvalue), replicates=len(drawn))

@@ -1,0 +1,146 @@
+"""Several devices, several processes, mapped files and float32 give the answers of one device."""
+
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import spread_analysis
+from helpers import all_weights, assert_within_se, irls, least_squares, logit, logit_data
+from numpy.testing import assert_allclose
+from spread_analysis import figures, fit
+
+import mest_jax as mx
+from mest_jax.engine import rows, store
+from mest_jax.engine.single import in_float32
+
+CPUS = jax.devices("cpu")
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return figures(fit())
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(rows, "chunk_shape", lambda *_: (2, 128))
+
+
+@pytest.fixture
+def devices_used(monkeypatch):
+    used, chunk = set(), store.Store.chunk
+
+    def watched(self, number):
+        used.add(chunk(self, number).counts.device)
+        return chunk(self, number)
+
+    monkeypatch.setattr(store.Store, "chunk", watched)
+    return used
+
+
+def test_replicates_are_shared_among_devices(on_one_device, devices_used):
+    res = fit(devices=CPUS[:2])
+    assert devices_used == {CPUS[0]}
+    assert_allclose(figures(res), on_one_device, rtol=1e-12)
+    assert devices_used == set(CPUS[:2])
+
+
+@pytest.mark.parametrize("room", [40_000, 100], ids=["resident", "streamed"])
+def test_rows_are_shared_if_one_device_is_too_small(
+    room, on_one_device, small_chunks, devices_used, monkeypatch
+):
+    monkeypatch.setattr(store, "capacity", lambda device: room)
+    res = fit(devices=CPUS[:2])
+    assert devices_used == set(CPUS[:2])
+    assert_allclose(figures(res), on_one_device, rtol=1e-7)
+
+
+def test_mapped_files_are_streamed_and_watched(on_one_device, small_chunks, monkeypatch, tmp_path):
+    monkeypatch.setattr(store, "LARGEST_COPY", 1000)
+    np.save(tmp_path / "X.npy", spread_analysis.X)
+    mapped = np.load(tmp_path / "X.npy", mmap_mode="r+")
+    res = fit(X=mapped)
+    assert_allclose(figures(res), on_one_device, rtol=1e-7)
+    mapped[[900, 901]] = mapped[[901, 900]]
+    for use in (res.bootstrap, res.influence, lambda: res.average(lambda b, row: row[0] @ b)):
+        with pytest.raises(mx.InputError, match="have changed"):
+            use()
+
+
+def test_two_processes(on_one_device, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, spread_analysis.__file__, address]
+    processes = [subprocess.Popen([*command, str(rank), tmp_path]) for rank in range(2)]
+    try:
+        assert [process.wait(240) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for rank in range(2):
+        found = np.load(tmp_path / f"{rank}.npz")
+        for shared in ("rows", "replicates"):
+            assert_allclose(found[shared], on_one_device, rtol=1e-7)
+            assert_allclose(mx.load(tmp_path / f"{shared}.mest").replicates, found[shared][-48:])
+        assert "same rows" in str(found["same_rows"])
+        assert "'x', which is not a parameter" in str(found["one_fails"])
+        assert "differ in their seed" in str(found["other_seed"])
+
+
+def test_the_batch_shrinks_when_memory_runs_out(monkeypatch):
+    res, sum_batch, sizes = mx.fit(logit, np.zeros(3), logit_data()), rows.Rows.sum_batch, set()
+    want = res.bootstrap(300).replicates
+
+    def cramped(self, kernel, counts, *args):
+        sizes.add(len(counts))
+        if len(counts) > 64:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return sum_batch(self, kernel, counts, *args)
+
+    monkeypatch.setattr(rows.Rows, "sum_batch", cramped)
+    assert_allclose(res.bootstrap(300, batch_size=256).replicates, want, rtol=1e-12)
+    assert sizes >= {256, 128, 64}
+
+
+def test_float32_replicates_meet_their_tolerance():
+    X, y = logit_data(20_000, 3)
+    res = mx.fit(logit, np.zeros(3), (X, y), dtype=jnp.float32)
+    assert_within_se(res.estimate, irls(X, y), res.se)
+    boot = res.bootstrap(20)
+    errors = np.abs(boot.replicates - [irls(X, y, w) for w in all_weights(boot)]) / res.se
+    assert 1e-7 < errors.max() < 1e-3
+    with pytest.raises(mx.InputError, match="float32 cannot meet"):
+        res.bootstrap(20, tol=1e-7)
+
+
+def test_float32_is_refused_for_an_ill_conditioned_design():
+    X, y = logit_data()
+    X[:, 1] += 20_000
+    with pytest.raises(mx.InputError, match="Centre and scale"):
+        mx.fit(least_squares, np.zeros(3), (X, y)).bootstrap(dtype="float32")
+
+
+def test_float32_reaches_loops_and_lookups_and_forbids_tf32():
+    def function(a, index):
+        looped = jax.lax.fori_loop(0, 3, lambda _, x: x @ a, a)
+        return jax.lax.cond(a[0, 0] > 0, lambda: looped.at[index].add(0.1), lambda: a)
+
+    with jax.enable_x64(True):
+        args = np.full((2, 2), 0.3), np.array([0, 0])
+        narrow = jax.jit(lambda *args: in_float32(function, *args))
+        assert_allclose(narrow(*args), function(*args), rtol=1e-6)
+        products = [
+            line for line in narrow.lower(*args).as_text().splitlines() if "dot_gen" in line
+        ]
+    assert products
+    assert all("HIGHEST" in line and "f64" not in line for line in products)
+
+
+@pytest.mark.parametrize("options", [{"devices": "gpu"}, {"devices": []}, {"dtype": np.float16}])
+def test_bad_arguments(options):
+    with pytest.raises(mx.InputError, match=next(iter(options))):
+        mx.fit(logit, np.zeros(3), logit_data(), **options)
