@@ -262,11 +262,9 @@ def test_ridge_spares_the_intercept_and_counts_repeated_rows(table, X):
     assert_allclose(
         res.estimate, np.linalg.solve(weighted @ X + np.diag([0, 40, 40]), weighted @ table.y)
     )
-    from sklearn.linear_model import LogisticRegression
-
     res = mx.fit(M.logistic("a ~ x + w", ridge=5), data=table)
-    peer = LogisticRegression(C=1 / 5, solver="newton-cholesky", tol=1e-12).fit(X[:, 1:], table.a)
-    assert_allclose(res.estimate, [*peer.intercept_, *peer.coef_[0]], rtol=1e-6)
+    score = X.T @ (table.a - special.expit(X @ res.estimate))
+    assert_allclose(score, [0, 5, 5] * res.estimate, atol=1e-6)
     assert np.isnan(res.loglik)
 
 

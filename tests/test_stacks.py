@@ -64,6 +64,14 @@ def test_a_stage_that_starts_at_a_maximum_finds_a_minimum():
     assert_allclose(abs(mx.fit(model, data=Y4).params["root"]), 2)
 
 
+def test_a_later_stage_cannot_drag_an_earlier_one_to_another_root():
+    # This has a root only near the first stage's maximum, at 0, and not at its minimum, 2.
+    psi = mx.equations(lambda s, y, earlier: s**2 - y / 4 + earlier["root"] ** 2)
+    model = mx.stack(root=(lambda t, y: (t**2 - y) ** 2, 1.0), later=(psi, 1.0))
+    with pytest.raises(mx.EstimationError):
+        mx.fit(model, data=Y4)
+
+
 def test_a_kinked_stage_keeps_its_standard_error(table):
     def above(mean, row, earlier):
         return (row["y"] - earlier["median"][0] - mean) ** 2

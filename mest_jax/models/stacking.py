@@ -96,9 +96,11 @@ class Stack(Recipe):
         model, start = problem(prepared)
         options = with_defaults(options, self._whole(prepared.stages, model, start), start)
         limits = read_parameters(start, *map(options.get, ("names", "bounds", "fixed")))
-        solved, careful = _solve_in_turn(prepared, given, limits, options)
+        solved, alone = _solve_in_turn(prepared, given, limits, options)
         start = _starts(prepared.stages, given, solved)
+        careful = {k for k, own in alone.items() if own._fitted.rows_as_written.program.careful}
         result = api.fit(_joint(prepared, careful), start, prepared.data, **options)
+        _check_stayed(result, alone)
         return ModelResult.of_model(
             result, Context(prepared.stages, self.main, prepared.sample), self.title
         )
@@ -171,8 +173,11 @@ def _as_equations(name: str, output: Any, params: Any) -> Any:
 
 def _solve_in_turn(
     prepared: Prepared, given: Mapping[str, Any], limits: Parameters, options: Mapping[str, Any]
-) -> tuple[dict[str, Any], set[str]]:
-    """Solve up to the last objective, since a root of its gradient need not be its optimum."""
+) -> tuple[dict[str, Any], dict[str, Result]]:
+    """Solve up to the last objective, since a root of its gradient need not be its optimum.
+
+    Returns those stages' parameters, and the fits of the ones that are not wholly fixed.
+    """
     stages, sample = prepared.stages, prepared.sample
     passed = {key: value for key, value in options.items() if key not in _OF_THE_WHOLE}
     passed["starts"] = count if isinstance(count := options.get("starts"), int) else None
@@ -181,7 +186,7 @@ def _solve_in_turn(
         passed["weights"] = np.nan_to_num(weights)
     objectives = [k for k, s in enumerate(stages.values()) if s.plan.model.kind in _OBJECTIVES]
     solved: dict[str, Any] = {}
-    careful, end = set(), 0
+    alone, end = {}, 0
     for name in list(stages)[: max(objectives, default=-1) + 1]:
         plan, start = stages[name].plan, _starts(stages, given, solved)[name]
         layout = read_parameters(start, None, None, None).layout
@@ -203,9 +208,8 @@ def _solve_in_turn(
                 **passed,
             )
             _check_has_equations(result)
-        solved[name] = result.params
-        careful |= {name} if result._fitted.rows_as_written.program.careful else set()
-    return solved, careful
+        solved[name], alone[name] = result.params, result
+    return solved, alone
 
 
 def _given(
@@ -228,3 +232,17 @@ def _check_has_equations(result: Result) -> None:
             result.estimate,
             result.trace,
         )
+
+
+def _check_stayed(whole: Result, alone: Mapping[str, Result]) -> None:
+    """Refuse a joint root at which a stage has left the optimum that it had alone."""
+    for name, own in alone.items():
+        joint = whole.estimate[[whole.names.index(label) for label in own.names]]
+        room = np.sqrt(np.diag(own.cov)) + 1e-6 * np.abs(own.estimate)
+        if (np.abs(joint - own.estimate) > room).any():
+            raise EstimationError(
+                f"Solving the later stages moved stage {name!r} away from its own solution. "
+                "They may have no root there; otherwise give them better starts in init.",
+                whole.estimate,
+                whole.trace,
+            )
