@@ -18,7 +18,7 @@ from mest_jax import studies
 from mest_jax.report.figures import figure, with_error
 
 Z = stats.norm.ppf(0.975)
-SIZES = [200, 800, 3200]
+SIZES = [500, 2000, 8000]
 BETA = np.array([0.3, 0.8, -0.5, 0.2])
 
 
@@ -60,6 +60,7 @@ class Table:
     def regularity(self, is_regular, model, params, **law):
         qmd, lan = studies.check_qmd(model, params, **law), studies.check_lan(model, params, **law)
         self.add("Order of H^2 in eps", 2 if is_regular else 1, qmd.exponent)
+        self.plots.append((f"{self.example}: Hellinger distance", qmd))
         verdicts = ", ".join("pass" if check.passed else "fail" for check in (qmd, lan))
         self.add("QMD, LAN", "pass, pass" if is_regular else "fail, fail", verdicts)
 
@@ -151,7 +152,7 @@ def classifier(table):
     def errors(cut, row):
         return jnp.where(row[0] > cut, 1 - row[1], row[1])
 
-    table.rate(1 / 3, errors, 0.3, draw, 0.0, reps=120, sizes=[64, 4096])
+    table.rate(1 / 3, errors, 0.3, draw, 0.0, reps=120, sizes=[64, 512, 4096])
     res = mx.fit(errors, 0.3, draw(np.random.default_rng(0), 4096))
     table.add("Standard error", "none", res.se)
 
@@ -198,7 +199,7 @@ def median(table):
 
 def uniform(table):
     model = mx.loglik(lambda top, x: jnp.where(x <= top, -jnp.log(top), -jnp.inf))
-    table.rate(1, model, 2.0, lambda rng, n: rng.random(n), 1.0, reps=150, sizes=[50, 400, 3200])
+    table.rate(1, model, 2.0, lambda rng, n: rng.random(n), 1.0, reps=250, sizes=[50, 400, 3200])
     table.add("Standard error", "none", mx.fit(model, 2.0, np.random.default_rng(0).random(400)).se)
     table.regularity(False, model, 1.0, sample=from_numpy(lambda rng, top, n: top * rng.random(n)))
 
@@ -218,7 +219,7 @@ def coin(table):
     )
     for w in (0.5, 0.01, 0.99):
         study = table.simulate(
-            flip, 0.5, lambda rng, n, w=w: rng.random(n) < w, 600, n=100, truth=w, bounds=(0, 1)
+            flip, 0.5, lambda rng, n, w=w: rng.random(n) < w, 2000, n=100, truth=w, bounds=(0, 1)
         )
         heads, binomial = np.arange(101), stats.binom(100, w)
         normal = stats.norm.cdf(heads, binomial.mean(), binomial.std())

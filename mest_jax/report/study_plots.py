@@ -79,9 +79,10 @@ def basin_map(grid: Mapping[str, Any], basin: Any, optima: Any, ax: Any) -> Any:
 
 def normality(name: str, values: Any, centre: float, sd: float, ax: Any) -> Any:
     left, right = panels(ax)
-    distinct = np.unique(values)
+    ordered = np.sort(values)
+    distinct = ordered[np.diff(ordered, prepend=-np.inf) > 1e-6 * sd]
     bins: Any = int(np.clip(np.sqrt(len(values)), 10, 60))
-    if 1 < len(distinct) <= bins:
+    if 1 < len(distinct) <= min(len(values) / 3, 150):
         # Estimates on a lattice get a bar each.
         edges = np.r_[2 * distinct[0] - distinct[1], distinct, 2 * distinct[-1] - distinct[-2]]
         bins = (edges[1:] + edges[:-1]) / 2
@@ -94,7 +95,7 @@ def normality(name: str, values: Any, centre: float, sd: float, ax: Any) -> Any:
     left.legend(frameon=False, fontsize="small")
     ranks = np.unique(np.linspace(0, len(values) - 1, _MAX_POINTS).astype(int))
     quantiles = [NormalDist().inv_cdf((rank + 0.5) / len(values)) for rank in ranks]
-    right.plot(quantiles, (np.sort(values)[ranks] - centre) / sd, ".", ms=3)
+    right.plot(quantiles, (ordered[ranks] - centre) / sd, ".", ms=3)
     right.axline((0, 0), slope=1, color=_GREY, lw=1)
     right.set(xlabel="normal quantile", ylabel="standardised error")
     return left.figure

@@ -62,13 +62,8 @@ def by_trust_region(system: StackedSystem, is_loss: bool) -> Found:
 
 def by_plain_steps(system: StackedSystem) -> Found:
     stack: Stack = system.rows
-    theta = np.tile(system.base[system.free], (len(stack.n_obs), 1))
-    identity = np.tile(np.eye(theta.shape[1]), (len(theta), 1, 1))
-    first = system.local(theta, identity, identity)
-    left, right, live = _whitening(first.jacobian, system.is_objective)
-    live &= np.isfinite(first.value)
-    theta, left, right, live = _approach(system, theta, first, left, right, live)
-
+    start = np.tile(system.base[system.free], (len(stack.n_obs), 1))
+    theta, left, right, live, is_tame = _approach(system, start)
     for _ in range(_MAX_CHECKS):
         local = system.local(theta, left, right)
         diagonal, is_sound = _diagonal(local, left, right, system.is_objective)
@@ -79,23 +74,29 @@ def by_plain_steps(system: StackedSystem) -> Found:
             break
         left, right = diagonal.left, diagonal.right
         theta = system.clip(theta + np.matvec(right, gap.step) * ~is_close[:, None])
-    candidates = live & is_close & (local.value <= first.value + 1e-12 * first.size)
+    candidates = live & is_close & np.isfinite(local.value)
+    if (candidates & ~is_tame).any():
+        candidates &= is_tame | (local.value <= system.slope(start).value)
     suspect = _unconfirmed(system, judged[0], diagonal, gap, candidates)
     return Found(*judged, candidates & ~suspect.any(-1))
 
 
-def _approach(
-    system: StackedSystem, theta: Any, first: Local, left: Any, right: Any, live: Any
-) -> tuple[Any, Any, Any, Any]:
+def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Newton's steps, halved until the next would be shorter, up to the last one that matters.
 
     A step that keeps the old Jacobian costs a fifth as much. One follows each full step, and more
-    do for as long as they gain two digits each.
+    do for as long as they gain two digits each. A path is tame if every step halves the last.
+
+    Returns the points, their frames, which members got there, and which paths were tame.
     """
-    step = -np.matvec(left, first.score)
-    scale = _standard_errors(first.meat, left, system.is_objective)
+    rows, columns = system.equations[:, None], system.free
+    score, jacobian, meat = system.sum(_with_meat, theta)
+    left, right, live = _whitening(jacobian[:, rows, columns], system.is_objective)
+    step = -np.matvec(left, score[:, system.equations])
+    scale = _standard_errors(meat[:, rows, system.equations], left, system.is_objective)
     length = np.linalg.norm(step / scale, axis=1)
     share, moving, is_fresh = np.ones(len(theta)), live & (length > newton.TOLERANCE), False
+    is_tame = live.copy()
     for _ in range(_MAX_PLAIN_STEPS):
         if not moving.any():
             break
@@ -107,9 +108,11 @@ def _approach(
         score = score[:, system.equations]
         shorter = np.linalg.norm(np.matvec(left, score) / scale, axis=1)
         taken = moving & (shorter < length) & (system.clip(trial) == trial).all(1)
+        is_tame &= ~moving | (taken & (2 * shorter < length))
+        # Where there may be several solutions, only a tame path surely ends where a fit's does.
+        live &= is_tame | (system.is_objective and live.all())
         if is_fresh:
-            jacobian = jacobian[:, system.equations[:, None], system.free]
-            *frame, is_sound = _whitening(jacobian, system.is_objective)
+            *frame, is_sound = _whitening(jacobian[:, rows, columns], system.is_objective)
             left, right = (
                 np.where(taken[:, None, None], *pair)
                 for pair in zip(frame, (left, right), strict=True)
@@ -122,12 +125,19 @@ def _approach(
         is_last = taken & (length * (length / last) <= newton.TOLERANCE / 4)
         moving &= live & ~is_last & (length > newton.TOLERANCE)
         is_fresh = not is_fresh and bool((moving & (100 * length > last)).any())
-    return system.clip(theta + np.matvec(right, step)), left, right, live & ~moving
+    return system.clip(theta + np.matvec(right, step)), left, right, live & ~moving, is_tame
 
 
 def _score_and_jacobian(tile: Tile, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
     identity: Any = np.eye(len(theta))
     return tile.score(theta), tile.derivatives(tile.score, theta, identity).T
+
+
+def _with_meat(tile: Tile, theta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`kernels.local` without a frame or the objective, whose logarithms would double its cost."""
+    identity: Any = np.eye(len(theta))
+    scores = tile.masked(tile.projected_scores(theta, identity)) * tile.unit_weight
+    return *_score_and_jacobian(tile, theta), (scores * tile.count) @ scores.T
 
 
 def _standard_errors(meat: np.ndarray, left: np.ndarray, is_objective: bool) -> np.ndarray:

@@ -107,6 +107,7 @@ def rate(
         return replicates.Experiment(_at(model, n), _at(init, n), sampler, options)
 
     largest, notes = int(sizes[-1]), []
+    replicates.check_truth(*(_at(value, largest) for value in (truth, model, init)))
     large = replicates.large_size(samplers[largest], largest, 1) if truth is None else None
     with progress_bar("Rate", reps * len(sizes), progress) as bar:
         fits = {n: experiment(n, sampler).run(reps, bar.update) for n, sampler in samplers.items()}

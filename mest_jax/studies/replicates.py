@@ -11,6 +11,7 @@ import numpy as np
 from mest_jax.api import fit
 from mest_jax.batch.many import fit_members
 from mest_jax.errors import EstimationError, InputError, listing
+from mest_jax.problem.model import Recipe
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.results.fits import SOLVED
 from mest_jax.results.result import Result
@@ -89,6 +90,12 @@ class Experiment:
 def read_truth(truth: Any, replicates: Replicates) -> np.ndarray:
     layout = read_parameters(replicates.template, None, None, None).layout
     return layout.flatten(truth, "truth")
+
+
+def check_truth(truth: Any, model: Any, init: Any) -> None:
+    """Before the long part of a study, if the parameters are known by then."""
+    if truth is not None and not isinstance(model, Recipe):
+        read_parameters(init, None, None, None).layout.flatten(truth, "truth")
 
 
 def large_size(sampler: Sampler, n: int, reps: int) -> int:

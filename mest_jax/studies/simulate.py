@@ -68,6 +68,7 @@ def simulate(
     elif bootstrap is not None:
         raise InputError('bootstrap= belongs to interval="bootstrap".')
 
+    replicates.check_truth(truth, model, init)
     sampler = Sampler(draw, n, seed, options)
     size = replicates.large_size(sampler, n, reps) if truth is None else None
     experiment = replicates.Experiment(model, init, sampler, options)

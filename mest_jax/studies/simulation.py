@@ -167,7 +167,8 @@ def _figures(estimates: Any, se: Any, ends: Any, truth: float) -> dict[str, tupl
         shares = np.r_[np.arange(count), np.arange(1, count + 1)] / count
         gaps = np.abs(shares - np.tile(normal, 2))
         at = shares[gaps.argmax()]
-        figures["normal_distance"] = gaps.max(), np.sqrt(max(at * (1 - at), 1 / count) / count)
+        # The error of a share where the gap is widest, or that of Kolmogorov's statistic.
+        figures["normal_distance"] = gaps.max(), np.sqrt(max(at * (1 - at), 0.26**2) / count)
     return figures
 
 
