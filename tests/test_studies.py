@@ -1,5 +1,6 @@
 """Monte Carlo studies and likelihood checks, against exact distributions."""
 
+import json
 import tracemalloc
 
 import jax
@@ -12,6 +13,7 @@ from helpers import coin, gaussian, squared
 from scipy import stats
 
 import mest_jax as mx
+from benchmarks import worked_examples
 from mest_jax import studies
 
 COIN, GAUSSIAN = mx.loglik(coin), mx.loglik(gaussian)
@@ -193,3 +195,12 @@ def test_bad_input():
     for message, call in calls.items():
         with pytest.raises(mx.InputError, match=message):
             call()
+
+
+def test_worked_examples_at_a_small_size(tmp_path):
+    worked_examples.main(["--only", "Logistic", "--share", "0.05", "--out", str(tmp_path)])
+    rows = json.loads((tmp_path / "worked_examples.json").read_text())["rows"]
+    for row in rows:
+        assert float(row["Measured"].split()[0]) == pytest.approx(float(row["Theory"]), rel=0.25)
+    assert len(rows) == 3 and (tmp_path / "worked_examples.png").exists()
+    plt.close("all")
