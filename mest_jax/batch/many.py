@@ -10,11 +10,11 @@ import numpy as np
 from mest_jax.api import fit
 from mest_jax.batch import together
 from mest_jax.batch.members import Members, read_members
+from mest_jax.engine.progress import progress_bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.problem.model import Recipe, as_model
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.resample.job import progress_bar
 from mest_jax.results.fits import Fits, Record
 from mest_jax.results.result import Result
 
@@ -93,7 +93,7 @@ def fit_members(
     for m in waiting:
         data, design = members.one(m)
         try:
-            result = fit(model, init, data, **{**options, **design})
+            result = fit(model, init, data, **{**options, **design}, progress=False)
             if visit is not None:
                 visit(m, result)
             singles[m] = _record_of(result)

@@ -70,38 +70,42 @@ def solve(
         except InputError:
             return  # Single fits say which members and rows are at fault.
 
-    def run(
-        route: Callable[[StackedSystem], Found], chosen: np.ndarray
-    ) -> tuple[Solved | None, Any]:
-        """The members solved, and those that another route might solve."""
-        stack: Any = Stack(pool, chosen)
-        is_smooth = _is_smooth(stack, np.tile(parameters.start, (len(chosen), 1)))
-        if not is_smooth.any():
-            return None, chosen[:0]
-        system = StackedSystem(**vars(System.of(stack, parameters)))
-        found = route(system)
-        estimate, matrix, is_plain = _conclude(system, found, str(kind))
-        kept = is_smooth & found.verified & is_plain & _is_smooth(stack, estimate)
-        value = found.local.value * (sign_of(model.kind) if program.is_objective else np.nan)
-        facts = (array[kept] for array in (chosen, estimate, matrix, value, stack.n_obs))
-        return Solved(*facts, cov_type=str(kind)), chosen[is_smooth & ~found.verified]  # type: ignore[misc]
-
     safeguarded = partial(stacked.by_trust_region, is_loss=model.kind == "loss")
-    routes: list[tuple[Callable[[StackedSystem], Found], int | None]] = [
-        (stacked.by_plain_steps, None),
-        (safeguarded, stacked.TRUST_REGION_MEMBERS),
-    ]
+    routes = (stacked.by_plain_steps, None), (safeguarded, stacked.TRUST_REGION_MEMBERS)
     waiting = np.flatnonzero(intact & (np.diff(pool.edges) > 0))
     # With the workers' own default device, this thread shares their compiled kernels.
     with serial_if_small(program.size), jax.default_device(pool.device):
         for route, at_most in routes:
-            runs, left_over = pool.packed(waiting, at_most), [waiting[:0]]
-            for solved, rest in in_parallel(partial(run, route), runs, pool.device):
+            run = partial(_solve_stack, pool, parameters, sign_of(model.kind), str(kind), route)
+            left_over = [waiting[:0]]
+            for solved, rest in in_parallel(run, pool.packed(waiting, at_most), pool.device):
                 left_over.append(rest)
-                yield from [solved] if solved else []
+                yield from solved
             waiting = np.concatenate(left_over)
             if len(waiting) < _WORTH_COMPILING:
                 return
+
+
+def _solve_stack(
+    pool: Pool,
+    parameters: Parameters,
+    sign: float,
+    kind: str,
+    route: Callable[[StackedSystem], Found],
+    chosen: np.ndarray,
+) -> tuple[list[Solved], np.ndarray]:
+    """The members solved, and those that another route might solve."""
+    stack: Any = Stack(pool, chosen)
+    is_smooth = _is_smooth(stack, np.tile(parameters.start, (len(chosen), 1)))
+    if not is_smooth.any():
+        return [], chosen[:0]
+    system = StackedSystem(**vars(System.of(stack, parameters)))
+    found = route(system)
+    estimate, cov, is_plain = _conclude(system, found, kind)
+    kept = is_smooth & found.verified & is_plain & _is_smooth(stack, estimate)
+    value = found.local.value * (sign if system.is_objective else np.nan)
+    solved = Solved(chosen[kept], estimate[kept], cov[kept], value[kept], stack.n_obs[kept], kind)
+    return [solved], chosen[is_smooth & ~found.verified]
 
 
 def _read_rows(

@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.program import Program, Traced
-from mest_jax.engine.rows import Kernel, _aligned
+from mest_jax.engine.rows import Kernel
 from mest_jax.engine.runtime import workers
+from mest_jax.engine.store import _aligned
 from mest_jax.engine.tile import Tile
 from mest_jax.problem.sample import Sample
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine.progress import progress_bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import wald
-from mest_jax.resample.job import progress_bar
 from mest_jax.resample.schemes import read_seed
 from mest_jax.results.result import Result
 from mest_jax.studies import replicates
@@ -82,7 +82,11 @@ def simulate(
 
 
 def _read_bootstrap(options: Any) -> dict[str, Any]:
-    known = {"method", *inspect.signature(Result.bootstrap).parameters} - {"self", "seed"}
+    known = {"method", *inspect.signature(Result.bootstrap).parameters} - {
+        "self",
+        "seed",
+        "checkpoint",
+    }
     if options is not None and not (isinstance(options, Mapping) and options.keys() <= known):
         raise InputError(f"bootstrap must be a dict with keys among {listing(sorted(known), 20)}.")
     return dict(options or {})
