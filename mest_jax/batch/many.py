@@ -10,7 +10,7 @@ import numpy as np
 from mest_jax.api import fit
 from mest_jax.batch import together
 from mest_jax.batch.members import Members, read_members
-from mest_jax.engine.progress import progress_bar
+from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.problem.model import Recipe, as_model
@@ -54,7 +54,7 @@ def fit_many(
         array([1.5, 6.5])
     """
     members = read_members(data, by, options)
-    with progress_bar("Fits", len(members), progress) as bar:
+    with Bar("Fits", len(members), progress) as bar:
         fits = fit_members(model, init, members, options, bar.update)
     return fits.unless_all_invalid()
 

@@ -76,7 +76,7 @@ def by_plain_steps(system: StackedSystem) -> Found:
         theta = system.clip(theta + np.matvec(right, gap.step) * ~is_close[:, None])
     candidates = live & is_close & np.isfinite(local.value)
     if (candidates & ~is_tame).any():
-        candidates &= is_tame | (local.value <= system.slope(start).value)
+        candidates &= is_tame | (local.value <= system.local(start, left, right).value)
     suspect = _unconfirmed(system, judged[0], diagonal, gap, candidates)
     return Found(*judged, candidates & ~suspect.any(-1))
 

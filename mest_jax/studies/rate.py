@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine.progress import progress_bar
+from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import wald
@@ -109,7 +109,7 @@ def rate(
     largest, notes = int(sizes[-1]), []
     replicates.check_truth(*(_at(value, largest) for value in (truth, model, init)))
     large = replicates.large_size(samplers[largest], largest, 1) if truth is None else None
-    with progress_bar("Rate", reps * len(sizes), progress) as bar:
+    with Bar("Rate", reps * len(sizes), progress) as bar:
         fits = {n: experiment(n, sampler).run(reps, bar.update) for n, sampler in samplers.items()}
     names = fits[largest].names
     if any(own.names != names for own in fits.values()):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine.progress import progress_bar
+from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import wald
@@ -72,7 +72,7 @@ def simulate(
     sampler = Sampler(draw, n, seed, options)
     size = replicates.large_size(sampler, n, reps) if truth is None else None
     experiment = replicates.Experiment(model, init, sampler, options)
-    with progress_bar("Simulation", reps, progress) as bar:
+    with Bar("Simulation", reps, progress) as bar:
         fits = experiment.run(reps, bar.update, level, intervals, interval == "bootstrap")
     if size is None:
         truth, truth_se = replicates.read_truth(truth, fits), np.zeros(len(fits.names))
