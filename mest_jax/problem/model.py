@@ -1,5 +1,6 @@
 """The kinds of function that can be fitted."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -109,6 +110,7 @@ def moments(
 
 def as_model(model: Any) -> Model:
     """A bare function is a loss."""
-    if str(getattr(model, "__module__", "")).startswith("mest_jax.models."):
+    ready_made = sys.modules.get("mest_jax.models")
+    if callable(model) and getattr(ready_made, getattr(model, "__name__", ""), None) is model:
         raise InputError("Call the model to make it, as in mx.fit(mx.models.linear(), data=...).")
     return model if isinstance(model, Model) else Model(model, "loss")
