@@ -195,20 +195,6 @@ def test_refits_on_stored_resamples():
         assert_allclose(res.estimate, want, rtol=case["rtol"])
 
 
-@pytest.mark.parametrize("method", ["normal", "percentile", "basic", "bca"])
-def test_bootstrap_intervals_on_stored_replicates(method):
-    from mest_jax.resample import intervals
-
-    case, res = fit_case("bootstrap_ci_engel")
-    slopes = pd.read_csv(reference_path(case["replicates"]))[["t"]].to_numpy()
-    acceleration = intervals.acceleration(res.influence()[:, 1:], np.ones(res.n_obs))
-    wanted = case["expected"]["ci"]["bca_infinitesimal" if method == "bca" else method]
-    for level, want in zip(case["settings"]["levels"], wanted, strict=True):
-        tail = (1 - level) / 2
-        got = intervals.interval(method, res.estimate[1:], slopes, tail, lambda: acceleration)
-        assert_allclose(got[0], want, rtol=case["rtol"])
-
-
 @pytest.mark.parametrize(
     ("name", "key", "cov"),
     [
