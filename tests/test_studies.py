@@ -1,6 +1,7 @@
 """Monte Carlo studies and likelihood checks, against exact distributions."""
 
 import json
+import pickle
 import tracemalloc
 
 import jax
@@ -58,6 +59,7 @@ def test_figures_and_their_errors_match_the_exact_distribution_of_a_mean():
     assert study.normal_distance[0] == pytest.approx(distance)
     assert study.ok.all() and not study.failures and not study.bias.flags.writeable
     assert study.to_frame().loc["theta", "coverage"] == study.coverage[0]
+    assert str(pickle.loads(pickle.dumps(study))) == str(study)
     assert len(study.plot("theta").axes) == 2
     plt.close("all")
 

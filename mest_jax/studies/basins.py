@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.solution import standard_errors
 from mest_jax.solvers.stacked import TRUST_REGION_MEMBERS
 from mest_jax.solvers.starts import batch_size
-from mest_jax.studies.common import Frozen, numbers
+from mest_jax.studies.common import Frozen, FrozenMap, numbers
 from mest_jax.studies.course import Course
 
 # In standard errors: how near a first-order method must come, and when two optima are one.
@@ -111,7 +110,7 @@ def basins(
         basin[[leader, *waiting[is_same]]] = len(leaders)
         leaders.append(leader)
     sign = sign_of(course.result._fitted.kind) if system.is_objective else np.nan
-    named = MappingProxyType({names[j]: read_only(values) for j, values in axes.items()})
+    named = FrozenMap({names[j]: read_only(values) for j, values in axes.items()})
     optima = system.full(thetas[leaders])
     return Basins(names, named, basin.reshape(mesh[0].shape), optima, sign * values[leaders])
 

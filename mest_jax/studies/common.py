@@ -1,5 +1,6 @@
 """Argument checks and small pieces that the studies share."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -17,6 +18,25 @@ class Frozen(Printable):
         for field in fields(self):  # type: ignore[arg-type]
             if isinstance(value := getattr(self, field.name), np.ndarray):
                 object.__setattr__(self, field.name, read_only(value))
+
+
+class FrozenMap(Mapping[str, Any]):
+    """A read-only dict. Unlike `MappingProxyType`, it can be pickled."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:

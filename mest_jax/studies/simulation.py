@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from mest_jax.problem.parameters import read_only
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table, with_error
 from mest_jax.report.summary import Summary, summary
-from mest_jax.studies.common import Frozen
+from mest_jax.studies.common import Frozen, FrozenMap
 from mest_jax.studies.replicates import Replicates
 
 _FIGURES = ("bias", "rmse", "spread", "mean_se", "se_ratio", "coverage", "normal_distance")
@@ -131,8 +130,8 @@ def describe(
         level=level,
         interval=label,
         **figures,
-        mc_error=MappingProxyType(mc_error),
-        failures=MappingProxyType(fits.failures),
+        mc_error=FrozenMap(mc_error),
+        failures=FrozenMap(fits.failures),
         notes=tuple(_notes(fits, truth_se, large)),
     )
 

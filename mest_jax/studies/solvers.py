@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from mest_jax.solvers.gradient_descent import GradientDescent
 from mest_jax.solvers.lbfgs import LBFGS
 from mest_jax.solvers.loop import Progress
 from mest_jax.solvers.newton import Newton
-from mest_jax.studies.common import Frozen
+from mest_jax.studies.common import Frozen, FrozenMap
 from mest_jax.studies.course import Course
 
 
@@ -136,7 +135,7 @@ def compare_solvers(
     course.require_distance()
     with serial_if_small(len(course.start)):
         runs = {name: _run(course, solver) for name, solver in _named(course, solvers).items()}
-    return Comparison(MappingProxyType(runs), course.constants, course.target)
+    return Comparison(FrozenMap(runs), course.constants, course.target)
 
 
 def _named(course: Course, solvers: Any) -> dict[str, Any]:
