@@ -1,8 +1,12 @@
 """Reading and re-running jaxprs: the part of JAX outside its compatibility policy."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -13,6 +17,9 @@ from xxhash import xxh3_128
 Rule = Callable[[Any, list[Any]], list[Any]]
 
 DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
+_ADDRESS = re.compile(r" at 0x\w+")
+# JAX reuses the jaxprs of its own functions, so those are read once.
+_structures: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
 _JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
 
 
@@ -114,15 +121,45 @@ def nested_constants(jaxpr: Any) -> Iterator[Any]:
                 yield from getattr(item, "consts", ())
 
 
-def fingerprint(closed: Any, constants: Iterable[Any] = ()) -> bytes:
+def fingerprint(closed: Any, constants: Iterable[Any] = ()) -> Hashable:
     """A key for what a jaxpr computes from its inputs and top-level constants."""
-    return str(closed.jaxpr).encode() + digest((*nested_constants(closed.jaxpr), *constants))
+    return _structure(closed.jaxpr), digest(constants)
+
+
+def _structure(jaxpr: Any) -> Hashable:
+    if (known := _structures.get(jaxpr)) is not None:
+        return known
+    numbers = {v: k for k, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def name(atom: Any) -> Hashable:
+        return (atom.aval, digest([atom.val])) if is_literal(atom) else numbers[atom]
+
+    parts: list[Any] = [len(jaxpr.constvars), *(v.aval for v in numbers)]
+    for position, eqn in enumerate(jaxpr.eqns):
+        parts += eqn.primitive, *map(name, eqn.invars), _setting((*eqn.params.items(),))
+        numbers.update((v, (position, k)) for k, v in enumerate(eqn.outvars))  # type: ignore[misc]
+    return _structures.setdefault(jaxpr, (*parts, *map(name, jaxpr.outvars)))
+
+
+def _setting(value: Any) -> Hashable:
+    """An equation's parameter. Functions, such as derivative rules, are left out."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(map(_setting, value))
+    if hasattr(value, "eqns"):
+        return fingerprint(as_closed(value), getattr(value, "consts", ()))
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, value.dtype, digest([value])
+    if hasattr(value, "call_wrapped") or isinstance(value, FunctionType | partial):
+        return None
+    return value if isinstance(value, np.dtype) else _ADDRESS.sub("", repr(value))
 
 
 def digest(arrays: Iterable[Any]) -> bytes:
     state = xxh3_128()
     for value in arrays:
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
         state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
     return state.digest()

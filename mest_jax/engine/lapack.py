@@ -1,5 +1,6 @@
 """Keeping LAPACK's threads and XLA's out of each other's way on a CPU."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -27,7 +28,7 @@ def serial_if_small(size: int) -> Iterator[None]:
         yield
         return
     with _limits_lock:
-        _limits.append(_blas().limit(limits=1))
+        _limits.append(_blas("scipy.linalg" in sys.modules).limit(limits=1))
     try:
         yield
     finally:
@@ -37,8 +38,8 @@ def serial_if_small(size: int) -> Iterator[None]:
 
 
 @cache
-def _blas() -> Any:
-    import scipy.linalg  # noqa: F401  # JAX calls SciPy's copy of BLAS, which must be loaded.
+def _blas(has_scipy: bool) -> Any:
+    """The libraries loaded so far. JAX loads SciPy's copy of BLAS when it first needs it."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")

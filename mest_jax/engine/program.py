@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, lapack, lookups, rewrite
-from mest_jax.engine.runtime import OVER_ROWS
+from mest_jax.engine.runtime import OVER_ROWS, QUICK_TO_COMPILE
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
@@ -23,7 +23,7 @@ from mest_jax.problem.function import RowFunction
 
 _CACHED_PROGRAMS = 64
 
-_programs: OrderedDict[bytes, tuple["Program", list[bool]]] = OrderedDict()
+_programs: OrderedDict[Hashable, tuple["Program", list[bool]]] = OrderedDict()
 _programs_lock = Lock()
 _trace_context = jax.make_user_context(0)
 _trace_numbers = itertools.count(1)
@@ -87,14 +87,20 @@ class Program:
             self._compiled.setdefault(key, build(self, *static))
         return self._compiled[key]
 
-    def compiled(self, function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
-        """`jit` of `function(self, *static, ...)`, kept for as long as this program is."""
-        key = (function, *static)
+    def compiled(
+        self, function: Callable[..., Any], *static: Hashable, is_brief: bool = False
+    ) -> Callable[..., Any]:
+        """`jit` of `function(self, *static, ...)`, kept for as long as this program is.
+
+        If a call `is_brief`, optimising it would take longer than a thousand calls save.
+        """
+        key = (function, *static, is_brief)
         if key not in self._compiled:
             bound: Callable[..., Any] = partial(function, self, *static)
             if self.primitives & lapack.PRIMITIVES:
                 bound = lapack.one_matrix_at_a_time(bound)
-            self._compiled.setdefault(key, jax.jit(bound, compiler_options=OVER_ROWS))
+            options = QUICK_TO_COMPILE if is_brief else OVER_ROWS
+            self._compiled.setdefault(key, jax.jit(bound, compiler_options=options))
         return self._compiled[key]
 
 
@@ -166,7 +172,7 @@ def _program(closed: Any) -> tuple[Program, list[bool]]:
         return _rewritten(closed)  # A callback's text says nothing about what it does.
     key = jaxprs.fingerprint(closed)
     if any(map(rewrite.has_user_rule, eqns)):
-        key += _fingerprint_of_rules(closed)
+        key = key, _fingerprint_of_rules(closed)
     with _programs_lock:
         program = _programs.pop(key, None) or _rewritten(closed)
         _programs[key] = program
@@ -183,7 +189,7 @@ def _rewritten(traced: Any) -> tuple[Program, list[bool]]:
     return Program(closed, len(consts)), used[len(consts) + 1 :]
 
 
-def _fingerprint_of_rules(closed: Any) -> bytes:
+def _fingerprint_of_rules(closed: Any) -> Hashable:
     """Custom derivative rules show only in the text of a derivative."""
 
     def function(*inputs: Any) -> jax.Array:

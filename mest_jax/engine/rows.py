@@ -25,6 +25,7 @@ from mest_jax.problem.sample import Sample
 Kernel = Callable[..., Any]
 
 _TABLE_CHUNK_SIZE = 2**20
+_SMALL_PASS = 2**14
 
 
 class Simulated(NamedTuple):
@@ -165,7 +166,7 @@ class Rows:
 
     def sum(self, kernel: Kernel, *args: Any) -> Any:
         """The sum of `kernel(tile, *args)` over all tiles, as NumPy."""
-        compiled = self.program.compiled(sum_chunk, kernel)
+        compiled = self.program.compiled(sum_chunk, kernel, is_brief=self._is_small)
         consts, args = self._movable((self.consts, args))
         return self._add_up(lambda chunk, _: compiled(consts, chunk, *args))
 
@@ -226,6 +227,13 @@ class Rows:
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.device)
 
+    @property
+    def _is_small(self) -> bool:
+        program = self.program
+        is_cheap = math.prod(self.shape) * program.size * program.width <= _SMALL_PASS
+        is_once = len(self._store.spans) == 1 and not program.primitives & {"scan", "while"}
+        return is_cheap and is_once and self.device.platform == "cpu"
+
     def _with(self, **changes: Any) -> "Rows":
         twin = copy.copy(self)
         twin.__dict__.update(changes)
@@ -248,7 +256,7 @@ class Rows:
         return in_parallel(run, range(len(store.spans)), store.devices)
 
     def _map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
-        compiled = self.program.compiled(_map_chunk, kernel)
+        compiled = self.program.compiled(_map_chunk, kernel, is_brief=self._is_small)
         consts, args = self._movable((self.consts, args))
 
         def run(chunk: Chunk, span: slice) -> tuple[slice, np.ndarray]:

@@ -23,6 +23,8 @@ _CPU_WORKING_BYTES = 2**29
 # solver's step, optimising takes far longer than it saves.
 OVER_ROWS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 _thread = local()
 _pool = ThreadPoolExecutor(_THREADS, "mest_jax", lambda: setattr(_thread, "is_worker", True))

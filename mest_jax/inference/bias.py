@@ -41,9 +41,7 @@ def implicit_shift(fitted: Fitted, covariance: Covariance) -> np.ndarray:
     for _ in range(_MAX_STEPS):
         step = np.add(*_score_and_bias(fitted, np.asarray(state.theta)))
         # Unlike a replicate, this has no safer solver to give way to, so it may take its time.
-        state = secant.step_one(
-            state._replace(allowance=np.float64(np.inf)), step, chart, 1e-9, 0.5
-        )
+        state = secant.step(state._replace(allowance=np.float64(np.inf)), step, chart, 1e-9, 0.5)
         if state.stop != Stop.RUNNING:
             break
     shift = np.asarray(state.theta) - fitted.theta

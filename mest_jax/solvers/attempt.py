@@ -87,13 +87,19 @@ def attempt(
     boldness: float = 1.0,
     like: Diagonal | None = None,
     confirm: bool = True,
+    evaluated: Local | None = None,
 ) -> Attempt:
-    """Run Newton's method from `start`, or from each row of it."""
+    """Run Newton's method from `start`, or from each row of it.
+
+    `evaluated` is the evaluation at the start in the frame `like`, if that has been made.
+    """
+    known = [] if evaluated is None else [evaluated]
     step = newton.step_one if start.ndim == 1 else newton.step_batch
     settings = Settings(tolerance, boldness)
 
     def advance(state: newton.State) -> tuple[newton.State, Progress]:
-        local = system.local(state.search.trial, state.diagonal.left, state.diagonal.right)
+        point = state.search.trial, state.diagonal.left, state.diagonal.right
+        local = known.pop() if known else system.local(*point)
         return step(system.is_objective, state, local, system.bounds, settings)
 
     state, history = loop.run(advance, newton.init(system.clip(start), like), max_steps)

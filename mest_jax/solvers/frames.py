@@ -7,11 +7,8 @@ parameters or the function are scaled.
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
-
 from mest_jax.engine.kernels import Local
+from mest_jax.solvers.arrays import lower_inverse, namespace, settle
 from mest_jax.solvers.system import EPS
 
 # A frame stretches no direction by more than 1e6, or it would amplify rounding error.
@@ -58,13 +55,14 @@ class Diagonal(NamedTuple):
 
 def diagonalise_objective(point: Point, on_bound: Any) -> Diagonal:
     """Eigenvectors of the Hessian in a metric made of its size and the scores' spread."""
+    xp = namespace(point.local.score)
     hessian = (point.local.jacobian + point.local.jacobian.T) / 2
-    bending = jnp.abs(jnp.diag(hessian))
+    bending = xp.abs(xp.diag(hessian))
     meat = _finite(point.local.meat)
-    dispersion = _positive(jnp.trace(meat) / _positive(bending.sum(), jnp.sqrt(jnp.trace(meat))))
-    metric = meat / dispersion + jnp.diag(bending + point.memory)
-    inverse = jnp.linalg.inv(point.right)
-    own_scale = jnp.sum(inverse * (metric @ inverse), axis=0)
+    dispersion = _positive(xp.trace(meat) / _positive(bending.sum(), xp.sqrt(xp.trace(meat))))
+    metric = meat / dispersion + xp.diag(bending + point.memory)
+    inverse = xp.linalg.inv(point.right)
+    own_scale = xp.sum(inverse * (metric @ inverse), axis=0)
     metric += _RIDGE * point.right.T @ (own_scale[:, None] * point.right)
     whiten = _inverse_root(metric).T
 
@@ -74,9 +72,9 @@ def diagonalise_objective(point: Point, on_bound: Any) -> Diagonal:
     change = whiten @ rotation
     right = _released(point.right @ change, on_bound, pinned)
     meat = change.T @ meat @ change
-    flat = jnp.maximum(jnp.abs(curvature), jnp.diag(meat) / dispersion) < FLAT_CURVATURE
+    flat = xp.maximum(xp.abs(curvature), xp.diag(meat) / dispersion) < FLAT_CURVATURE
     score = point.local.score @ right
-    inverse = jnp.linalg.solve(change, inverse)
+    inverse = xp.linalg.solve(change, inverse)
     return Diagonal(
         right.T, right, inverse, curvature, score, meat, flat, pinned, point.equation_scale
     )
@@ -84,98 +82,105 @@ def diagonalise_objective(point: Point, on_bound: Any) -> Diagonal:
 
 def diagonalise_equations(point: Point, on_bound: Any) -> Diagonal:
     """Singular vectors of the Jacobian, after whitening the equations and then the parameters."""
+    xp = namespace(point.local.score)
     local = point.local
-    left_inverse, right_inverse = jnp.linalg.inv(point.left), jnp.linalg.inv(point.right)
+    left_inverse, right_inverse = xp.linalg.inv(point.left), xp.linalg.inv(point.right)
     jacobian = left_inverse @ local.jacobian @ right_inverse
     spread = _finite(local.spread)
     scale, column_scale = _balance(jacobian, spread, point.equation_scale)
 
     meat = _finite(local.meat)
     raw_meat = left_inverse @ meat @ left_inverse.T
-    to_spread = jnp.sqrt(spread / _positive(jnp.diag(raw_meat))) / scale
+    to_spread = xp.sqrt(spread / _positive(xp.diag(raw_meat))) / scale
     balanced = jacobian / scale[:, None] / column_scale
-    ridge = _RIDGE * jnp.eye(len(scale))
-    row_metric = raw_meat * jnp.outer(to_spread, to_spread) + balanced @ balanced.T + ridge
+    ridge = _RIDGE * xp.eye(len(scale))
+    row_metric = raw_meat * xp.outer(to_spread, to_spread) + balanced @ balanced.T + ridge
     left_change = (_inverse_root(row_metric) / scale) @ left_inverse
 
     tall = left_change @ local.jacobian
-    own_scale = jnp.sum((tall @ right_inverse) ** 2, axis=0)
-    metric = tall.T @ tall + point.memory * jnp.eye(len(scale))
+    own_scale = xp.sum((tall @ right_inverse) ** 2, axis=0)
+    metric = tall.T @ tall + point.memory * xp.eye(len(scale))
     metric += _RIDGE * point.right.T @ (own_scale[:, None] * point.right)
     whiten = _inverse_root(metric).T
 
-    row_rotation, curvature, rotation = jnp.linalg.svd(tall @ whiten)
+    row_rotation, curvature, rotation = xp.linalg.svd(tall @ whiten)
     left_change, change = row_rotation.T @ left_change, whiten @ rotation.T
-    rounding = jnp.sum((jnp.abs(left_change) @ jnp.abs(local.jacobian)) * jnp.abs(change).T, axis=1)
-    flat = curvature < jnp.maximum(100 * FLAT_CURVATURE, 50 * EPS * rounding)
+    rounding = xp.sum((xp.abs(left_change) @ xp.abs(local.jacobian)) * xp.abs(change).T, axis=1)
+    flat = curvature < xp.maximum(100 * FLAT_CURVATURE, 50 * EPS * rounding)
     left = left_change @ point.left
     return Diagonal(
         left,
         point.right @ change,
-        jnp.linalg.solve(change, right_inverse),
+        xp.linalg.solve(change, right_inverse),
         curvature,
         left @ local.score,
         left_change @ meat @ left_change.T,
         flat,
-        jnp.zeros_like(flat),
+        xp.zeros_like(flat),
         scale,
     )
 
 
-def _balance(jacobian: jax.Array, spread: jax.Array, guess: jax.Array) -> tuple[Any, Any]:
+def _balance(jacobian: Any, spread: Any, guess: Any) -> tuple[Any, Any]:
     """Scales for the rows and columns of a Jacobian that do not depend on units.
 
     An equation's scale is its spread across rows, plus what the parameters contribute to it.
     The second part gives a scale to equations that do not vary, such as `a - b - difference`.
     """
+    xp = namespace(jacobian)
     squares = jacobian**2
 
-    def columns(variance: jax.Array) -> jax.Array:
+    def columns(variance: Any) -> Any:
         return _positive((1 / variance) @ squares)
 
-    def refine(_: Any, variance: jax.Array) -> jax.Array:
+    def refine(variance: Any) -> Any:
         return _positive(spread + 0.9 * squares @ (1 / columns(variance)), variance)
 
-    variance = jax.lax.fori_loop(0, 64, refine, _positive(guess**2, _positive(spread)))
-    return jnp.sqrt(variance), jnp.sqrt(columns(variance))
+    variance = settle(refine, _positive(guess**2, _positive(spread)), 64)
+    return xp.sqrt(variance), xp.sqrt(columns(variance))
 
 
-def _eigen(hessian: jax.Array, right: jax.Array, on_bound: Any) -> tuple[Any, Any, Any]:
+def _eigen(hessian: Any, right: Any, on_bound: Any) -> tuple[Any, Any, Any]:
     """Eigenvalues and vectors, among the directions that leave `on_bound` where they are."""
-    size = len(hessian)
+    xp = namespace(hessian)
+    size, hessian = len(hessian), (hessian + hessian.T) / 2
     if on_bound is None:
-        curvature, rotation = jnp.linalg.eigh(hessian)
-        return curvature, rotation, jnp.zeros(size, bool)
-    normals = right[jnp.argsort(~on_bound)].T
-    across = jnp.linalg.qr(normals)[0] * (jnp.arange(size) < on_bound.sum())
+        curvature, rotation = xp.linalg.eigh(hessian)
+        return curvature, rotation, xp.zeros(size, bool)
+    normals = right[xp.argsort(~on_bound, stable=True)].T
+    across = xp.linalg.qr(normals)[0] * (xp.arange(size) < on_bound.sum())
     across = across @ across.T
-    along = jnp.eye(size) - across
+    along = xp.eye(size) - across
     hessian = along @ hessian @ along
     # An eigenvalue above all the others keeps the two subspaces apart.
-    curvature, rotation = jnp.linalg.eigh(hessian + (2 * jnp.linalg.norm(hessian) + 1) * across)
-    pinned = jnp.arange(size) >= size - on_bound.sum()
-    return jnp.where(pinned, 1.0, curvature), rotation, pinned
+    curvature, rotation = xp.linalg.eigh(hessian + (2 * xp.linalg.norm(hessian) + 1) * across)
+    pinned = xp.arange(size) >= size - on_bound.sum()
+    return xp.where(pinned, 1.0, curvature), rotation, pinned
 
 
-def _released(right: jax.Array, on_bound: Any, pinned: jax.Array) -> jax.Array:
+def _released(right: Any, on_bound: Any, pinned: Any) -> Any:
     """Exact zeros where free directions meet pinned parameters, whose slopes may be huge."""
-    return right if on_bound is None else jnp.where(on_bound[:, None] & ~pinned, 0.0, right)
+    xp = namespace(right)
+    return right if on_bound is None else xp.where(on_bound[:, None] & ~pinned, 0.0, right)
 
 
-def _inverse_root(metric: jax.Array) -> jax.Array:
+def _inverse_root(metric: Any) -> Any:
     """A triangular W with `W @ metric @ W.T` the identity; empty directions keep their scale."""
-    scale = jnp.sqrt(_positive(jnp.diag(metric)))
-    identity = jnp.eye(len(metric))
-    correlation = jnp.where(identity > 0, 1 + 1e-13, metric / scale / scale[:, None])
-    root = jnp.linalg.cholesky(correlation)
-    root = jnp.where(jnp.isfinite(root).all(), root, identity)
-    return solve_triangular(root, identity, lower=True) / scale
+    xp = namespace(metric)
+    scale = xp.sqrt(_positive(xp.diag(metric)))
+    identity = xp.eye(len(metric))
+    correlation = xp.where(identity > 0, 1 + 1e-13, metric / scale / scale[:, None])
+    root = xp.linalg.cholesky((correlation + correlation.T) / 2)
+    root = xp.where(xp.isfinite(root).all(), root, identity)
+    return lower_inverse(root) / scale
 
 
-def _positive(x: Any, otherwise: Any = 1.0) -> jax.Array:
-    return jnp.where((x > 0) & jnp.isfinite(x), x, otherwise)
+def _positive(x: Any, otherwise: Any = 1.0) -> Any:
+    xp = namespace(x)
+    return xp.where((x > 0) & xp.isfinite(x), x, otherwise)
 
 
-def _finite(x: jax.Array) -> jax.Array:
+def _finite(x: Any) -> Any:
     """Squares of scores overflow long before the scores do; such a point is still usable."""
-    return jnp.where(jnp.isfinite(x).all(), x, 0.0)
+    xp = namespace(x)
+    return xp.where(xp.isfinite(x).all(), x, 0.0)

@@ -8,6 +8,8 @@ under `vmap`, a batch of them.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.problem.parameters import read_only
+from mest_jax.solvers.arrays import namespace
 
 State = TypeVar("State")
 Tree = TypeVar("Tree")
@@ -89,16 +92,18 @@ def run(
 
 def choose(condition: Any, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over pytrees."""
+    if namespace(condition) is not jnp:
+        return if_true if condition else if_false
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def first_reason(reasons: dict[Stop, Any]) -> jax.Array:
+def first_reason(reasons: dict[Stop, Any]) -> Any:
     """The first reason to stop that holds, or `RUNNING`."""
-    stop = jnp.asarray(np.int64(Stop.RUNNING))
+    stop = np.int64(Stop.RUNNING)
     for reason, holds in reversed(reasons.items()):
-        stop = jnp.where(holds, int(reason), stop)
+        stop = choose(holds, np.int64(reason), stop)
     return stop
 
 
-def all_finite(*arrays: Any) -> jax.Array:
-    return jnp.isfinite(jnp.concatenate([jnp.ravel(a) for a in arrays])).all()
+def all_finite(*arrays: Any) -> Any:
+    return reduce(and_, (namespace(array).isfinite(array).all() for array in arrays))

@@ -18,6 +18,7 @@ from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.runtime import QUICK_TO_COMPILE
 from mest_jax.errors import InputError
 from mest_jax.solvers import frames
+from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.frames import Diagonal, Point
 from mest_jax.solvers.loop import Progress, Stop, all_finite, choose, first_reason
 from mest_jax.solvers.system import EPS
@@ -27,6 +28,7 @@ TOLERANCE = 1e-8
 PROMISED_TOLERANCE = 1e-6
 
 _MEMORY = 0.5
+_DAMPING_LADDER = np.append(0.0, 2.0 ** np.linspace(-80, 0, 161))[:, None]
 _MAX_REJECTIONS = 60
 _MAX_IDLE_STEPS = 12
 _MAX_PARALLEL_STEPS = 25
@@ -137,16 +139,17 @@ def init(theta: np.ndarray, like: Diagonal | None = None) -> State:
 
 def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: Settings) -> State:
     """Judge the evaluation `local` of the trial point, and choose the next trial."""
+    xp = namespace(local.score)
     old, search = state.diagonal, state.search
-    is_first = jnp.isnan(search.radius)
+    is_first = xp.isnan(search.radius)
     stood_still = (search.trial == state.point.theta).all()
     finite = all_finite(local.value, local.score, local.jacobian)
     predicted, gain = _predicted_and_actual_gain(is_objective, state, local)
-    ratio = jnp.where(finite & (predicted > 0), gain / predicted, -1.0)
+    ratio = xp.where(finite & (predicted > 0), gain / predicted, -1.0)
     accepted = finite & (stood_still | (ratio > 1e-4))
 
-    trusted = stood_still | (search.is_full_step & (jnp.abs(ratio - 1) < 0.25))
-    memory = jnp.where(trusted, 0.0, _MEMORY)
+    trusted = stood_still | (search.is_full_step & (xp.abs(ratio - 1) < 0.25))
+    memory = xp.where(trusted, 0.0, _MEMORY)
     arrived = Point(search.trial, local, old.left, old.right, memory, old.equation_scale)
     point = choose(accepted | is_first, arrived, state.point)
     pins_bounds = is_objective and bounds is not None
@@ -157,28 +160,28 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
 
     negligible = 1e-14 * point.local.size if is_objective else 1e-28
     # A step that gains a millionth of what one standard error is worth is a tenth of an idle one.
-    is_creeping = gain <= 1e-6 * jnp.mean(state.gap.se**2 * jnp.abs(old.curvature))
-    idleness = jnp.where(stood_still | (gain <= negligible), 1.0, 0.1 * is_creeping)
+    is_creeping = gain <= 1e-6 * xp.mean(state.gap.se**2 * xp.abs(old.curvature))
+    idleness = xp.where(stood_still | (gain <= negligible), 1.0, 0.1 * is_creeping)
     watch = _watched(state, accepted, idleness, search.is_full_step | (ratio > 0.75))._replace(
         met_concavity=state.watch.met_concavity | ~convex,
-        met_nan=state.watch.met_nan | jnp.isnan(local.value + local.jacobian.sum()),
+        met_nan=state.watch.met_nan | xp.isnan(local.value + local.jacobian.sum()),
     )
 
     gap = measure_gap(point.theta, diagonal)
     stagnant = ~is_first & (~accepted | (gap.distance > state.gap.distance / 2))
-    at_limit = (gap.distance <= PROMISED_TOLERANCE / 2) | (jnp.abs(gap.step) <= gap.rounding).all()
+    at_limit = (gap.distance <= PROMISED_TOLERANCE / 2) | (xp.abs(gap.step) <= gap.rounding).all()
     # The first evaluations are made in frames too crude to judge rank or give a covariance.
     flats = diagonal.flat.sum()
     settled = (watch.accepted >= 2 + (flats > 0)) & (flats == old.flat.sum())
     converged = convex & settled & ((gap.distance <= settings.tolerance) | (stagnant & at_limit))
 
     model = _quadratic_model(is_objective, diagonal)
-    radius = jnp.where(stood_still | (predicted <= 0), search.radius, _resized(search, ratio))
+    radius = xp.where(stood_still | (predicted <= 0), search.radius, _resized(search, ratio))
     # A radius that shrank while other directions were closed says nothing about these.
     opened = (flats < old.flat.sum()) | (diagonal.pinned.sum() < old.pinned.sum())
     restart = is_first | opened | (accepted & (radius == 0))
     first_radius = settings.boldness * _first_radius(*model, convex, point.local.size)
-    radius = jnp.where(restart, first_radius, radius)
+    radius = xp.where(restart, first_radius, radius)
     proposal, is_full_step = _within_radius(*model, radius, gap)
     move = diagonal.right @ proposal
     trial, blocked = point.theta + move, search.blocked
@@ -198,16 +201,15 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
         Stop.DRIFTING: watch.parallel > _MAX_PARALLEL_STEPS,
         Stop.STALLED: stalled | ~all_finite(trial),
     }
-    norm = jnp.linalg.norm(point.local.score)
+    norm = xp.linalg.norm(point.local.score)
     progress = Progress(point.theta, point.local.value, norm, first_reason(reasons))
     search = Search(trial, proposal, is_full_step, radius, blocked)
     return State(progress, point, diagonal, gap, search, watch)
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
 def step_one(is_objective: bool, *args: Any) -> tuple[State, Progress]:
     state = step(is_objective, *args)
-    return state, jax.tree.map(lambda x: x[None], state.progress)
+    return state, Progress(*(np.asarray(x)[None] for x in state.progress))
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
@@ -223,31 +225,33 @@ def step_batch(
     return state, jax.tree.map(lambda x: x[None], state.progress)
 
 
-def measure_gap(theta: jax.Array, diagonal: Diagonal) -> Gap:
+def measure_gap(theta: Any, diagonal: Diagonal) -> Gap:
     """The unit-free distance to the solution, by which every route to it is judged."""
+    xp = namespace(diagonal.score)
     moves = ~(diagonal.flat | diagonal.pinned)
-    inverse = jnp.where(moves, 1 / diagonal.curvature, 0.0)
+    inverse = xp.where(moves, 1 / diagonal.curvature, 0.0)
     step = -diagonal.score * inverse
-    cov = diagonal.meat * jnp.outer(inverse, inverse)
-    se = jnp.sqrt(jnp.abs(jnp.diag(cov)))
-    parameter_se = jnp.sqrt(jnp.abs(jnp.sum((diagonal.right @ cov) * diagonal.right, axis=1)))
-    root = jnp.sqrt(jnp.abs(diagonal.curvature))
-    grain = jnp.linalg.norm(moves * root * (jnp.abs(diagonal.right_inverse) @ jnp.abs(theta)))
-    rounding = jnp.where(moves, 2 * EPS * grain / root, 0.0)
+    cov = diagonal.meat * xp.outer(inverse, inverse)
+    se = xp.sqrt(xp.abs(xp.diag(cov)))
+    parameter_se = xp.sqrt(xp.abs(xp.sum((diagonal.right @ cov) * diagonal.right, axis=1)))
+    root = xp.sqrt(xp.abs(diagonal.curvature))
+    grain = xp.linalg.norm(moves * root * (xp.abs(diagonal.right_inverse) @ xp.abs(theta)))
+    rounding = xp.where(moves, 2 * EPS * grain / root, 0.0)
     # A direction in which no row's score varies borrows a little from the others.
-    borrowed = 1e-7 * jnp.sqrt(jnp.trace(diagonal.meat)) * jnp.abs(inverse)
-    excess = jnp.append(
-        jnp.abs(diagonal.right @ step) - 2 * EPS * jnp.abs(theta), jnp.abs(step) - rounding
+    borrowed = 1e-7 * xp.sqrt(xp.trace(diagonal.meat)) * xp.abs(inverse)
+    excess = xp.append(
+        xp.abs(diagonal.right @ step) - 2 * EPS * xp.abs(theta), xp.abs(step) - rounding
     )
-    ratios = jnp.where(excess <= 0, 0.0, excess / jnp.append(parameter_se, se + borrowed))
+    ratios = xp.where(excess <= 0, 0.0, excess / xp.append(parameter_se, se + borrowed))
     return Gap(step, se, rounding, ratios.max())
 
 
 def _watched(state: State, accepted: Any, idleness: Any, went_well: Any) -> Watch:
+    xp = namespace(accepted)
     watch, step = state.watch, state.search.step
     last = state.diagonal.right_inverse @ watch.last_move
-    lengths = jnp.linalg.norm(last), jnp.linalg.norm(step)
-    is_parallel = last @ step > 0.9 * lengths[0] * jnp.maximum(*lengths)
+    lengths = xp.linalg.norm(last), xp.linalg.norm(step)
+    is_parallel = last @ step > 0.9 * lengths[0] * xp.maximum(*lengths)
     after_accepting = watch._replace(
         accepted=watch.accepted + 1,
         rejected=0 * watch.rejected,
@@ -258,26 +262,29 @@ def _watched(state: State, accepted: Any, idleness: Any, went_well: Any) -> Watc
     return choose(accepted, after_accepting, watch._replace(rejected=watch.rejected + 1))
 
 
-def _resized(search: Search, ratio: Any) -> jax.Array:
-    length = jnp.linalg.norm(search.step)
-    radius = jnp.clip(search.radius, jnp.where(ratio > 0.75, 3 * length, 0.0), 10 * length)
-    return jnp.where(ratio < 0.25, length / 4, radius)
+def _resized(search: Search, ratio: Any) -> Any:
+    xp = namespace(ratio)
+    length = xp.linalg.norm(search.step)
+    radius = xp.clip(search.radius, xp.where(ratio > 0.75, 3 * length, 0.0), 10 * length)
+    return xp.where(ratio < 0.25, length / 4, radius)
 
 
-def _quadratic_model(is_objective: bool, diagonal: Diagonal) -> tuple[jax.Array, jax.Array]:
+def _quadratic_model(is_objective: bool, diagonal: Diagonal) -> tuple[Any, Any]:
     """The slope and curvature of the quantity that a step should reduce."""
+    xp = namespace(diagonal.score)
     moves = ~(diagonal.flat | diagonal.pinned)
     factor = 1.0 if is_objective else diagonal.curvature
     slope, bending = factor * diagonal.score, factor * diagonal.curvature
-    return jnp.where(moves, slope, 0.0), jnp.where(moves, bending, 1.0)
+    return xp.where(moves, slope, 0.0), xp.where(moves, bending, 1.0)
 
 
 def _predicted_and_actual_gain(is_objective: bool, state: State, local: Local) -> tuple[Any, Any]:
+    xp = namespace(local.score)
     old, step = state.diagonal, state.search.step
     slope, bending = _quadratic_model(is_objective, old)
     score = old.left @ local.score
     if not is_objective:
-        change = jnp.where(old.flat, 0.0, old.score**2 - score**2)
+        change = xp.where(old.flat, 0.0, old.score**2 - score**2)
         return -step @ (slope + bending * step / 2), change.sum() / 2
 
     predicted = -step @ (old.score + bending * step / 2)
@@ -285,33 +292,34 @@ def _predicted_and_actual_gain(is_objective: bool, state: State, local: Local) -
     # Close to the solution, differences of the objective are rounding error; slopes are not.
     by_slopes = -step @ (old.score + score) / 2
     bend = step @ local.jacobian @ step
-    is_quadratic = (jnp.abs(by_slopes - predicted) < 0.05 * predicted) & (
-        jnp.abs(bend - step @ (bending * step)) < 0.05 * bend
+    is_quadratic = (xp.abs(by_slopes - predicted) < 0.05 * predicted) & (
+        xp.abs(bend - step @ (bending * step)) < 0.05 * bend
     )
     size = state.point.local.size
-    noise = jnp.where(is_quadratic, 1e-3, 1e-12) * size
-    noise += 4 * jnp.sqrt(size * jnp.max(state.gap.rounding**2 * jnp.abs(old.curvature)))
-    return predicted, jnp.where(jnp.abs(gain - by_slopes) <= noise, by_slopes, gain)
+    noise = xp.where(is_quadratic, 1e-3, 1e-12) * size
+    noise += 4 * xp.sqrt(size * xp.max(state.gap.rounding**2 * xp.abs(old.curvature)))
+    return predicted, xp.where(xp.abs(gain - by_slopes) <= noise, by_slopes, gain)
 
 
-def _first_radius(slope: Any, bending: Any, convex: Any, size: Any) -> jax.Array:
-    floor = jnp.where(convex & (bending > frames.FLAT_CURVATURE), 0.0, 1e-2)
-    length = 1.01 * jnp.linalg.norm(slope / jnp.maximum(jnp.abs(bending), floor))
-    at_saddle = jnp.where(size > 0, 0.1 * jnp.sqrt(size), 1.0)
-    return jnp.where(convex, length, jnp.maximum(length, at_saddle))
+def _first_radius(slope: Any, bending: Any, convex: Any, size: Any) -> Any:
+    xp = namespace(slope)
+    floor = xp.where(convex & (bending > frames.FLAT_CURVATURE), 0.0, 1e-2)
+    length = 1.01 * xp.linalg.norm(slope / xp.maximum(xp.abs(bending), floor))
+    at_saddle = xp.where(size > 0, 0.1 * xp.sqrt(size), 1.0)
+    return xp.where(convex, length, xp.maximum(length, at_saddle))
 
 
 def _within_radius(slope: Any, bending: Any, radius: Any, gap: Gap) -> tuple[Any, Any]:
     """The step for the least damping that fits, and whether it is Newton's own."""
-    ladder = jnp.append(0.0, 2.0 ** jnp.linspace(-80, 0, 161))
-    damping = ladder[:, None] * jnp.linalg.norm(slope) / radius
-    steps = jnp.where((slope == 0) | (radius == 0), 0.0, -slope / (jnp.abs(bending) + damping))
-    chosen = jnp.argmax(jnp.linalg.norm(steps, axis=1) <= radius * (1 + 1e-9))
+    xp = namespace(slope)
+    damping = _DAMPING_LADDER * xp.linalg.norm(slope) / radius
+    steps = xp.where((slope == 0) | (radius == 0), 0.0, -slope / (xp.abs(bending) + damping))
+    chosen = xp.argmax(xp.linalg.norm(steps, axis=1) <= radius * (1 + 1e-9))
     step = steps[chosen]
     # At a saddle or a maximum the slope gives no lead, so follow the negative curvature.
-    downhill = (bending < 0) & (jnp.arange(len(step)) == jnp.argmin(bending))
-    stuck = downhill & (jnp.linalg.norm(step) < 1e-2 * radius) & (gap.distance < 1e-2)
-    step = jnp.where(stuck, jnp.where(step < 0, -radius, radius), step)
+    downhill = (bending < 0) & (xp.arange(len(step)) == xp.argmin(bending))
+    stuck = downhill & (xp.linalg.norm(step) < 1e-2 * radius) & (gap.distance < 1e-2)
+    step = xp.where(stuck, xp.where(step < 0, -radius, radius), step)
     return step, (chosen == 0) & (bending > 0).all()
 
 
@@ -324,11 +332,12 @@ def _within_bounds(
     theta: Any, move: Any, bounds: Any, diagonal: Diagonal, slope: Any, bending: Any
 ) -> tuple[Any, Any]:
     """The better of the step clipped to the bounds and the step cut short at the first one."""
-    target = jnp.where(move < 0, bounds[0], bounds[1])
-    reach = jnp.where(move == 0, jnp.inf, (target - theta) / move)
-    share = jnp.minimum(reach.min(), 1.0)
-    cut = jnp.clip(jnp.where(reach <= share, target, theta + share * move), *bounds)
-    trials = jnp.stack([jnp.clip(theta + move, *bounds), cut])
+    xp = namespace(move)
+    target = xp.where(move < 0, bounds[0], bounds[1])
+    reach = xp.where(move == 0, xp.inf, (target - theta) / move)
+    share = xp.minimum(reach.min(), 1.0)
+    cut = xp.clip(xp.where(reach <= share, target, theta + share * move), *bounds)
+    trials = xp.stack([xp.clip(theta + move, *bounds), cut])
     steps = (trials - theta) @ diagonal.right_inverse.T
-    best = jnp.argmin(jnp.sum(steps * (slope + bending * steps / 2), axis=1))
+    best = xp.argmin(xp.sum(steps * (slope + bending * steps / 2), axis=1))
     return trials[best], steps[best]

@@ -40,7 +40,7 @@ class Optax:
 class _Update:
     """Equal for optimisers that compute the same, so that a fresh one does not recompile."""
 
-    fingerprint: bytes
+    fingerprint: Any
     optimiser: Any = field(compare=False)
 
     def __call__(self, memory: Any, here: Iterate) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from mest_jax.solvers.attempt import Attempt, attempt, nudged
 from mest_jax.solvers.flow import follow_flow
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
+from mest_jax.solvers.undamped import undamped_attempt
 from mest_jax.solvers.warm_start import warm_attempt
 
 _CAUTIOUS = 0.03
@@ -39,7 +40,7 @@ class Searcher:
         found = warm_attempt(system, start, self.max_steps, on_subsample, self.is_pilot)
         if found is not None and found.stop != Stop.NOT_FINITE:
             return found
-        found = self.descend(system, start)
+        found = undamped_attempt(system, start, self.max_steps) or self.descend(system, start)
         if found.stop == Stop.NOT_FINITE:
             found = self._finite_start(found, start)
         if found.watch.met_concavity and self._is_sum_of_squares(found):

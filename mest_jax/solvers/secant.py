@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.runtime import QUICK_TO_COMPILE
+from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.loop import Stop, all_finite, choose, first_reason
 from mest_jax.solvers.solution import standard_errors
 
@@ -84,15 +84,16 @@ def step(state: State, raw_score: Any, chart: Chart, tolerance: Any, least_rate:
     If steps shrink by a factor r, the error left after a step s is at most `s r / (1 - r)`.
     We take r as four times the last ratio, and at least `least_rate`.
     """
+    xp = namespace(raw_score)
     score = chart.left @ raw_score
     change = state.inverse @ (score - state.score)
-    update = jnp.outer(state.step - change, state.step @ state.inverse) / (state.step @ change)
-    inverse = state.inverse + jnp.where(all_finite(update), update, 0.0)
+    update = xp.outer(state.step - change, state.step @ state.inverse) / (state.step @ change)
+    inverse = state.inverse + xp.where(all_finite(update), update, 0.0)
     move = -inverse @ score
-    length = jnp.linalg.norm(move)
-    ratio = jnp.where(all_finite(state.score), length / jnp.linalg.norm(state.step), 0.125)
-    rate = jnp.clip(4 * jnp.nan_to_num(ratio), least_rate, 0.9)
-    error = jnp.abs(chart.gauge @ move).max() * rate / (1 - rate)
+    length = xp.linalg.norm(move)
+    ratio = xp.where(all_finite(state.score), length / xp.linalg.norm(state.step), 0.125)
+    rate = xp.clip(4 * xp.nan_to_num(ratio), least_rate, 0.9)
+    error = xp.abs(chart.gauge @ move).max() * rate / (1 - rate)
     z = state.z + move
     theta = chart.origin + chart.right @ z
     stop = first_reason(
@@ -102,12 +103,11 @@ def step(state: State, raw_score: Any, chart: Chart, tolerance: Any, least_rate:
             Stop.DRIFTING: length > state.allowance,
         }
     )
-    allowance = jnp.where(jnp.isinf(state.allowance), length, state.allowance / 2)
+    allowance = xp.where(xp.isinf(state.allowance), length, state.allowance / 2)
     stepped = State(theta, z, inverse, score, move, allowance, stop)
     return choose(state.stop == Stop.RUNNING, stepped, state)
 
 
-step_one = jax.jit(step, compiler_options=QUICK_TO_COMPILE)
 step_batch = jax.jit(jax.vmap(step, in_axes=(0, 0, None, None, None)))
 
 

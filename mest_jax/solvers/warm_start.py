@@ -61,8 +61,7 @@ def _approach(
     points = [pilot.estimate]
     while state.stop == Stop.RUNNING and len(points) < secant.MAX_PASSES:
         score = system.rows.sum(kernels.score, np.asarray(state.theta))
-        state = secant.step_one(state, score, chart, tolerance, 0.05)
-        state = state._replace(stop=np.asarray(state.stop))
+        state = secant.step(state, score, chart, tolerance, 0.05)
         points.append(np.asarray(state.theta)[system.free])
     return points if state.stop == Stop.CONVERGED else points[:1], score[system.equations]
 
