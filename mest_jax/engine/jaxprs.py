@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -17,6 +17,11 @@ from xxhash import xxh3_128
 Rule = Callable[[Any, list[Any]], list[Any]]
 
 DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
+REARRANGING = {
+    *("broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "slice", "squeeze"),
+    *("stack", "transpose"),
+}
+LINEAR = {"add", "add_any", "sub", "neg", *REARRANGING}
 _ADDRESS = re.compile(r" at 0x\w+")
 # JAX reuses the jaxprs of its own functions, so those are read once.
 _structures: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
@@ -53,6 +58,10 @@ def evaluate(
 
 def is_literal(atom: Any) -> bool:
     return isinstance(atom, Literal)
+
+
+def among(atoms: Iterable[Any], variables: Container[Any]) -> list[Any]:
+    return [atom for atom in atoms if not is_literal(atom) and atom in variables]
 
 
 def as_closed(jaxpr: Any) -> Any:
@@ -98,7 +107,7 @@ def dependents(jaxpr: Any, sources: Iterable[Any], blocked: Any = None) -> set[A
     """The top-level variables computed from any of `sources`, other than through `blocked`."""
     reached = set(sources)
     for eqn in jaxpr.eqns:
-        if any(not is_literal(v) and v in reached for v in eqn.invars):
+        if among(eqn.invars, reached):
             reached.update(v for v in eqn.outvars if v is not blocked)
     return reached
 

@@ -80,7 +80,7 @@ class Program:
                 width = max(width, eqn.params.get("length", 1) * sum(sizes))
         return width
 
-    def derived(self, build: Callable[..., "Program"], *static: Hashable) -> "Program":
+    def derived(self, build: Callable[..., Any], *static: Hashable) -> Any:
         """`build(self, *static)`, kept for as long as this program is."""
         key = (build, *static)
         if key not in self._compiled:

@@ -15,26 +15,64 @@ from mest_jax.engine import jaxprs
 _INLINED = ("jit", "remat2", "closed_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _FROZEN_ORDERS = 3
+_SIGNS = {"add": (1, 1), "sub": (1, -1)}
+_FEWEST_PRODUCTS = 4
+_MOST_TERMS = 4096
 
 
 def simplify(closed: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
     """Run a jaxpr of `(theta, *row)` in its rewritten form. Call this under a trace."""
-    outputs = jaxprs.evaluate(closed, inputs, _Rewriter(inputs[0]), consts=consts)
-    return [_promoted(value) for value in outputs]
+    rewriter = _Rewriter(inputs[0], inputs[1:])
+    outputs = jaxprs.evaluate(closed, inputs, rewriter, consts=consts)
+    return [_promoted(rewriter.collected(value)) for value in outputs]
 
 
 class _Rewriter:
     """A rule that remembers, by identity, how each value was made."""
 
-    def __init__(self, theta: Any) -> None:
+    def __init__(self, theta: Any, row: Sequence[Any]) -> None:
         self._origins: dict[int, tuple[Any, str, list[Any]]] = {}
         self._from_theta = {id(theta): theta}
+        self._from_row = {id(column): column for column in row}
+        self._collected: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        if eqn.primitive.name not in _SIGNS:
+            operands = [*map(self.collected, operands)]
         outputs = self._apply(eqn, operands)
-        if not _is_inlined(eqn) and any(map(self._varies, operands)):
-            self._from_theta.update({id(value): value for value in outputs})
+        if not _is_inlined(eqn):
+            self._inherit(outputs, operands)
         return outputs
+
+    def collected(self, value: Any) -> Any:
+        """A sum written as `b1 * x1 + b2 * x2 + ...`, with those terms as one dot product."""
+        if not self._varies(value) or np.ndim(value) or value.dtype != float:
+            return value
+        if id(value) not in self._collected:
+            terms, products, others = [(value, 1.0)], [], []
+            for term, sign in terms:
+                _, name, operands = self._origins.get(id(term), (None, "", []))
+                factors = sorted(operands, key=self._varies, reverse=True)
+                kinds = [(self._varies(x), id(x) in self._from_row) for x in factors]
+                if name in _SIGNS and self._varies(term) and len(terms) < _MOST_TERMS:
+                    terms += zip(operands, (sign * s for s in _SIGNS[name]), strict=True)
+                elif name == "mul" and kinds == [(True, False), (False, True)]:
+                    products.append((factors[0] if sign > 0 else -factors[0], factors[1]))
+                else:
+                    others.append((term, sign))
+            total = value
+            if len(products) >= _FEWEST_PRODUCTS:
+                total = jnp.dot(*map(jnp.stack, zip(*products, strict=True)))
+                for term, sign in others[::-1]:
+                    total = total + term if sign > 0 else total - term
+                self._inherit([total], [value])
+            self._collected[id(value)] = value, total
+        return self._collected[id(value)][1]
+
+    def _inherit(self, outputs: list[Any], operands: list[Any]) -> None:
+        for known in (self._from_theta, self._from_row):
+            if any(id(value) in known for value in operands):
+                known.update({id(value): value for value in outputs})
 
     def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name

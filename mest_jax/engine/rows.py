@@ -276,9 +276,10 @@ class Rows:
         for span, piece in part._map_chunks(kernel, *args):
             if not np.ndim(totals):
                 totals = np.zeros((*piece.shape[:-1], part.sample.n_units))
-            flat = totals.reshape(-1, totals.shape[-1])
-            for total, values in zip(flat, piece.reshape(len(flat), -1), strict=True):
-                np.add.at(total, clusters[span], values * weights[span])
+            flat, codes = totals.reshape(-1, totals.shape[-1]), clusters[span]
+            values = (piece * weights[span]).reshape(len(flat), -1)
+            for total, own in zip(flat, values, strict=True):
+                np.add.at(total, codes, own)
         return np.moveaxis(reduce(np.add, self._everywhere(totals)), -1, 0)
 
     def _add_up(self, run: Callable[[Chunk, slice], Any]) -> Any:

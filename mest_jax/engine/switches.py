@@ -47,7 +47,7 @@ class Switches:
             name = eqn.primitive.name
             if name == "select_n" and _is_half_on_a_tie(eqn, ties):
                 self._half_ties.add(id(eqn))
-            if not any(not jaxprs.is_literal(v) and v in varying for v in eqn.invars):
+            if not jaxprs.among(eqn.invars, varying):
                 continue
             if name == "eq":
                 ties.update(eqn.outvars)

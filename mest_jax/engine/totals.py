@@ -15,11 +15,6 @@ import jax.numpy as jnp
 
 from mest_jax.engine import jaxprs
 
-_LINEAR = {
-    *("add", "add_any", "sub", "neg"),
-    *("broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "slice", "squeeze"),
-    *("stack", "transpose"),
-}
 _Term = Callable[[Sequence[jax.Array], jax.Array], jax.Array]
 
 
@@ -48,7 +43,7 @@ class Total:
     def _expand(self, variable: Any, factors: tuple[tuple[int, int], ...]) -> _Term:
         eqn = self._producer[variable]
         name = eqn.primitive.name
-        if name in _LINEAR and jnp.issubdtype(variable.aval.dtype, jnp.floating):
+        if name in jaxprs.LINEAR and jnp.issubdtype(variable.aval.dtype, jnp.floating):
             parts = [self._term(atom, factors) for atom in eqn.invars]
             return lambda values, w: jaxprs.bind(eqn, [part(values, w) for part in parts])[0]
         if name == "dot_general" and eqn.params["dimension_numbers"] == (((), ()), ((), ())):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import kernels, sparse
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import leverage, meat
@@ -183,7 +183,7 @@ def effective_parameters(fitted: Fitted, chosen: Covariance) -> float:
 
 def unit_totals(fitted: Fitted, left: np.ndarray) -> np.ndarray:
     """Each cluster's share of `left @ mean psi`; without clusters, one observation's per row."""
-    return fitted.rows.unit_sums(kernels.row_projected_scores, fitted.theta, left)
+    return sparse.unit_totals(fitted.rows, fitted.theta, left)
 
 
 def _efficient(fitted: Fitted) -> np.ndarray:

@@ -96,7 +96,9 @@ class Lanes:
             errors = studentize.standard_errors(fitted, target, scheme)
             return lambda *batch: (errors(*batch),)
 
-        size = self._size(reps, per_row=len(self.fitted.theta))
+        sample = self.scheme.rows.sample
+        has_units = sample.clusters is not None or sample.strata is not None
+        size = self._size(reps, per_row=len(self.fitted.theta) * has_units)
         stage = _Stage(self, self._on_each_device(build), size)
         nothing = np.zeros((0, len(target.estimate)))
         return lambda *inputs: np.vstack([nothing, *(errors for _, errors in stage(*inputs))])
@@ -147,5 +149,5 @@ class Lanes:
         room = rows.working_bytes * (1 if rows.is_whole else workers(rows.device))
         wanted = 2 * -(-reps // len(self.devices)) - 1
         if self.devices[0].platform == "cpu":
-            wanted = _CPU_TILE_ENTRIES // rows.shape[1] // (4 if per_row else 1)
+            wanted = _CPU_TILE_ENTRIES // rows.shape[1] // (8 if per_row else 1)
         return 2 ** int(np.log2(max(min(room // each, wanted, 2**14), 1)))

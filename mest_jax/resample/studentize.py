@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import indexes, kernels
 from mest_jax.errors import InputError
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import wild
+from mest_jax.resample.parametric import Parametric
 from mest_jax.resample.schemes import Scheme, Stratified
 
 # From replicate numbers, or None for the sample itself, and their parameters to standard errors.
@@ -25,6 +26,8 @@ def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
     rows, curved = fitted.rows, fitted.curved.system.rows
     is_plain = scheme.rows.sample.clusters is None and not isinstance(scheme, Stratified)
 
+    sandwich = kernels.sandwich if isinstance(scheme, Parametric) else indexes.sandwich
+
     def parts(numbers: np.ndarray | None, thetas: np.ndarray) -> tuple[Any, Any]:
         if numbers is None:
             drawn = scheme.padded(scheme.expected)[None]
@@ -33,11 +36,13 @@ def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
         if isinstance(scheme, wild.Wild):
             return np.eye(len(left)), np.asarray(wild.moves_and_meats(shares, drawn)[1])
         counts = None if numbers is None else scheme.row_counts(drawn)
-        if is_plain and fitted.solution.roughness is None:
-            return rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)
-        _, jacobians = curved.sum_batch(kernels.score_and_jacobian, counts, thetas, shared=frame)
+        if fitted.solution.roughness is None:
+            jacobians, meats = rows.sum_batch(sandwich, counts, thetas, shared=frame)
+        else:
+            jacobians = curved.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[0]
+            meats = rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[1]
         if is_plain:
-            return jacobians, rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[1]
+            return jacobians, meats
         scores = rows.unit_sums(kernels.row_scores_at_each, thetas, left).transpose(1, 2, 0)
         weights = np.asarray(drawn, float)[:, None, : scores.shape[-1]]
         if isinstance(scheme, Stratified):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import kernels, sparse
 from mest_jax.solvers.attempt import Attempt, attempt, inspect, irregular_pattern, nudged
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.newton import PROMISED_TOLERANCE
@@ -89,7 +89,7 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
     points = [system.full(system.clip(point)) for point in (start, nudged(start, 0.01))]
-    response = np.add(*(system.rows.sum(kernels.absolute_score, point) for point in points))
+    response = np.add(*(sparse.absolute_score(system.rows, point) for point in points))
     return system.free[response[system.free] == 0]
 
 

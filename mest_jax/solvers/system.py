@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import kernels, sparse
 from mest_jax.engine.kernels import Local, Slope
 from mest_jax.engine.rows import Kernel, Rows
 from mest_jax.problem.parameters import Parameters
@@ -108,7 +108,10 @@ class System:
         return self.sum(kernels.score, theta)[..., self.equations]
 
     def local(self, theta: Any, left: Any, right: Any) -> Local:
-        result = self.sum(self.second_order, theta, *self.frame(left, right))
+        frame, result = self.frame(left, right), None
+        if theta.ndim == 1 and self.second_order is kernels.local:
+            result = sparse.local(self.rows, self.full(theta), *frame)
+        result = result or self.sum(self.second_order, theta, *frame)
         if self._is_whole:
             return result
         return result._replace(

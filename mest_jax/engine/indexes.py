@@ -1,0 +1,81 @@
+"""Objectives that see the parameters only through a few linear indexes, such as `x @ beta`.
+
+With f = h(eta, row) and Z the slopes of eta, a row's score is `Z' h'` and its Hessian `Z' h'' Z`.
+Z is the same for every member of a batch, so their sums are one matrix product.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import jaxprs, kernels
+from mest_jax.engine.program import Program
+from mest_jax.engine.tile import Tile
+
+_SCALINGS = {"mul", "dot_general"}
+_MAX_INDEXES = 3
+_MAX_TABLE_ENTRIES = 2**21
+
+
+def find_indexes(program: Program) -> list[Any] | None:
+    """The last variables that are affine in the parameters, if they are few."""
+    jaxpr = program.closed.jaxpr
+    theta = jaxpr.invars[program.n_consts]
+    varying, affine, exits = jaxprs.dependents(jaxpr, [theta]), {theta}, set()
+    for eqn in jaxpr.eqns:
+        name, moving = eqn.primitive.name, jaxprs.among(eqn.invars, varying)
+        is_scaling = name in _SCALINGS or (name == "div" and moving == [eqn.invars[0]])
+        is_linear = name in jaxprs.LINEAR or name == "reduce_sum" or (is_scaling and len(moving) == 1)
+        if moving and is_linear and affine.issuperset(moving):
+            affine.update(eqn.outvars)
+        else:
+            exits.update(affine.intersection(moving))
+    exits.update(jaxprs.among(jaxpr.outvars, affine))
+    # An exit that follows from the others alone, as `y * eta` does from eta, is part of h.
+    indexes, unexplained = [], {theta}
+    for eqn in jaxpr.eqns:
+        if jaxprs.among(eqn.invars, unexplained):
+            indexes += [v for v in eqn.outvars if v in exits]
+            unexplained.update(v for v in eqn.outvars if v in affine and v not in exits)
+    count = sum(math.prod(v.aval.shape) for v in indexes)
+    return indexes if theta not in exits and 0 < count <= _MAX_INDEXES else None
+
+
+def sandwich(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`kernels.sandwich`, for a batch whose members share the frame and the data."""
+    program, size = tile.program, len(left)
+    indexes = program.derived(find_indexes) if program.is_objective and not program.careful else None
+    if indexes is None or size**2 * len(tile.count) > _MAX_TABLE_ENTRIES:
+        return kernels.sandwich(tile, theta, left, right)
+
+    def etas(t: jax.Array, *row: jax.Array) -> jax.Array:
+        found = jaxprs.evaluate(program.closed, [*tile.consts, t, *row], wanted=indexes)
+        return jnp.concatenate([value.ravel() for value in found])
+
+    def coefficients(*row: jax.Array) -> jax.Array:
+        def h(eta: jax.Array) -> jax.Array:
+            ends = np.cumsum([math.prod(v.aval.shape) for v in indexes])
+            given = {v: x.reshape(v.aval.shape) for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)}
+
+            def rule(eqn: Any, operands: list[Any]) -> list[Any]:
+                return [given.get(*pair) for pair in zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)]
+
+            return tile.function(theta, *row, rule=rule)
+
+        eta = etas(theta, *row)
+        slope = jax.jacfwd(h)(eta)
+        return jnp.stack([jax.jacfwd(jax.jacfwd(h))(eta), jnp.outer(slope, slope)])
+
+    origin, (i, j) = jnp.zeros(theta.shape), np.triu_indices(size)
+    slopes = tile.derivatives(lambda t: tile.each_row(lambda *row: etas(t, *row)), origin, left)
+    slopes = slopes.transpose(1, 2, 0)
+    table = jax.lax.optimization_barrier((slopes[:, None, :, i] * slopes[..., j]).reshape(-1, len(i)))
+    bending, squares = tile.each_row(coefficients) * tile.weight
+    entry = np.zeros((size, size), int)
+    entry[i, j] = entry[j, i] = np.arange(len(i))
+    return (bending.ravel() @ table)[entry], ((squares * tile.unit_weight).ravel() @ table)[entry]
