@@ -22,7 +22,11 @@ def index(x, b):
 def spellings(n, p):
     """By name: the loss, the start and the data."""
     X, y = problems.simulate("logit", n, p)
-    slopes, zeros, names = np.ascontiguousarray(X[:, 1:]), np.zeros(p), [f"x{j}" for j in range(1, p)]
+    slopes, zeros, names = (
+        np.ascontiguousarray(X[:, 1:]),
+        np.zeros(p),
+        [f"x{j}" for j in range(1, p)],
+    )
     table, half = pd.DataFrame(slopes, columns=names).assign(y=y), p // 2
     whole, rest = (zeros, (X, y)), (zeros, (slopes, y))
     return {
@@ -39,7 +43,9 @@ def spellings(n, p):
             rest[1],
         ),
         "Table columns": (
-            lambda b, r: bernoulli(b[0] + sum(b[j + 1] * r[k] for j, k in enumerate(names)), r["y"]),
+            lambda b, r: bernoulli(
+                b[0] + sum(b[j + 1] * r[k] for j, k in enumerate(names)), r["y"]
+            ),
             zeros,
             table,
         ),
@@ -73,4 +79,7 @@ def bootstrap(*problem):
 
 
 if __name__ == "__main__":
-    report("spellings", [*compare("Fit", 400_000, 14, fit), *compare("Bootstrap", 12_000, 9, bootstrap)])
+    report(
+        "spellings",
+        [*compare("Fit", 400_000, 14, fit), *compare("Bootstrap", 12_000, 9, bootstrap)],
+    )

@@ -227,3 +227,26 @@ def test_average_after_a_singular_fit():
     singular = mx.fit(least_squares, np.zeros(4), (X[:, [0, 1, 2, 2]], y))
     out = singular.average(lambda b, row: [row[0] @ b, b[2] * row[1]])
     assert_allclose(out.se, [y.std() / np.sqrt(201), np.nan], rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["CR2", "CR3"])
+def test_satterthwaite_df_are_the_same_for_a_loss_and_its_equations(kind):
+    X, y = linear_data()
+    options = {"data": (X * [1, 1e4, 1], y), "cluster": np.arange(200) ** 2 % 41, "cov": kind}
+    want = mx.fit(least_squares, np.zeros(3), **options).df
+
+    def psi(b, row):
+        return (row[1] - row[0] @ b) * row[0]
+
+    assert_allclose(mx.fit(mx.equations(psi), np.zeros(3), **options).df, want, rtol=1e-8)
+    mixed = mx.equations(lambda b, row: jnp.cumsum(psi(b, row)[::-1]))
+    assert_allclose(mx.fit(mixed, np.zeros(3), **options).df, want, rtol=0.15)
+
+
+def test_an_equation_that_does_not_vary_leaves_the_others_alone():
+    values = np.arange(236.0)
+    res = mx.fit(mx.equations(lambda t, y: (y - t[0], 4 - t[1])), [117.5, 4 - 4e-16], values)
+    assert_allclose(res.se, [values.std() / 236**0.5, np.nan])
+    res = mx.fit(least_squares, np.zeros(3), linear_data(), cluster=np.arange(200) % 17)
+    both, one = (res.average(lambda b, row, k=k: (4.0, row[0] @ b)[k:]) for k in (0, 1))
+    assert_allclose(both.se, [np.nan, *one.se])

@@ -83,7 +83,7 @@ def test_a_loss_and_its_gradient_as_equations(loss, seed):
 def test_block_size(shape, monkeypatch):
     data, groups = logit_data(), np.arange(200) % 30
     want = fit(logit, data, cluster=groups)
-    monkeypatch.setattr(rows, "_chunk_shape", lambda *_: shape)
+    monkeypatch.setattr(rows, "chunk_shape", lambda *_: shape)
     got = fit(logit, data, cluster=groups)
     assert_same(got, want.estimate, want.cov)
     assert_allclose(got.scores(), want.scores(), atol=1e-12)

@@ -444,3 +444,19 @@ def test_one_huge_value_does_not_reach_the_median():
     got, want = (mx.fit(absolute, 0.0, np.r_[NORMAL[:502], top]) for top in (1e15, 10))
     assert (got.params, got.notes) == (want.params, want.notes)
     assert_allclose(got.se, want.se)
+
+
+@pytest.mark.parametrize("has_kink", [False, True])
+def test_a_bounded_loss_keeps_to_the_basin_of_its_start(has_kink):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(4, 400))
+    X = np.c_[np.ones(400), z[0] > 0, 2000 + 10 * z[1]]
+    clean = 0.5 + 0.4 * X[:, 1] + 0.5 * z[1] + z[2]
+    start, y = np.linalg.lstsq(X, clean)[0], clean + 50 * (rng.random(400) < 0.1) * z[3]
+
+    def rho(u):
+        return jnp.minimum(u**2, 1) if has_kink else 1 - (1 - jnp.clip(u, -1, 1) ** 2) ** 3
+
+    res = mx.fit(lambda b, row: rho((row[1] - row[0] @ b) / 5.8), start, (X, y))
+    assert res.objective < np.mean(rho((y - X @ start) / 5.8))
+    assert res.status == ("nonsmooth" if has_kink else "regular")

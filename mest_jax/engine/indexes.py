@@ -28,7 +28,9 @@ def find_indexes(program: Program) -> list[Any] | None:
     for eqn in jaxpr.eqns:
         name, moving = eqn.primitive.name, jaxprs.among(eqn.invars, varying)
         is_scaling = name in _SCALINGS or (name == "div" and moving == [eqn.invars[0]])
-        is_linear = name in jaxprs.LINEAR or name == "reduce_sum" or (is_scaling and len(moving) == 1)
+        is_linear = (
+            name in jaxprs.LINEAR or name == "reduce_sum" or (is_scaling and len(moving) == 1)
+        )
         if moving and is_linear and affine.issuperset(moving):
             affine.update(eqn.outvars)
         else:
@@ -49,7 +51,9 @@ def sandwich(
 ) -> tuple[jax.Array, jax.Array]:
     """`kernels.sandwich`, for a batch whose members share the frame and the data."""
     program, size = tile.program, len(left)
-    indexes = program.derived(find_indexes) if program.is_objective and not program.careful else None
+    indexes = (
+        program.derived(find_indexes) if program.is_objective and not program.careful else None
+    )
     if indexes is None or size**2 * len(tile.count) > _MAX_TABLE_ENTRIES:
         return kernels.sandwich(tile, theta, left, right)
 
@@ -60,10 +64,16 @@ def sandwich(
     def coefficients(*row: jax.Array) -> jax.Array:
         def h(eta: jax.Array) -> jax.Array:
             ends = np.cumsum([math.prod(v.aval.shape) for v in indexes])
-            given = {v: x.reshape(v.aval.shape) for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)}
+            given = {
+                v: x.reshape(v.aval.shape)
+                for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)
+            }
 
             def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-                return [given.get(*pair) for pair in zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)]
+                return [
+                    given.get(*pair)
+                    for pair in zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
+                ]
 
             return tile.function(theta, *row, rule=rule)
 
@@ -74,7 +84,9 @@ def sandwich(
     origin, (i, j) = jnp.zeros(theta.shape), np.triu_indices(size)
     slopes = tile.derivatives(lambda t: tile.each_row(lambda *row: etas(t, *row)), origin, left)
     slopes = slopes.transpose(1, 2, 0)
-    table = jax.lax.optimization_barrier((slopes[:, None, :, i] * slopes[..., j]).reshape(-1, len(i)))
+    table = jax.lax.optimization_barrier(
+        (slopes[:, None, :, i] * slopes[..., j]).reshape(-1, len(i))
+    )
     bending, squares = tile.each_row(coefficients) * tile.weight
     entry = np.zeros((size, size), int)
     entry[i, j] = entry[j, i] = np.arange(len(i))

@@ -187,15 +187,20 @@ def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
 
             return (output(t), gradient(output)(t)) if is_objective else (sense * 0, output(t))
 
-        points = jnp.stack([on_surface, on_surface, theta, theta])
-        return reached, miss, sides, *jax.vmap(side)(points, jnp.array([1.0, -1.0, 1.0, -1.0]))
+        # At theta a second switch, as in a clip, may hide the difference between the two sides.
+        beside = on_surface + 1e-4 * (theta - on_surface)
+        points, senses = (
+            jnp.stack([on_surface, theta, beside]).repeat(2, 0),
+            jnp.array([1.0, -1] * 3),
+        )
+        return reached, miss, sides, *jax.vmap(side)(points, senses)
 
     def judge(k: jax.Array) -> jax.Array:
         reached, miss, sides, values, scores = tile.each_row(partial(survey, k))
 
         def breaks(x: jax.Array, rounding: float) -> jax.Array:
             # Across a seamless join, the difference shrinks with the distance to it.
-            there, away = jnp.abs(x[0] - x[1]), jnp.abs(x[2] - x[3])
+            there, away = jnp.abs(x[0] - x[1]), jnp.fmax(jnp.abs(x[2] - x[3]), jnp.abs(x[4] - x[5]))
             typical = jnp.nan_to_num(jnp.abs(x[2]), posinf=0.0).mean(-1, keepdims=True)
             noise = rounding * (jnp.abs(x[0]) + jnp.abs(x[1])) + 1e-13 * typical
             return (there > jnp.maximum(noise, jnp.sqrt(miss) * away)).reshape(-1, len(miss)).any(0)
@@ -216,7 +221,7 @@ def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
             Break.WALL_ABOVE: is_wall(1, 0),
             Break.JUMP: breaks(values, 1e-9),
             Break.KINK: breaks(scores, 1e-7),
-            Break.NONE: finite.all(0) & jnp.isfinite(scores).all((0, 1)),
+            Break.NONE: finite[:4].all(0) & jnp.isfinite(scores[:4]).all((0, 1)),
         }
         verdict = jnp.select([*verdicts.values()], [*map(int, verdicts)], int(Break.UNDEFINED))
         return jnp.vstack([verdict, sides]).astype(jnp.int8)

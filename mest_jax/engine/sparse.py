@@ -55,9 +55,11 @@ def local(rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray) ->
     meat = _assemble(size, found, own, squares[len(shared) :, None] * scores)
     framed = [left @ matrix @ right for matrix in (hessian, meat)]
     for raw, matrix in zip((hessian, meat), framed, strict=True):
-        if not (left**2 @ np.abs(np.diag(raw)) <= _MAX_CANCELLATION * np.abs(np.diag(matrix))).all():
+        if not (
+            left**2 @ np.abs(np.diag(raw)) <= _MAX_CANCELLATION * np.abs(np.diag(matrix))
+        ).all():
             return None
-    return Local(*rows.sum(kernels.slope, theta), *framed, np.zeros(size))
+    return Local._make([*rows.sum(kernels.slope, theta), *framed, np.zeros(size)])
 
 
 def absolute_score(rows: Rows, theta: np.ndarray) -> np.ndarray:
@@ -83,7 +85,10 @@ def _scores(rows: Rows, theta: np.ndarray) -> Any:
 
     count, n_rows = found.scores.shape
     shared = np.broadcast_to(found.shared[:, None], (len(found.shared), n_rows))
-    entries = (found.scores * rows.sample.row_weights).T.ravel(), np.r_[shared, found.places].T.ravel()
+    entries = (
+        (found.scores * rows.sample.row_weights).T.ravel(),
+        np.r_[shared, found.places].T.ravel(),
+    )
     matrix = csr_array((*entries, count * np.arange(n_rows + 1)), (n_rows, len(theta) + 1))
     return matrix[:, :-1]
 
@@ -111,7 +116,9 @@ def find_pattern(program: Program) -> Pattern | None:
             for variable in jaxprs.among(moving, places):
                 is_shared[places[variable].astype(int)] = True
     shared, count = np.flatnonzero(is_shared[:-1]), sum(math.prod(v.aval.shape) for v in tables)
-    return Pattern(shared, tables) if 0 < count <= _MAX_LOOKUPS and 4 * len(shared) <= size else None
+    return (
+        Pattern(shared, tables) if 0 < count <= _MAX_LOOKUPS and 4 * len(shared) <= size else None
+    )
 
 
 def _derivatives(rows: Rows, theta: np.ndarray) -> _Derivatives | None:
@@ -119,7 +126,8 @@ def _derivatives(rows: Rows, theta: np.ndarray) -> _Derivatives | None:
         return None
     table = rows.by_column(_row_derivatives, theta)
     places = np.nan_to_num(table[0, len(pattern.shared) :], nan=len(theta)).astype(np.int64)
-    return _Derivatives(pattern.shared, places, table[1], table[2:])
+    is_read_twice = np.isin(places, pattern.shared).any()
+    return None if is_read_twice else _Derivatives(pattern.shared, places, table[1], table[2:])
 
 
 def _row_derivatives(tile: Tile, theta: jax.Array) -> jax.Array:

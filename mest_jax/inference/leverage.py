@@ -5,7 +5,7 @@ Its score s becomes `(I - M)^(-1/2) s` in HC2 and CR2, and `(I - M)^-1 s` in HC3
 squares these are the textbook corrections.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Adjusted(NamedTuple):
         totals: Each unit's adjusted score, as a row.
         blind: Directions, as rows, that rest on one unit alone, which hides their variance.
         sole_units: The unit for each of those.
+        variance: That of the total score under the working model; see `satterthwaite`.
         shares, adjustments: Each cluster's M and the power of I - M; None without clusters.
     """
 
@@ -34,6 +35,7 @@ class Adjusted(NamedTuple):
     sole_units: np.ndarray
     shares: np.ndarray | None = None
     adjustments: np.ndarray | None = None
+    variance: Any = None
 
 
 def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjusted:
@@ -45,7 +47,8 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
         shares = cluster_shares(curved, *frame)
         adjustments, blind, sole = _powers(shares, power)
         totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
-        return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments)
+        working = _working_variance(fitted)
+        return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments, working)
 
     totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
     pending = np.arange(len(totals))
@@ -115,18 +118,35 @@ def cluster_shares(
 def satterthwaite(clusters: Adjusted, contrasts: np.ndarray) -> np.ndarray:
     """Degrees of freedom `tr(W)^2 / tr(W^2)` for each row c of `contrasts`.
 
-    With `a_g = (I - M_g)^-power c`, `W_gh = [g = h] a_g' M_g a_g - (M_g a_g)'(M_h a_h)`. This is
-    Bell and McCaffrey's formula, which takes each cluster's variance as proportional to M.
+    W is the covariance of the clusters' terms `a_g' (s_g - M_g sum s)`, with
+    `a_g = (I - M_g)^-power' c`, if s_g has variance `M_g V`. For an objective V is the identity,
+    and this is Bell and McCaffrey's formula.
     """
     assert clusters.shares is not None and clusters.adjustments is not None
     result = []
     for contrast in contrasts:
         a = np.vecmat(contrast, clusters.adjustments)
         m = np.vecmat(a, clusters.shares)
-        own, lengths = np.vecdot(a, m), np.vecdot(m, m)
-        squares = own @ own - 2 * own @ lengths + np.sum((m.T @ m) ** 2)
-        result.append((own.sum() - lengths.sum()) ** 2 / squares)
+        spread = m @ clusters.variance
+        t = (spread + np.matvec(clusters.shares, a @ clusters.variance)) / 2
+        # W is diagonal, plus `left @ right.T`.
+        own, left, right = np.vecdot(a, t), np.hstack([m, t]), np.hstack([spread - t, -m])
+        rest, small = np.vecdot(left, right), right.T @ left
+        result.append((own + rest).sum() ** 2 / (own @ (own + 2 * rest) + np.vdot(small, small.T)))
     return np.clip(np.nan_to_num(result, nan=1.0), 1, len(clusters.totals))
+
+
+def _working_variance(fitted: Fitted) -> np.ndarray:
+    """The Jacobian, if it is symmetric as a gradient's is; and otherwise the meat."""
+    left, right = fitted.solution.left, fitted.solution.right
+    if fitted.kind != "equations":
+        return np.eye(len(left))
+    scale = np.linalg.norm(right, axis=1, keepdims=True) + 1e-300 * ~right.any(1, keepdims=True)
+    jacobian = np.linalg.lstsq(right / scale, right.any(1, keepdims=True) * left.T / scale)[0]
+    root = np.sqrt(np.abs(np.diag(jacobian)))
+    is_symmetric = (np.abs(jacobian - jacobian.T) <= 1e-6 * np.outer(root, root)).all()
+    is_definite = abs(np.sign(np.linalg.eigvalsh(jacobian)).sum()) == len(left)
+    return jacobian if is_symmetric and is_definite else fitted.solution.meat
 
 
 def _powers(shares: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -87,7 +87,10 @@ def diagonalise_equations(point: Point, on_bound: Any) -> Diagonal:
     left_inverse, right_inverse = xp.linalg.inv(point.left), xp.linalg.inv(point.right)
     jacobian = left_inverse @ local.jacobian @ right_inverse
     spread = _finite(local.spread)
-    scale, column_scale = _balance(jacobian, spread, point.equation_scale)
+    # An equation that is the same in all rows has only its residual for a spread, which vanishes.
+    is_constant = spread <= (1 + 1e-9) * local.score**2
+    floor = _finite(is_constant * 1e-5 * (xp.abs(jacobian) @ xp.abs(point.theta))) ** 2
+    scale, column_scale = _balance(jacobian, spread + floor, point.equation_scale)
 
     meat = _finite(local.meat)
     raw_meat = left_inverse @ meat @ left_inverse.T

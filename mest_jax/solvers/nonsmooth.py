@@ -21,6 +21,7 @@ from mest_jax.solvers.verdict import Judge
 
 _MAX_LINEARISATIONS = 6
 _SMALLEST_PILOT = 2000
+_NARROW_LEVEL = 1e-3
 
 
 def solve(
@@ -36,11 +37,26 @@ def solve(
         return judge.conclude(system, plain)
     else:
         solution = _by_smoothing(system, surfaces, judge, starts, seed)
+        solution = _no_worse_than_start(system, surfaces, judge, solution)
     if solution.ridge is None and (
         plain := _if_untouched(system, surfaces, solution.estimate[system.free])
     ):
         return replace(judge.conclude(system, plain.after(solution.path)), optima=solution.optima)
     return solution
+
+
+def _no_worse_than_start(
+    system: System, surfaces: tuple[Surface, ...], judge: Judge, solution: Solution
+) -> Solution:
+    """Wide smoothing can carry a non-convex fit out of the basin in which it was started."""
+    start = system.base[system.free]
+    here = system.slope(start)
+    if not solution.value > here.value + 1e-9 * here.size:
+        return solution
+    family = Family.around(system, surfaces, start)
+    narrow = attempt(family.at(system, _NARROW_LEVEL), start, 100, confirm=False)
+    nearer = _descend(family, narrow, narrow.theta, _NARROW_LEVEL, judge, rescale=False)
+    return nearer if nearer.value < solution.value else solution
 
 
 def _if_untouched(

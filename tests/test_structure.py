@@ -1,0 +1,140 @@
+"""Routes that exploit a function's structure agree with the generic one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_cov, irls, linear_data, logit, logit_data
+from numpy.testing import assert_allclose
+
+import mest_jax as mx
+from mest_jax.engine import indexes, kernels, sparse
+from mest_jax.engine.runtime import float64
+from mest_jax.solvers import search
+
+RNG = np.random.default_rng(0)
+X, y = logit_data(1000, 3)
+FIRST, SECOND = RNG.integers(30, size=(2, 1000))
+
+
+def crossed(params, row):
+    x, y, first, second = row
+    eta = x[1:] @ params["b"] + params["first"][first] + jnp.append(0.0, params["second"])[second]
+    return jnp.logaddexp(0.0, eta) - y * eta
+
+
+def in_one_vector(b, row):
+    x, y, first, second = row
+    return (y - x[1:] @ b[:2] - b[2 + first] - b[32 + second] * x[1] ** 2) ** 2
+
+
+@pytest.mark.parametrize(
+    ("loss", "init"),
+    [
+        (crossed, {"b": np.zeros(2), "first": np.zeros(30), "second": np.zeros(29)}),
+        (in_one_vector, np.zeros(62)),
+    ],
+)
+def test_group_effects_are_summed_sparsely(loss, init):
+    design = {
+        "weights": 1 + FIRST % 2,
+        "freq_weights": 1 + SECOND % 3,
+        "cluster": np.arange(1000) % 90,
+    }
+    res = mx.fit(loss, init, (X, y, FIRST, SECOND), **design)
+    rows, solution = res._fitted.rows, res._fitted.solution
+    point = res.estimate + 0.01, solution.left, solution.right
+    with float64():
+        pairs = [
+            *zip(sparse.local(rows, *point), rows.sum(kernels.local, *point), strict=True),
+            (sparse.absolute_score(rows, point[0]), rows.sum(kernels.absolute_score, point[0])),
+            (
+                sparse.unit_totals(rows, *point[:2]),
+                rows.unit_sums(kernels.row_projected_scores, *point[:2]),
+            ),
+        ]
+    for got, want in pairs:
+        assert_allclose(got, want, atol=1e-12 * np.abs(want).max())
+
+
+def test_a_group_effect_that_all_rows_also_read():
+    def loss(b, row):
+        return (row[0] - b[row[1]]) ** 2 + b[3] ** 2
+
+    groups = np.arange(1000) % 50
+    res = mx.fit(loss, np.zeros(50), (y, groups))
+    sizes = 20 + 1000 * (np.arange(50) == 3)
+    assert_allclose(res.estimate, np.bincount(groups, y) / sizes)
+
+
+def test_group_effects_with_an_intercept_are_still_found_singular():
+    def loss(b, row):
+        return (row[1] - row[0] @ b[:3] - b[3:][row[2]]) ** 2
+
+    groups = np.arange(1000) % 50
+    res = mx.fit(loss, np.zeros(53), (X, y, groups))
+    want = np.linalg.lstsq(np.c_[X[:, 1:], np.eye(50)[groups]], y)[0][:2]
+    assert np.isfinite(res.se).tolist() == [False, True, True] + [False] * 50
+    assert_allclose(res.estimate[1:3], want)
+
+
+def scaled(b, row):
+    x, y = row
+    return b[3] + ((y - x @ b[:3]) * jnp.exp(-b[3])) ** 2 / 2
+
+
+@pytest.mark.parametrize(("loss", "size", "count"), [(logit, 3, 1), (scaled, 4, 3)])
+def test_sandwiches_through_indexes(loss, size, count):
+    res = mx.fit(loss, np.zeros(size), (X, y), weights=1 + FIRST)
+    rows, solution = res._fitted.rows, res._fitted.solution
+    assert 1 <= len(indexes.find_indexes(rows.program)) <= count
+    batch = RNG.poisson(size=(2, rows.padded_rows)), res.estimate + RNG.normal(size=(2, size)) / 9
+    with float64():
+        got, want = (
+            rows.sum_batch(module.sandwich, *batch, shared=(solution.left, solution.right))
+            for module in (indexes, kernels)
+        )
+    assert_allclose(got, want, atol=1e-13)
+
+
+def test_a_sum_of_columns_becomes_one_product():
+    X, y = logit_data(200, 6)
+
+    def loss(b, row):
+        x, y = row
+        eta = b[0] + b[1] * x[1] - (x[2] * b[2] - b[3] * x[3]) + x[4] * b[4] + 0.5 - b[5] * x[5]
+        return jnp.logaddexp(0.0, eta) - y * eta
+
+    res = mx.fit(loss, np.zeros(6), (X, y))
+    assert "dot_general" in res._fitted.rows.program.primitives
+    assert_allclose(res.estimate, irls(X, y) * [1, 1, -1, 1, 1, -1] - 0.5 * np.eye(6)[0], rtol=1e-8)
+
+
+def test_undamped_steps_follow_the_trust_regions_path(monkeypatch):
+    quick = mx.fit(logit, np.zeros(3), (X, y))
+    monkeypatch.setattr(search, "undamped_attempt", lambda *_: None)
+    guarded = mx.fit(logit, np.zeros(3), (X, y))
+    assert_allclose(quick.trace.estimates[:4], guarded.trace.estimates[:4], rtol=1e-10)
+    assert_allclose(quick.estimate, guarded.estimate, rtol=1e-12)
+    assert_cov(quick.cov, guarded.cov, 1e-8)
+
+
+@pytest.mark.parametrize(
+    "variants",
+    [
+        [lambda t, y, k=k: (y - t * k) ** 2 for k in (1.0, 1 + 1e-15)],
+        [lambda t, y, k=k: (y - t) ** k for k in (2, 4)],
+        [lambda t, y, k=k: (y - jnp.array([1.0, 2.0, 3.0])[k] * t) ** 2 for k in (0, 1)],
+        [
+            lambda t, y, k=k: (y - jax.lax.fori_loop(0, 2, lambda _, x: x * k, t)) ** 2
+            for k in (1, 2)
+        ],
+    ],
+    ids=["literal", "parameter", "slice", "loop body"],
+)
+def test_functions_that_differ_do_not_share_a_program(variants):
+    one, other, again = (
+        mx.fit(f, 1.0, linear_data()[1])._fitted.rows.program for f in (*variants, variants[0])
+    )
+    assert one is again
+    assert one is not other
