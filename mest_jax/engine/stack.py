@@ -28,6 +28,7 @@ _MAX_TILES = 4096
 _TEMPORARY_SIZE = 2**22
 # A CPU takes this many rows at a time: they stay in its cache, and are not split over threads.
 _CPU_ROWS = 2**11
+_TILES_IN_CACHE = 256
 
 _called: WeakSet[Any] = WeakSet()
 _first_call = Lock()
@@ -106,13 +107,6 @@ class Stack:
         np.minimum(rows, end[owner, None] - 1, out=rows)
         rows = rows if pool.order is None else pool.order[rows]
 
-        def in_blocks(values: np.ndarray, dtype: Any = float) -> np.ndarray:
-            # With rows on the last axis, XLA's batched products are several times faster.
-            values = np.moveaxis(values, 1, -1)
-            target = _aligned((room.tiles, *values.shape[1:]), dtype)
-            target[: len(values)] = values
-            return target.reshape(-1, room.block, *values.shape[1:])
-
         sample = pool.sample
         count = count if sample.counts is None else count * sample.counts[rows]
         totals = self.n_obs = np.bincount(owner, count.sum(1))
@@ -121,13 +115,11 @@ class Stack:
             weight = sample.weights[rows]
             totals = np.bincount(owner, np.vecdot(weight, count))
         columns = [
-            in_blocks(
-                column.take(rows, 0) if column.flags.c_contiguous else column[rows], row.dtype
-            )
+            _gathered(room, column, rows, row.dtype)
             for column, row in zip(pool.columns, self.program.row_shapes, strict=True)
         ]
-        tiles = columns, in_blocks(weight / totals[owner, None]), in_blocks(count)
-        arrays = blocks, in_blocks(owner[:, None], np.int64), tiles
+        tiles = columns, _in_blocks(room, weight / totals[owner, None]), _in_blocks(room, count)
+        arrays = blocks, _in_blocks(room, owner), tiles
         self._arrays = jax.device_put(arrays, pool.device, may_alias=True)
 
     def sum_batch(self, kernel: Kernel, counts: None, *args: Any) -> Any:
@@ -147,17 +139,34 @@ class Stack:
         return jax.tree.map(lambda total: np.asarray(total)[:size], sums)
 
 
+def _in_blocks(room: Room, values: np.ndarray) -> np.ndarray:
+    target = _aligned((room.tiles, *values.shape[1:]), values.dtype)
+    target[: len(values)] = values
+    return target.reshape(-1, room.block, *values.shape[1:])
+
+
+def _gathered(room: Room, column: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
+    """With rows on the last axis, where XLA's batched products are several times faster."""
+    target = _aligned((room.tiles, *column.shape[1:], room.tile_rows), dtype)
+    for begin in range(0, len(rows), _TILES_IN_CACHE):
+        some = rows[begin : begin + _TILES_IN_CACHE]
+        # `take` is the faster, but would first copy the whole of a strided array.
+        values = column.take(some, 0) if column.flags.c_contiguous else column[some]
+        target[begin : begin + len(some)] = np.moveaxis(values, 1, -1)
+    return target.reshape(-1, room.block, *target.shape[1:])
+
+
 def _sum_members(
     program: Program, kernel: Kernel, consts: Any, blocks: Any, owners: Any, tiles: Any, *args: Any
 ) -> Any:
     def on_tile(columns: Any, weight: Any, count: Any, *own: Any) -> Any:
         columns = [jnp.moveaxis(column, -1, 0) for column in columns]
         weight = jnp.broadcast_to(weight, count.shape)
-        return kernel(Tile(program, consts, columns, weight, count), *own)
+        return kernel(Tile(program, consts, columns, weight, count.astype(float)), *own)
 
     @jax.jit  # So that finding the shape and the loop share one trace.
     def on_block(k: Any) -> Any:
-        owner, block = jax.tree.map(lambda array: array[k], (owners[..., 0], tiles))
+        owner, block = jax.tree.map(lambda array: array[k], (owners, tiles))
         return owner, jax.vmap(on_tile)(*block, *(arg[owner] for arg in args))
 
     def add(k: Any, totals: Any) -> Any:
