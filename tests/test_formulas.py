@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -241,3 +242,98 @@ def test_an_offset_must_line_up(table):
         mx.fit(M.linear(FORMULA, offset=table.w[::-1]), data=table)
     with pytest.raises(mx.InputError, match="has 5 rows"):
         mx.fit(M.linear(FORMULA, offset=np.ones(5)), data=table)
+
+
+@pytest.mark.parametrize("labels", [["a", "[0, 1)", "[1, 2)"], ["a", "b:c]", "it's (d"]])
+def test_a_term_has_all_of_its_columns_whatever_the_labels(table, labels):
+    table["band"] = pd.Categorical.from_codes(table.k - 1, labels)
+    res = mx.fit(M.linear("y ~ x + band"), data=table)
+    assert res.select("band").names == res.names[2:]
+    assert res.wald_test("band").df == 2
+
+
+def test_terms_in_any_order_and_of_every_label(table):
+    assert mx.fit(M.linear(FORMULA), data=table).select("g : x").names == ["x:g[T.b]"]
+    assert mx.fit(M.multinomial("k ~ x"), data=table).select("x").names == ["2:x", "3:x"]
+
+
+def test_predictions_line_up_with_a_shuffled_table(table):
+    table = table.sample(frac=1, random_state=0)
+    table.loc[5, "x"] = np.nan
+    res = mx.fit(M.linear(FORMULA, offset="w"), data=table, missing="drop")
+    table["fitted"] = res.predict().to_frame().estimate
+    assert_allclose(table.fitted, matrix(table) @ res.estimate + table.w)
+    assert_allclose(res.predict(table, offset="k").estimate, table.fitted - table.w + table.k)
+    for rows, offset in ((table, table.w), (None, table.w.drop(5))):
+        with pytest.raises(mx.InputError, match="different pandas indexes"):
+            res.predict(rows, offset=offset.sort_index())
+
+
+def test_an_average_refuses_data_that_are_not_the_fits(table):
+    res = mx.fit(M.linear(FORMULA), data=table)
+    for other in (table.iloc[::-1], table.assign(g="b")):
+        with pytest.raises(mx.InputError, match="differs from the fit's"):
+            res.average(lambda p, row: row["w"] * row.predict(p), data=other)
+
+
+def test_a_threshold_that_new_rows_would_move_is_refused():
+    x = np.arange(121.0) % 120
+    res = mx.fit(M.linear("y ~ I(x > x.quantile(0.3))"), data={"x": x, "y": np.sin(x)})
+    with pytest.raises(mx.InputError, match="depends on other rows"):
+        res.predict({"x": [45, 50, 55, 58, 59]})
+
+
+def test_ordered_categories_compare_and_may_be_held_by_arrow(table):
+    want = mx.fit(M.linear(FORMULA), data=table).estimate
+    held = pd.arrays.ArrowExtensionArray(pa.array(table.g.tolist()).dictionary_encode())
+    assert_allclose(mx.fit(M.linear(FORMULA), data=table.assign(g=held)).estimate, want)
+    table["g"] = pd.Categorical(table.g, ["b", "a"], ordered=True)
+    assert_allclose(mx.fit(M.linear("y ~ x * I(g < 'a')"), data=table).estimate, want)
+
+
+@pytest.mark.parametrize("convert", [lambda table: table, pl.from_pandas, pa.table])
+def test_long_identifiers_are_never_merged(table, convert):
+    table["long"] = (10**17 + table.id).astype("Int64").where(table.index > 0)
+    data, options = convert(table.drop(columns="note")), {"missing": "drop"}
+    got = mx.fit(M.linear(FORMULA), data=data, cluster="long", **options)
+    assert_same(got, mx.fit(M.linear(FORMULA), data=table[1:], cluster="id"))
+    with pytest.raises(mx.InputError, match="too long to be told apart"):
+        mx.fit(M.linear("y ~ C(long)"), data=data, **options)
+
+
+@pytest.mark.parametrize("term", ["I(~b)", "I(b & (x > 0))"])
+def test_logic_on_a_boolean_column_says_what_to_write(table, term):
+    with pytest.raises(mx.InputError, match="write b == 0"):
+        mx.fit(M.linear(f"y ~ {term}"), data=table.assign(b=table.k == 1))
+
+
+def test_a_start_in_another_order_keeps_each_name_with_its_estimate(table):
+    def loss(p, row):
+        return (row.y - row.x @ p["beta"]) ** 2 + (row["w"] - p["mean_w"]) ** 2
+
+    model = mx.formula(loss, "y ~ x + g", extra={"mean_w": 0.0})
+    start = {"mean_w": 1.0, "beta": np.zeros(3)}
+    for init in (start, {"x": 1}, [0, 0, 0, 1]):
+        assert_allclose(mx.fit(model, init, table).select("mean_w").params, table.w.mean())
+    stacked = mx.fit(mx.stack(own=model), {"own": start}, table)
+    assert_allclose(stacked.select("own.mean_w").params, table.w.mean())
+
+
+@pytest.mark.parametrize("form", ["table", "dict", "arrays"])
+def test_the_parametric_bootstrap_redraws_the_response(table, form):
+    name, X = "y" if form == "arrays" else "out", matrix(table)
+    table = table.rename(columns={"y": "out"})
+    data = {"table": table, "dict": dict(table), "arrays": (X, table.out)}[form]
+    res = mx.fit(M.linear(None if form == "arrays" else "out ~ x * g"), data=data)
+
+    def sampler(key, params, row):
+        return {name: row.predict(params) + 3 * jax.random.normal(key)}
+
+    want = 3 * np.sqrt(np.linalg.inv(X.T @ X)[1, 1])
+    assert_allclose(res.select(res.names[1]).bootstrap(1000, sampler=sampler).se, want, rtol=0.1)
+
+
+def test_a_sampler_cannot_change_a_column_for_some_stages_only(table):
+    model = mx.stack(first=M.mean("y"), second=(lambda m, row: (row["y"] - m) ** 2, 0.0))
+    with pytest.raises(mx.InputError, match="not available"):
+        mx.fit(model, data=table).bootstrap(10, sampler=lambda key, p, row: {"y": 0.0})

@@ -234,6 +234,13 @@ def test_tobit_with_two_limits(table, X):
     assert_allclose(res.predict(X[:1]).estimate, [mean])
 
 
+@pytest.mark.parametrize("limit", [float(np.float32(0.1)), np.nextafter(0.1, 1)])
+def test_tobit_finds_a_limit_that_the_data_hold_rounded(table, X, limit):
+    want = mx.fit(M.tobit((X, table.y.clip(0.1)), lower=0.1))
+    got = mx.fit(M.tobit((X, table.y.clip(limit)), lower=0.1))
+    assert_allclose(got.estimate, want.estimate, atol=1e-6)
+
+
 def test_huber_and_tukey(table, X):
     res = mx.fit(M.tukey("y ~ x + w"), data=table)
     huber, scale = res.params["huber"][:3], np.exp(res.params["huber"][3])
@@ -310,9 +317,13 @@ def test_exchangeable_gee_with_unequal_clusters_and_gaps(table, X, family):
     scale = np.mean(fitted.resid_pearson**2)
     assert_allclose(res.estimate, [*fitted.params, scale, peer.cov_struct.dep_params], 1e-6)
     assert_allclose(res.predict().estimate, fitted.fittedvalues, rtol=1e-6)
-    assert f"290 in {rest.group.nunique()} clusters (10 left out" in res.summary()
+    counted = f"290 in {rest.group.nunique()} clusters (10 left out"
+    assert counted in res.summary()
+    assert counted in res.select("x").summary()
     if family == "poisson":
         mean = res.average(lambda _, row: {"x": row["x"]})
+        assert counted in mean.summary()
+        assert counted in res.bootstrap(20).summary()
         totals = (rest.x - rest.x.mean()).groupby(rest.group).sum()
         variance = np.sum(totals**2) / 290**2 * len(totals) / (len(totals) - 1)
         assert_allclose([mean.params["x"], mean.se["x"] ** 2], [rest.x.mean(), variance])

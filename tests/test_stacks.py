@@ -183,6 +183,12 @@ def test_two_stage_least_squares(table):
     assert_allclose(plain.predict(X[:2]).estimate, X[:2] @ plain.estimate)
 
 
+def test_an_instrumented_fit_with_a_fixed_coefficient_is_the_restricted_one(table):
+    res = mx.fit(M.two_stage_least_squares("y ~ d + x | z1 + x"), data=table, fixed={"d": 0.5})
+    want = np.linalg.lstsq(columns(table, "one", "x"), table.y - 0.5 * table.d)[0]
+    assert_allclose(res.estimate[[0, 2]], want)
+
+
 def test_misclassification(table):
     test, checked = np.where(table.z1 > 1, 1 - table.a, table.a), np.arange(N) < 150
     res = mx.fit(M.misclassification(test, np.where(checked, table.a, np.nan)))

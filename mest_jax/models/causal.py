@@ -143,10 +143,9 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
                 )
 
         def psi(mean: Any, row: Any) -> Any:
-            return (
-                row.y / (row.earlier.predict("propensity") if is_modelled else row.probability)
-                - mean
-            )
+            if is_modelled:
+                return row.y / row.earlier.predict("propensity") - mean
+            return row.observed * row.y / row.probability - mean
 
         columns = {"y": np.where(is_observed, seen["y"], 0.0)}
         notes = _overlap(seen, "observed") if is_modelled else None

@@ -13,7 +13,7 @@ from mest_jax.models.inputs import Input
 from mest_jax.models.plan import Plan, Quantity, Seen, choice, number
 from mest_jax.models.regression import Predictor, location_and_spread, regression
 from mest_jax.models.single import Single
-from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.models.special import constants, log_expit, log_normal_density, unpack
 from mest_jax.problem.model import loglik
 
 
@@ -136,15 +136,19 @@ def tobit(
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
         y = seen["y"]
-        seen.require("y", (y >= low) & (y <= high), f"lie between the limits {low:g} and {high:g}")
-        side = (y == low) * 1.0 - (y == high)
-        if side.all():
+        floor, ceiling = _as_recorded(low, y), _as_recorded(high, y)
+        rule = f"lie between the limits {low:g} and {high:g}"
+        seen.require("y", (y >= floor) & (y <= ceiling), rule)
+        below, above, limits = (y == floor).sum(), (y == ceiling).sum(), constants(floor, ceiling)
+        if below + above == len(y):
             raise InputError(f"{seen.readers['y'].what} is at a limit in every row.")
 
         def log_likelihood(params: Any, row: Any) -> Any:
-            z = (row.y - eta(params, row)) * jnp.exp(-params[-1])
+            least, most = unpack(limits)
+            side = 1.0 * (row.y <= least) - 1.0 * (row.y >= most)
+            z = (jnp.clip(row.y, least, most) - eta(params, row)) * jnp.exp(-params[-1])
             observed = log_normal_density(z) - params[-1]
-            return jnp.where(row.side == 0, observed, log_ndtr(row.side * z))
+            return jnp.where(side == 0, observed, log_ndtr(side * z))
 
         def mean(params: Any, row: Any) -> Any:
             mu, sigma = eta(params, row), jnp.exp(params[-1])
@@ -156,15 +160,22 @@ def tobit(
             return floored if np.isinf(high) else floored - excess((mu - high) / sigma)
 
         start, spread = location_and_spread(seen, y)
-        note = f"Censored rows: {(side > 0).sum():,} below and {(side < 0).sum():,} above."
+        note = f"Censored rows: {below:,} below and {above:,} above."
         return eta.plan(
             loglik(log_likelihood),
             "tobit",
             start,
             more={"log_sigma": spread},
-            columns={"side": side},
             quantities={"mean": Quantity(mean), "link": Quantity(eta)},
             notes=lambda *_: [note],
         )
 
     return regression(formula, plan, offset, ridge)
+
+
+def _as_recorded(limit: float, y: np.ndarray) -> float:
+    """The limit as the data hold it, which may be in single precision or off in the last digit."""
+    nearest = y[np.argmin(np.abs(y - limit))]
+    with np.errstate(over="ignore"):
+        is_single = nearest == float(np.float32(limit))
+    return float(nearest) if is_single or math.isclose(nearest, limit, rel_tol=1e-14) else limit

@@ -13,7 +13,7 @@ from mest_jax.errors import EstimationError, InputError
 from mest_jax.models.binary import logistic, without_likelihood
 from mest_jax.models.continuous import linear, tweedie
 from mest_jax.models.counts import poisson
-from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult
+from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult, counting_members
 from mest_jax.models.plan import Plan, Seen, choice
 from mest_jax.models.prepare import DESIGN, prepare
 from mest_jax.models.result import Context, ModelResult
@@ -132,6 +132,5 @@ class Gee(Recipe):
                 result.estimate,
                 result.trace,
             )
-        return GroupedResult.of_model(
-            result, Context(prepared.stages, "", prepared.sample), plan.title
-        )
+        result = counting_members(result, prepared.sample)
+        return GroupedResult.of_model(result, Context.of(prepared, ""), plan.title)

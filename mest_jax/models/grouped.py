@@ -1,6 +1,7 @@
 """Data whose rows are whole clusters, for a function that couples a cluster's members."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,8 +15,6 @@ from mest_jax.models.row import Joined, Key, Reading
 from mest_jax.problem.parameters import read_only
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.tree import flatten_values
-from mest_jax.report import tables
-from mest_jax.report.summary import Summary, summary
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
 
@@ -70,6 +69,26 @@ class Grouped(Joined):
         return self._rows.row(lambda key: reading.read(key)[slot])
 
 
+@dataclass(frozen=True)
+class _Clusters(Sample):
+    """A sample whose rows are clusters, which describes the observations in them."""
+
+    members: str = ""
+
+    @property
+    def description(self) -> str:
+        return self.members
+
+
+def counting_members(result: Result, members: Sample) -> Result:
+    """The same fit, of which every summary counts the observations in the clusters."""
+    fitted, attempt = result._fitted, result._fitted.solution.attempt
+    rows = fitted.rows._with(sample=_Clusters(**vars(fitted.sample), members=members.description))
+    attempt = replace(attempt, system=replace(attempt.system, rows=rows))
+    solution = replace(fitted.solution, attempt=attempt)
+    return replace(result, _fitted=replace(fitted, solution=solution))
+
+
 class GroupedResult(ModelResult):
     """A fit whose unit is the cluster: `scores()` and `influence()` have a row for each."""
 
@@ -82,15 +101,6 @@ class GroupedResult(ModelResult):
     def rows(self) -> np.ndarray:
         """The positions in the data of the observations used."""
         return read_only(self._context.sample.positions)
-
-    def summary(self, level: float = 0.95) -> Summary:
-        """The table of estimates, as text that notebooks show as HTML."""
-        table = tables.coefficients(self._target, self._columns(level), level, self.df)
-        facts = tables.fit_facts(self._fitted, self._target, self._covariance)
-        facts["Observations"] = f"{self.n_obs:,} in {self._fitted.sample.n_rows:,} clusters"
-        if left_out := self._context.sample.n_left_out:
-            facts["Observations"] += f" ({left_out:,} left out: missing or of weight zero)"
-        return summary(tables.title(self._fitted, self._target), facts, table, self.notes)
 
     @float64()
     def average(self, g: Callable[..., Any], *, data: Any = None, names: Any = None) -> Estimate:
@@ -119,6 +129,6 @@ class GroupedResult(ModelResult):
 
     def _columns_used(self) -> list[np.ndarray]:
         columns = super()._columns_used()
-        present = columns[self._fitted.data.keys.index(PRESENT)] == 1
+        present = columns[self._read.keys.index(PRESENT)] == 1
         places = np.argsort(np.argsort(np.asarray(self._context.sample.clusters), kind="stable"))
         return [column[present][places] for column in columns]

@@ -108,9 +108,11 @@ def _projected(seen: Seen) -> Plan:
     def psi(beta: Any, row: Any) -> Any:
         return row.z * (row.y - eta(beta, row))
 
-    count = first.whitening.shape[1]
-    model = equations(psi) if count == len(eta.names) else moments(psi, np.eye(count))
-    columns = {"z": seen["z"] @ first.whitening}
+    count, z = first.whitening.shape[1], seen["z"] @ first.whitening
+    is_exact = count == len(eta.names)
+    model = equations(psi) if is_exact else moments(psi, np.eye(count))
+    # With xhat, each equation belongs to a coefficient, so fixing one leaves out the right one.
+    columns = {"z": z @ first.fitted if is_exact else z}
     return eta.plan(model, _TITLE, first.beta, columns=columns, notes=lambda *_: [first.note])
 
 

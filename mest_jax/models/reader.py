@@ -18,6 +18,7 @@ from mest_jax.models.source import (
     labels_of,
     numbers_of,
     one_per_row,
+    same_values,
     scattered,
 )
 from mest_jax.models.terms import Terms
@@ -51,6 +52,11 @@ class Reader:
     def is_array(self) -> bool:
         return self._named is None and not self.is_constant
 
+    @property
+    def owners(self) -> dict[str, str]:
+        """The term of each column of a formula's matrix."""
+        return self._terms.owners if self._terms and self.wanted.form == "matrix" else {}
+
     def gaps(self) -> dict[str, np.ndarray]:
         """The missing rows of each column that has some and may not."""
         required = {} if self.wanted.may_be_missing else self.columns
@@ -79,6 +85,15 @@ class Reader:
             self.names = self._column_names(values.shape[1])
         return values
 
+    def check_unchanged(self, source: Source) -> None:
+        """Refuse data that differ from the fit's in a column that this input was made from."""
+        for name in self.columns.keys() & source.names:
+            if not same_values(source.column(name)[self._positions], self.columns[name]):
+                raise InputError(
+                    f"Column {name!r} of data differs from the fit's. Pass the same rows in the "
+                    f"same order; to set a column, use row.at({name}=...)."
+                )
+
     def reads(self, name: str) -> bool:
         return name in (self._named or ())
 
@@ -91,7 +106,7 @@ class Reader:
     def on(self, source: Source, array: Any, settings: Mapping[str, Any]) -> np.ndarray:
         """The values in new data, or from `array` in their place."""
         if array is not None:
-            columns = {self.what: source.array(array, self.what)}
+            columns = {self.what: source.beside(array, self.what)}
         elif self.is_array and not (self.headers and source.names):
             raise InputError(f"{self.what} was an array, so pass its new values by keyword too.")
         else:

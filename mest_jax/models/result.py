@@ -14,6 +14,7 @@ from mest_jax.inference.predictions import pointwise
 from mest_jax.models import syntax
 from mest_jax.models.plan import choice
 from mest_jax.models.prediction import Prediction
+from mest_jax.models.prepare import Prepared
 from mest_jax.models.reader import Reader
 from mest_jax.models.row import (
     Earlier,
@@ -25,8 +26,8 @@ from mest_jax.models.row import (
     row_for,
     takes_earlier,
 )
-from mest_jax.models.source import Source, broadcast, scattered
-from mest_jax.problem.columns import as_numbers
+from mest_jax.models.simulated import Simulable
+from mest_jax.models.source import Source, broadcast, numbers_of, scattered
 from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.sample import Sample
@@ -42,7 +43,15 @@ class Context:
     stages: Mapping[str, Planned]
     main: str | None
     sample: Sample
+    index: Any
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, prepared: Prepared, main: str | None) -> "Context":
+        """`index` labels the rows used: by their pandas index, or else by their positions."""
+        sample, index = prepared.sample, prepared.data.index
+        index = sample.positions if index is None else index[sample.positions]
+        return cls(prepared.stages, main, sample, index)
 
     def concluded(self, params: Any) -> "Context":
         """With the plans' notes written, and without the arrays that only the fit needed."""
@@ -79,9 +88,10 @@ class ModelResult(Result):
     def of_model(cls, result: Result, context: Context, title: str) -> Self:
         parts = {field.name: getattr(result, field.name) for field in fields(result)}
         estimates = replace(result._estimates, target=replace(result._target, label=title))
-        return cls(
-            **{**parts, "_estimates": estimates, "_context": context.concluded(result.params)}
-        )
+        fitted, context = result._fitted, context.concluded(result.params)
+        if any(isinstance(key, Key) for key in fitted.data.keys):
+            fitted = replace(fitted, data=Simulable.of(fitted.data, context.stages))
+        return cls(**{**parts, "_fitted": fitted, "_estimates": estimates, "_context": context})
 
     @property
     def notes(self) -> list[str]:
@@ -139,6 +149,9 @@ class ModelResult(Result):
         """
         chosen = self._context.predicting(stage)
         quantity = chosen.quantity(kind, given)
+        for name in given.keys() & chosen.readers.keys():
+            if chosen.readers[name].wanted.form == "matrix" and np.isscalar(given[name]):
+                raise InputError(f"{name}= is a whole design. Put new values in the table.")
 
         def g(params: Any, reading: Reading) -> Any:
             own = self._context.by_stage(params)[chosen.name]
@@ -146,10 +159,10 @@ class ModelResult(Result):
 
         index: Any
         if data is None:
-            joined, index = self._own_rows(given), self._context.sample.positions
+            joined, index = self._own_rows(given), self._context.index
         else:
             joined = self._new_rows(chosen, Source(broadcast(data, given.values())), given)
-            index = joined.indexes.get("data")
+            index = joined.index
         found = pointwise(self._fitted, self._covariance, g, joined)
         name = next((k for k, q in chosen.plan.quantities.items() if q is quantity), "prediction")
         title = "Predictions" + f" ({name})" * (name != "prediction")
@@ -170,9 +183,18 @@ class ModelResult(Result):
         wanted, names = [given] if isinstance(given, str) else given, self.names
         if not isinstance(wanted, list | tuple) or not all(isinstance(x, str) for x in wanted):
             return given
-        terms = {name: syntax.term_of(name) for name in names}
-        found = ([x] if x in terms else [n for n in names if terms[n] == x] or [x] for x in wanted)
-        return [name for columns in found for name in columns]
+        readers = (r for stage in self._context.stages.values() for r in stage.readers.values())
+        owners = {column: term for reader in readers for column, term in reader.owners.items()}
+        terms = {name: _prefix_and_term(name, owners) for name in names}
+
+        def columns(term: str) -> list[str]:
+            own = syntax.factors(term)
+            exact = [n for n in names if syntax.factors("".join(terms[n])) == own]
+            # A multinomial has the term once for each label.
+            shared = [n for n in names if terms[n][0][-1:] == ":" and terms[n][1] == term]
+            return exact or (shared if "" in self._context.stages else []) or [term]
+
+        return [name for x in wanted for name in ([x] if x in terms else columns(x))]
 
     def _all_rows(self, data: Any) -> Joined:
         """The rows that were passed to the fit, with NaN in those that it left out."""
@@ -185,6 +207,11 @@ class ModelResult(Result):
         )
         if base.n_rows != n_rows:
             raise InputError(f"data must have the {n_rows:,} rows passed to fit.")
+        if data is not None:
+            source = Source(data)
+            for stage in self._context.stages.values():
+                for reader in stage.readers.values():
+                    reader.check_unchanged(source)
         return Joined(base, lambda key: spread(own.column(key)), n_rows, [], {})
 
     def _of_reading(self, g: Callable[..., Any], params: Any, reading: Reading) -> Any:
@@ -194,9 +221,14 @@ class ModelResult(Result):
             return g(params, row)
         return g(params, row, Earlier(reading, stages, self._context.by_stage(params)))
 
+    @property
+    def _read(self) -> Copied:
+        data = self._fitted.data
+        return data.read if isinstance(data, Simulable) else data
+
     def _copied(self) -> Copied:
         """The fit's own copy of its rows, with the numeric columns that its formulas read."""
-        copied = self._fitted.data
+        copied = self._read
         known = dict(zip(copied.keys, self._columns_used(), strict=True))
         for stage in self._context.stages.values():
             for reader in stage.readers.values():
@@ -214,7 +246,7 @@ class ModelResult(Result):
 
         def derive(key: Key) -> np.ndarray:
             if key.field in given:
-                return _per_row(given[key.field], key.field, copied.n_rows)
+                return _per_row(given[key.field], key.field, self._context.index)
             if key in copied.keys:
                 return copied.column(key)
             return self._reader(key).at(dict(key.settings))
@@ -227,13 +259,11 @@ class ModelResult(Result):
         def derive(key: Key) -> np.ndarray:
             array = given.get(key.field) if key.stage == chosen.name else None
             if array is not None and key.field not in chosen.readers:
-                value = source.column(array) if isinstance(array, str) else array
-                return _per_row(value, key.field, n_rows)
+                return numbers_of(source.beside(array, key.field), key.field)
             reader = self._reader(key)
             is_by_name = source.names and reader.headers
             if array is None and key.field == "x" and reader.is_array and not is_by_name:
                 array = source.given
-            array = np.full(n_rows, array) if np.isscalar(array) else array
             return reader.on(source, array, dict(key.settings))
 
         return Joined(source.data, derive, n_rows, [], source.indexes)
@@ -245,10 +275,21 @@ class ModelResult(Result):
         return readers[key.field]
 
 
-def _per_row(value: Any, name: str, n_rows: int) -> np.ndarray:
+def _prefix_and_term(name: str, owners: Mapping[str, str]) -> tuple[str, str]:
+    """("zero:", "g") for "zero:g[T.b]", given the term of each column of the designs."""
+    for start in (0, *(k + 1 for k, char in enumerate(name) if char in ":.")):
+        if name[start:] in owners:
+            return name[:start], owners[name[start:]]
+    return "", name
+
+
+def _per_row(value: Any, name: str, index: Any) -> np.ndarray:
+    """A keyword of `predict` for the fit's own rows, which `index` labels."""
     if isinstance(value, str):
         raise InputError(f"For {name}= to name a column, pass predict the table too.")
-    values = as_numbers(value, name).astype(float)
-    if values.shape[:1] not in ((), (n_rows,)):
-        raise InputError(f"{name} must be a number, or hold one for each of the {n_rows:,} rows.")
-    return values if values.ndim else np.full(n_rows, values)
+    source = Source(None)
+    source.n_rows, source.indexes = (
+        len(index),
+        {"data": index if hasattr(index, "equals") else None},
+    )
+    return numbers_of(source.beside(value, name), name)

@@ -69,6 +69,11 @@ class Joined(Ready):
     def indexes(self) -> dict[str, Any]:
         return self._indexes
 
+    @property
+    def index(self) -> Any:
+        """The pandas index of the rows, or None."""
+        return next((index for index in self._indexes.values() if index is not None), None)
+
     def column(self, key: Hashable) -> np.ndarray:
         return self._derive(key) if isinstance(key, Key) else self._own.column(key)
 

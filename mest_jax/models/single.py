@@ -17,7 +17,8 @@ from mest_jax.models.result import Context, ModelResult
 from mest_jax.models.row import Key, Reading, row_for
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, Recipe
-from mest_jax.problem.parameters import read_parameters
+from mest_jax.problem.parameters import read_fixed, read_parameters
+from mest_jax.problem.tree import in_order_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,16 +37,13 @@ class Single(Recipe):
             def function(params: Any, reading: Reading) -> Any:
                 return plan.model(params, row_for("", prepared.stages, {}, reading))
 
-            start = plan.start if init is None else init
-            return Model(function, plan.model.kind, plan.model.weighting), start
+            return Model(function, plan.model.kind, plan.model.weighting), start_of(plan, init)
 
         prepared = prepare_fully({"": self.stage}, data, options, problem)
         plan, (model, start) = prepared.stages[""].plan, problem(prepared)
         with advised(plan):
             result = api.fit(model, start, prepared.data, **with_defaults(options, plan, start))
-        return ModelResult.of_model(
-            result, Context(prepared.stages, "", prepared.sample), plan.title
-        )
+        return ModelResult.of_model(result, Context.of(prepared, ""), plan.title)
 
 
 def prepare_fully(
@@ -65,6 +63,25 @@ def prepare_fully(
     if not any(np.isnan(prepared.data.column(key)).any() for key in own):
         return prepared
     return prepare(stages, data, options, own)
+
+
+def start_of(plan: Plan, init: Any) -> Any:
+    """The caller's start in the plan's form and order, which its names and equations follow."""
+    if init is None or callable(plan.start):
+        return plan.start if init is None else init
+    own = read_parameters(plan.start, plan.names, None, None)
+    if not isinstance(init, Mapping):
+        is_named = isinstance(plan.start, dict)
+        return own.layout.unflatten(own.layout.flatten(init, "init")) if is_named else init
+    if init.keys() <= set(own.layout.names):
+        for place, value in read_fixed(own.layout, init).items():
+            own.start[place] = value
+        return own.layout.unflatten(own.start)
+    if not isinstance(plan.start, dict):
+        return init
+    if unknown := init.keys() - plan.start.keys():
+        raise InputError(f"init names {listing(unknown)}, which is not in {listing(plan.start)}.")
+    return in_order_of({**plan.start, **init}, plan.start)
 
 
 def with_defaults(options: Mapping[str, Any], plan: Plan, start: Any) -> dict[str, Any]:

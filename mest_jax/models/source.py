@@ -10,6 +10,7 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
 from mest_jax.problem.data import Data, read_data, row_labels
+from mest_jax.problem.sample import _check_alignment
 from mest_jax.problem.tree import Flat
 
 
@@ -71,6 +72,14 @@ class Source:
         self.indexes[name] = row_labels(value)
         return column
 
+    def beside(self, value: Any, name: str) -> Column:
+        """A keyword of `predict`: a column's name, one number for all rows, or an array."""
+        if isinstance(value, str):
+            return self.column(value)
+        column = self.array(value if np.ndim(value) else np.full(self.n_rows or 1, value), name)
+        _check_alignment(self.indexes)
+        return column
+
 
 def broadcast(data: Any, others: Iterable[Any]) -> Any:
     """New data with single values, or a single row, repeated to the length of the rest."""
@@ -93,6 +102,9 @@ def read_column(value: Any, name: str) -> Column:
     native = value.to_native() if isinstance(value, nw.Series) else value
     series = nw.from_native(native, series_only=True, pass_through=True)
     is_series = isinstance(series, nw.Series)
+    if is_series and series.dtype == nw.Categorical and hasattr(native, "iloc"):
+        # An Arrow dictionary inside pandas has none of a pandas categorical's methods.
+        native = getattr(native.array, "__arrow_array__", lambda: native)()
     if is_series and series.dtype in (nw.String, nw.Categorical, nw.Enum):
         return as_labels(native, name)
     try:
@@ -160,6 +172,16 @@ def gaps_in(column: Column) -> np.ndarray:
     if not np.isnan(column.max(initial=0.0)):
         return np.zeros(len(column), bool)
     return np.asarray(np.isnan(column).any(tuple(range(1, column.ndim))))
+
+
+def same_values(first: Column, second: Column) -> bool:
+    if isinstance(first, Labels) and isinstance(second, Labels):
+        place = {level: k for k, level in enumerate(second.levels)}
+        codes = np.array([*(place.get(level, -2) for level in first.levels), -1])[first.codes]
+        return np.array_equal(codes, second.codes)
+    if isinstance(first, Labels) or isinstance(second, Labels):
+        return False
+    return np.array_equal(first, second, equal_nan=True)
 
 
 def scattered(values: np.ndarray, positions: np.ndarray, n_rows: int) -> np.ndarray:

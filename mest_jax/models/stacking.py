@@ -17,7 +17,14 @@ from mest_jax.models.plan import Plan, Stage
 from mest_jax.models.prepare import DESIGN, Prepared
 from mest_jax.models.result import Context, ModelResult
 from mest_jax.models.row import Planned, Reading, row_for
-from mest_jax.models.single import Single, advised, check_order, prepare_fully, with_defaults
+from mest_jax.models.single import (
+    Single,
+    advised,
+    check_order,
+    prepare_fully,
+    start_of,
+    with_defaults,
+)
 from mest_jax.models.source import scattered
 from mest_jax.problem.model import Model, Recipe
 from mest_jax.problem.parameters import Parameters, read_parameters
@@ -101,9 +108,7 @@ class Stack(Recipe):
         careful = {k for k, own in alone.items() if own._fitted.rows_as_written.program.careful}
         result = api.fit(_joint(prepared, careful), start, prepared.data, **options)
         _check_stayed(result, alone)
-        return ModelResult.of_model(
-            result, Context(prepared.stages, self.main, prepared.sample), self.title
-        )
+        return ModelResult.of_model(result, Context.of(prepared, self.main), self.title)
 
     def _whole(self, stages: Mapping[str, Planned], model: Model, start: Any) -> Plan:
         """The names and bounds of all parameters."""
@@ -126,7 +131,7 @@ def _starts(
 ) -> dict[str, Any]:
     starts: dict[str, Any] = {}
     for name, stage in stages.items():
-        start = solved.get(name, given.get(name, stage.plan.start))
+        start = solved[name] if name in solved else start_of(stage.plan, given.get(name))
         own = read_parameters(start(starts) if callable(start) else start, None, None, None)
         starts[name] = own.layout.unflatten(own.start)
     return starts

@@ -53,9 +53,9 @@ def split(text: str, separator: str) -> list[str]:
     return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
 
 
-def term_of(column: str) -> str:
-    """The term that a design's column belongs to: "x:g" for "x:g[T.b]"."""
-    return ":".join(re.sub(r"\[[^\[]*\]$", "", part) for part in split(column, ":"))
+def factors(term: str) -> list[str]:
+    """A term in a form that ignores spacing and the order of an interaction."""
+    return sorted(part.replace(" ", "") for part in split(term, ":"))
 
 
 def explained(text: str, error: Exception) -> str:
@@ -63,6 +63,8 @@ def explained(text: str, error: Exception) -> str:
     for idiom, advice in _FROM_R.items():
         if re.search(idiom, text):
             return advice
+    if re.search("ufunc 'invert'|bitwise_|for [&|]:|'r?(and|or)_'", str(error)):
+        return "A boolean column is read as 0 and 1: write b == 0 for ~b, and (b == 1) & (x > 0)."
     return re.sub(r"\x1b\[[\d;]*m|[⧛⧚]", "", str(error).partition("\n")[0])
 
 

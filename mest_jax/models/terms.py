@@ -11,9 +11,10 @@ import numpy as np
 from mest_jax.errors import InputError, listing, optional, rows_named
 from mest_jax.models import syntax
 from mest_jax.models.source import Column, Labels, Source, labels_of, numbers_of
+from mest_jax.problem.columns import LARGEST_EXACT
 from mest_jax.problem.parameters import MAX_PARAMETERS
 
-_WITNESSES = 3
+_WITNESSES = 1000
 _FEW_LEVELS = 10
 
 
@@ -22,6 +23,7 @@ class Terms:
 
     Attributes:
         columns: The names of the columns that it reads.
+        owners: After `learn`, the term that each column of the matrix belongs to.
     """
 
     def __init__(self, text: syntax.Text, source: Source) -> None:
@@ -47,14 +49,21 @@ class Terms:
             raise InputError(f"{self._text!r} is missing in every row.")
         labelled = {k: c.without_unused() for k, c in columns.items() if isinstance(c, Labels)}
         self._levels = {name: labels.levels for name, labels in labelled.items()}
+        self._ordered = {name for name, labels in labelled.items() if labels.is_ordered}
         for name in self._levels.keys() & self._plain:
             _check_is_categorical(name, self._levels[name])
         arrays = self._arrays(columns)
         matrix = self._materialise(self._formula, arrays, len(positions))
         self._spec, self.names = matrix.model_spec, list(matrix.model_spec.column_names)
+        self.owners = {
+            self.names[j]: ":".join(factor.expr for factor in term.factors)
+            for term, places in self._spec.term_indices.items()
+            for j in places
+        }
         values = self._checked(matrix, positions)
-        # These rows travel with new data, to expose a term that depends on other rows.
-        chosen = np.linspace(0, len(values) - 1, _WITNESSES).astype(int)
+        # These rows travel with new data, to expose a term that depends on other rows. It takes
+        # many to notice that a median has moved.
+        chosen = np.linspace(0, len(values) - 1, min(_WITNESSES, len(values))).astype(int)
         self._witnesses = {name: array[chosen] for name, array in arrays.items()}, values[chosen]
         return values
 
@@ -62,14 +71,14 @@ class Terms:
         """The same columns for other rows."""
         inputs, expected = self._witnesses
         arrays = {k: np.concatenate([a, inputs[k]]) for k, a in self._arrays(columns).items()}
-        matrix = np.asarray(self._materialise(self._spec, arrays, len(positions) + _WITNESSES))
-        found, scale = matrix[-_WITNESSES:].astype(float), np.abs(expected).max(0)
+        matrix = np.asarray(self._materialise(self._spec, arrays, len(positions) + len(expected)))
+        found, scale = matrix[len(positions) :].astype(float), np.abs(expected).max(0)
         if (moved := ~(np.abs(found - expected) <= 1e-9 * scale + 1e-14).all(0)).any():
             raise InputError(
                 f"{self._named(moved)} depends on other rows, so it would mean something else on "
                 "new values. Use center() or scale(), or make it a column of the data."
             )
-        return self._checked(matrix[:-_WITNESSES], positions)
+        return self._checked(matrix[: len(positions)], positions)
 
     def _arrays(self, columns: Mapping[str, Column]) -> dict[str, np.ndarray]:
         return {
@@ -82,7 +91,7 @@ class Terms:
     def _materialise(self, spec: Any, arrays: Mapping[str, np.ndarray], n_rows: int) -> Any:
         pandas, errors = optional("pandas", "formula"), optional("formulaic.errors", "formula")
         columns = {
-            name: pandas.Categorical.from_codes(array, self._levels[name])
+            name: pandas.Categorical.from_codes(array, self._levels[name], name in self._ordered)
             if name in self._levels
             else array
             for name, array in arrays.items()
@@ -154,6 +163,8 @@ def _categorical(values: Any, *args: Any, **options: Any) -> Any:
     if optional("pandas", "formula").isna(values).any():
         raise InputError("It gives NaN where no value is missing.")
     if getattr(values, "dtype", None) == np.float64 and (values % 1 == 0).all():
+        if np.abs(values).max() > LARGEST_EXACT:
+            raise InputError("Its numbers are too long to be told apart. Convert them to text.")
         values = values.astype(np.int64)
     return optional("formulaic.transforms", "formula").C(values, *args, **options)
 

@@ -9,6 +9,9 @@ import numpy as np
 
 from mest_jax.errors import InputError
 
+# Beyond this, float64 rounds whole numbers, and so would merge identifiers.
+LARGEST_EXACT = 2**53
+
 
 def as_array(value: Any, name: str) -> np.ndarray:
     """A NumPy view or copy of `value`, in which anything missing is NaN or None."""
@@ -27,7 +30,9 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
     wrapped = nw.from_native(value, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.Series):
-        return _with_gaps(wrapped.to_numpy(), wrapped.is_null().to_numpy())
+        missing = wrapped.is_null().to_numpy()
+        whole = wrapped.fill_null(0) if wrapped.dtype.is_integer() and missing.any() else wrapped
+        return _with_gaps(whole.to_numpy(), missing)
     if isinstance(wrapped, nw.DataFrame):
         columns = [as_numbers(c, f"Column {c.name!r} of {name}") for c in wrapped.iter_columns()]
         return np.column_stack(columns)
@@ -104,6 +109,7 @@ def _with_gaps(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
         return values
     if values.dtype.kind in "mM":
         return np.where(missing, values.dtype.type("NaT"), values)
-    if values.dtype.kind in "biuf":
+    is_long = values.dtype.kind in "iu" and np.abs(values).max() > LARGEST_EXACT
+    if values.dtype.kind in "biuf" and not is_long:
         return np.where(missing, np.nan, values)
     return np.where(missing, np.array(None), values)
