@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import jax
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 RESULTS = Path(__file__).parent / "results"
@@ -23,6 +24,40 @@ def timed(run, repeats=5):
         answer = run()
         seconds.append(time.perf_counter() - began)
     return answer, seconds[0], statistics.median(seconds[1:])
+
+
+def memory(field):
+    """One of Linux's counts of this process's memory, in MB."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) * 1024 / 1e6
+
+
+def measured(run, repeats=5):
+    """`timed`, followed by the most memory that the calls added."""
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts the process's record of its peak.
+    before = memory("VmRSS")
+    return *timed(run, repeats), memory("VmHWM") - before
+
+
+def row(work, peer, target, ours, peer_seconds, difference):
+    _, cold, warm, added = ours
+    return {
+        "Work": work,
+        "Peer": peer,
+        "First call, s": cold,
+        "Warm, s": warm,
+        "Peak, MB": round(added),
+        "Peer, s": peer_seconds,
+        "Ratio": peer_seconds / warm,
+        "Target": target or (2 if peer_seconds > 0.05 else ""),
+        "Difference, SE": float(difference),
+    }
+
+
+def versus(work, peer, ours, theirs, gap, target="", scale=1):
+    """A row for two calls. `gap` compares their answers; `scale` extends a peer's partial loop."""
+    ours, (answer, seconds) = measured(ours, 3), timed_peer(theirs, 1)
+    return row(work, peer, target, ours, seconds * scale, np.max(np.abs(gap(ours[0], answer))))
 
 
 def timed_peer(run, repeats=3):

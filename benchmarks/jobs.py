@@ -11,7 +11,7 @@ import numpy as np
 
 import mest_jax as mx
 from benchmarks import problems
-from benchmarks.harness import report, timed
+from benchmarks.harness import memory, report, timed
 
 
 def bootstrap(n, p, reps, design=None, **options):
@@ -54,11 +54,6 @@ def options(folder, n=10_000, p=10, reps=2000):
         yield {"Job": name, "Warm, s": seconds, "Times multinomial": ratio, "Target": target}
 
 
-def anonymous_bytes():
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(status["RssAnon"].split()[0])
-
-
 def mapped(folder, n, p=10, block=10**6):
     """A logit on files, with the process's peak anonymous memory sampled every 5 ms."""
     shapes = {"X": (n, p), "y": (n,)}
@@ -74,7 +69,7 @@ def mapped(folder, n, p=10, block=10**6):
 
     def watch():
         while True:
-            seen.append(anonymous_bytes())
+            seen.append(memory("RssAnon"))
             time.sleep(0.005)
 
     def measured(name, run, estimates):
@@ -84,7 +79,7 @@ def mapped(folder, n, p=10, block=10**6):
         seconds, (errors, se) = time.perf_counter() - began, estimates(answer)
         row = {"Work": f"{name}, n = {n:,}, p = {p}", "First call, s": seconds}
         return answer, row | {
-            "Peak, GB": max(seen) / 1e9,
+            "Peak, GB": max(seen) / 1000,
             "Largest error, SE": float(np.abs(errors / se).max()),
         }
 

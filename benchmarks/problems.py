@@ -24,6 +24,20 @@ def poisson(beta, row):
     return jnp.exp(eta) - y * eta
 
 
+def decay(x, floor, height, rate, exp=np.exp):
+    return floor + height * exp(-rate * x)
+
+
+def decay_loss(theta, row):
+    return (row[1] - decay(row[0], *theta, jnp.exp)) ** 2
+
+
+def decay_data(n):
+    rng = np.random.default_rng(7)
+    x = rng.uniform(0, 5, n)
+    return x, decay(x, 0.5, 2.5, 1.3) + rng.normal(0, 0.3, n)
+
+
 def check(tau):
     def loss(beta, row):
         x, y = row

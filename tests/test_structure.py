@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_cov, irls, linear_data, logit, logit_data
+from helpers import assert_cov, assert_within_se, irls, linear_data, logit, logit_data
 from numpy.testing import assert_allclose
 
 import mest_jax as mx
-from mest_jax.engine import indexes, kernels, sparse
+from mest_jax.engine import indexes, kernels, sparse, special
 from mest_jax.engine.runtime import float64
 from mest_jax.solvers import search
+from mest_jax.solvers.system import System
 
 RNG = np.random.default_rng(0)
 X, y = logit_data(1000, 3)
@@ -138,3 +139,39 @@ def test_functions_that_differ_do_not_share_a_program(variants):
     )
     assert one is again
     assert one is not other
+
+
+@pytest.mark.parametrize("n", [1000, 2000], ids=["whole", "subsampled"])
+def test_many_parameters_need_few_hessians(n, monkeypatch):
+    X, y = logit_data(n, 70)
+    sizes, local = [], System.local
+    monkeypatch.setattr(
+        System, "local", lambda s, *a: sizes.append(s.rows.sample.n_rows) or local(s, *a)
+    )
+    res = mx.fit(logit, np.zeros(70), (X, y))
+    assert_within_se(res.estimate, irls(X, y), res.se, 1e-8)
+    assert sizes == [1000 if n == 1000 else 420, n]
+    assert (np.diff(res.trace.objectives) < 1e-12).all()
+
+
+def test_the_log_of_the_normal_distribution_keeps_its_derivatives_in_the_tail():
+    from scipy.special import erfcx
+
+    x = np.array([-1e6, -300, -30.01, -29.99, -20.1, -3, 0, 6, 50])
+    with float64():
+        slope, bending = (
+            np.asarray(d(x))
+            for d in map(jax.vmap, [jax.grad(special.log_ndtr), jax.hessian(special.log_ndtr)])
+        )
+    hazard = np.sqrt(2 / np.pi) / erfcx(-x / np.sqrt(2))
+    assert_allclose(slope, hazard, rtol=1e-12)
+    assert_allclose(bending, np.r_[-1 + 1e-12, -(hazard * (hazard + x))[1:]], rtol=1e-9)
+
+
+def test_many_parameters_are_still_found_to_diverge_or_to_be_collinear():
+    X, y = logit_data(2000, 70)
+    X[:, 5] = (np.arange(2000) < 60) * y
+    with pytest.raises(mx.EstimationError, match=r"sends theta\[5\] to \+inf\."):
+        mx.fit(logit, np.zeros(70), (X, y))
+    X[:, 5] = X[:, 1] - X[:, 2]
+    assert np.flatnonzero(np.isnan(mx.fit(logit, np.zeros(70), (X, y)).se)).tolist() == [1, 2, 5]

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs
@@ -17,9 +16,10 @@ def find_instruments(rows: Rows, theta: np.ndarray) -> np.ndarray | None:
     """z, with rows on the last axis, if the moments are `z(row) * r(theta, row)` for a scalar r."""
     if _residual(rows.program) is None:
         return None
-    at_zero, at_one, at_three = rows.by_column(_with_residuals, theta)
+    some = rows.take(rows.typical_positions, (1, 64))
+    at_zero, at_one, at_three = (some.by_column(_with_residual, theta, r) for r in (0.0, 1.0, 3.0))
     is_linear = not at_zero.any() and np.allclose(at_three, 3 * at_one, rtol=1e-12, atol=0)
-    return at_one if is_linear else None
+    return rows.by_column(_with_residual, theta, 1.0) if is_linear else None
 
 
 def _residual(program: Any) -> Any:
@@ -34,14 +34,11 @@ def _residual(program: Any) -> Any:
     return None
 
 
-def _with_residuals(tile: Tile, theta: jax.Array) -> jax.Array:
+def _with_residual(tile: Tile, theta: jax.Array, value: jax.Array) -> jax.Array:
     residual = _residual(tile.program)
 
-    def moments(value: jax.Array) -> jax.Array:
-        def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-            outputs = zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
-            return [value.astype(x.dtype) if v is residual else x for v, x in outputs]
+    def rule(eqn: Any, operands: list[Any]) -> list[Any]:
+        outputs = zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
+        return [value.astype(x.dtype) if v is residual else x for v, x in outputs]
 
-        return tile.each_row(lambda *row: tile.function(theta, *row, rule=rule))
-
-    return jax.vmap(moments)(jnp.array([0.0, 1.0, 3.0]))
+    return tile.each_row(lambda *row: tile.function(theta, *row, rule=rule))

@@ -70,13 +70,17 @@ def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, directions: jax.Arra
     return left @ _as_laid_out(tile.derivatives(tile.score, theta, directions)).T
 
 
+def meat(tile: Tile, theta: jax.Array, left: jax.Array) -> jax.Array:
+    scores = tile.masked(tile.projected_scores(theta, left))
+    scores *= tile.unit_weight * jnp.sqrt(tile.count)
+    return scores @ scores.T
+
+
 def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
     objective, directions = tile.program.is_objective, _as_laid_out(right.T)
-    scores = tile.masked(tile.projected_scores(theta, directions if objective else left))
-    scores *= tile.unit_weight * jnp.sqrt(tile.count)
+    variance = meat(tile, theta, directions if objective else left)
     spread = jnp.zeros_like(theta) if objective else tile.total(tile.outputs(theta) ** 2)
-    curvature = jacobian(tile, theta, left, directions)
-    return Local(*slope(tile, theta), curvature, scores @ scores.T, spread)
+    return Local(*slope(tile, theta), jacobian(tile, theta, left, directions), variance, spread)
 
 
 def sandwich(

@@ -62,7 +62,7 @@ class Program:
 
     @cached_property
     def total(self) -> Total:
-        return Total(self.closed.jaxpr)
+        return Total(self.closed.jaxpr, self.closed.jaxpr.invars[self.n_consts + 1 :])
 
     @cached_property
     def width(self) -> int:

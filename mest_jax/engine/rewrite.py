@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine import jaxprs, special
 
 _INLINED = ("jit", "remat2", "closed_call")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -84,7 +84,7 @@ class _Rewriter:
             return _call_opaque(eqn, operands, self)
         operands = [_promoted(value) for value in operands]
         if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
-            return [_logaddexp(jnp.zeros_like(argument[0]), argument[0])]
+            return [special.logaddexp(jnp.zeros_like(argument[0]), argument[0])]
         if name == "sqrt" and (base := self._made_by(operands[0], "square")):
             return [jnp.abs(base[0])]
         if name == "reduce_sum" and (factors := self._made_by(operands[0], "mul")):
@@ -175,7 +175,9 @@ def _call_opaque(eqn: Any, operands: list[Any], rule: jaxprs.Rule = jaxprs.bind)
         frozen = _frozen(lambda *args: jaxprs.bind(eqn, args), jaxprs.shapes_of(eqn.invars))
         return frozen(*_cast_like(operands, eqn.invars))
     if _jax_function(eqn) == "logaddexp":
-        return [_logaddexp(*jnp.broadcast_arrays(*map(_promoted, operands)))]
+        return [special.logaddexp(*jnp.broadcast_arrays(*map(_promoted, operands)))]
+    if _jax_function(eqn) == "log_ndtr":
+        return [special.log_ndtr(_promoted(operands[0]))]
     return bind_within(eqn, _cast_like(operands, eqn.invars), rule)
 
 
@@ -213,33 +215,6 @@ def _frozen(
     wrapped: Any = jax.custom_jvp(primal)
     wrapped.defjvp(rule)
     return wrapped
-
-
-@jax.custom_jvp
-def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
-    """JAX's own rule evaluates the logarithm in every derivative, and loses curvature by 40."""
-    return jnp.logaddexp(a, b)
-
-
-@_logaddexp.defjvp
-def _logaddexp_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    share_a, share_b = _shares(*operands)
-    return _logaddexp(*operands), share_a * tangents[0] + share_b * tangents[1]
-
-
-@jax.custom_jvp
-def _shares(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """expit(a - b) and expit(b - a), each to full relative precision, from one exponential."""
-    small = jnp.exp(jnp.where(a == b, 0.0, -jnp.abs(a - b)))
-    large = 1 / (1 + small)
-    return jnp.where(a < b, small, 1.0) * large, jnp.where(a < b, 1.0, small) * large
-
-
-@_shares.defjvp
-def _shares_rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
-    up, down = _shares(*operands)
-    slope = up * down * (tangents[0] - tangents[1])
-    return (up, down), (slope, -slope)
 
 
 def _is_narrow(dtype: Any) -> bool:

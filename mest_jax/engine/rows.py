@@ -56,7 +56,7 @@ class Rows:
         self.program, self.sample, self.is_single = program, sample, False
         self.devices = devices if isinstance(devices, tuple) else (devices,)
         width = max(program.size, program.width, sum(math.prod(c.shape[1:]) for c in columns))
-        self.shape = shape or chunk_shape(sample.n_rows, width, self.device)
+        self.shape = shape or chunk_shape(sample.n_rows, program.size, width, self.device)
         self._store = Store(
             columns, program.row_shapes, sample, self.devices, self.shape, select, own
         )

@@ -78,18 +78,18 @@ def in_parallel(
     """
     devices = devices if isinstance(devices, tuple) else (devices,)
 
-    def scoped(k: int) -> Output:
-        with float64(), jax.default_device(devices[k % len(devices)]):
+    def placed(k: int) -> Output:
+        with jax.default_device(devices[k % len(devices)]):
             return work(items[k])
 
     at_once = workers(devices[0]) * len(devices)
     if min(at_once, len(items)) <= 1 or getattr(_thread, "is_worker", False):
-        yield from map(work, items)
+        yield from map(placed, range(len(items)))
         return
     waiting: deque[Future[Output]] = deque()
     try:
         for k in range(len(items)):
-            waiting.append(_pool.submit(scoped, k))
+            waiting.append(_pool.submit(float64()(placed), k))
             # An accelerator has memory for one item; a CPU's threads should never run dry.
             if len(waiting) >= (2 * _THREADS + 1 if devices[0].platform == "cpu" else at_once):
                 yield waiting.popleft().result()

@@ -174,9 +174,13 @@ class Store:
         return Chunk(*jax.device_put(chunk, device, may_alias=True))
 
 
-def chunk_shape(n_rows: int, width: int, device: Any) -> tuple[int, int]:
-    """How many tiles a chunk has, and how many rows a tile."""
-    if device.platform == "cpu":
+def chunk_shape(n_rows: int, size: int, width: int, device: Any) -> tuple[int, int]:
+    """How many tiles a chunk has, and how many rows a tile, for `size` parameters."""
+    if device.platform == "cpu" and size > 128:
+        # Carrying a tile's sums into the frame costs as much as `size` of its rows do.
+        tile_rows = min(power_of_two(4 * size), 4096)
+        tiles = min(power_of_two(n_rows / tile_rows / 8), 16)
+    elif device.platform == "cpu":
         tile_rows = min(max(power_of_two(2**14 / width), 512), 1024)
         tiles = power_of_two(n_rows / tile_rows)
         tiles = min(max(tiles // 16, 16), 64, tiles)

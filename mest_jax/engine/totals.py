@@ -25,7 +25,8 @@ class Total:
         needs: The variables whose per-row values the plan reads.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, row: Sequence[Any]) -> None:
+        self._by_row = jaxprs.dependents(jaxpr, row)
         self.needs: list[Any] = []
         self._producer = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
         self._variable_term = cache(self._expand)
@@ -48,6 +49,8 @@ class Total:
             return lambda values, w: jaxprs.bind(eqn, [part(values, w) for part in parts])[0]
         if name == "dot_general" and eqn.params["dimension_numbers"] == (((), ()), ((), ())):
             name = "mul" if any(not atom.aval.shape for atom in eqn.invars) else name
+        if name == "dot_general" and len(moving := jaxprs.among(eqn.invars, self._by_row)) == 1:
+            return self._through_constant(eqn, moving[0], factors)
         if name in ("mul", "div"):
             for vector, scalar in (eqn.invars, eqn.invars[::-1])[: 1 + (name == "mul")]:
                 if _size(scalar) == 1 and vector.aval.shape == variable.aval.shape:
@@ -56,6 +59,14 @@ class Total:
             if name == "mul" and all(_size(atom) < _size(variable) for atom in eqn.invars):
                 return self._contraction(eqn.invars, factors)
         return self._contraction([variable], factors)
+
+    def _through_constant(
+        self, eqn: Any, moving: Any, factors: tuple[tuple[int, int], ...]
+    ) -> _Term:
+        """A product with a matrix that all rows share."""
+        order = 1 if moving is eqn.invars[0] else -1
+        part, slot = self._term(moving, factors), self._slot(eqn.invars[::order][1])
+        return lambda values, w: jaxprs.bind(eqn, [part(values, w), values[slot][0]][::order])[0]
 
     def _contraction(self, atoms: Sequence[Any], factors: tuple[tuple[int, int], ...]) -> _Term:
         slots = [self._slot(atom) for atom in atoms]

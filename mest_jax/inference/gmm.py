@@ -67,8 +67,7 @@ class _Criterion(System):
         if not frame:
             return slope if kernel is kernels.slope else score
         curvature = (slopes @ right).T @ (slopes @ right)
-        scores = rows.by_column(kernels.row_projected_scores, theta, (slopes @ right).T @ root)
-        spread = self.variance(scores) / rows.sample.n_obs
+        spread = rows.sum(kernels.meat, theta, (slopes @ right).T @ root)
         return Local(*slope, curvature, spread, 0 * score)
 
 

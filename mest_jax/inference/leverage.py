@@ -50,12 +50,12 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
         working = _working_variance(fitted)
         return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments, working)
 
-    totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
-    pending = np.arange(len(totals))
+    totals = np.full((fitted.sample.n_rows, size), np.nan)
     if solution.roughness is None:
-        series = rows.unit_sums(kernels.row_leveraged_scores, *frame, power)
-        is_done = np.isfinite(series).all(1)
-        totals[is_done], pending = series[is_done], np.flatnonzero(~is_done)
+        totals = rows.unit_sums(kernels.row_leveraged_scores, *frame, power)
+    pending = np.flatnonzero(~np.isfinite(totals.sum(1)))
+    if len(pending):
+        totals[pending] = rows.unit_sums(kernels.row_projected_scores, *frame[:2])[pending]
     blinds, soles = [np.zeros((0, size))], [pending[:0]]
     for block in np.array_split(pending, len(pending) * size**2 // _BLOCK_ENTRIES + 1):
         if len(block):

@@ -118,11 +118,11 @@ class RowFunction:
                 f"The function returned the keys {list(output)}, but init has {list(params)}."
             )
         leaves = flatten(in_order_of(output, params), "", lambda _: False).leaves
-        parts = [jnp.asarray(leaf) for leaf in leaves]
+        parts = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in leaves]
         size = sum(part.size for part in parts)
         if not parts:
             raise InputError("The function returned nothing. Is its return statement missing?")
-        if any(jnp.iscomplexobj(part) for part in parts):
+        if any(part.dtype.kind == "c" for part in parts):
             raise InputError("The function returned complex numbers; it must return real ones.")
         whole_data = (
             " It should use only the row that it is given, not the whole data set."
@@ -143,7 +143,7 @@ class RowFunction:
                 f"The function returned {size} values, but a {self.model.kind} is one scalar "
                 f"for one row.{whole_data} For estimating equations, wrap it in mx.equations."
             )
-        value = parts[0].astype(FLOAT).reshape(())
+        value = jax.lax.reshape(jax.lax.convert_element_type(parts[0], FLOAT), ())
         return -value if self.model.kind == "loglik" else value
 
     def _explain_shapes(self, error: Exception) -> str:

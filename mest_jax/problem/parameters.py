@@ -38,6 +38,8 @@ class Layout:
 
     def unflatten(self, vector: Any) -> Any:
         """The pytree of a NumPy or JAX vector."""
+        if self._shapes == [vector.shape]:
+            return self._tree.rebuild([vector])
         spans = zip([0, *self._ends], self._ends, self._shapes, strict=False)
         return self._tree.rebuild(
             vector[start:end].reshape(shape) if shape else vector[start]

@@ -11,7 +11,7 @@ from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.meat import in_time_order
 from mest_jax.resample import generators
-from mest_jax.resample.schemes import Scheme, by_row
+from mest_jax.resample.schemes import Multinomial, Scheme, by_row
 
 
 class Blocks(Scheme):
@@ -33,6 +33,7 @@ class Blocks(Scheme):
                 f"Blocks of {self.length:,} rows are too long for a series of {self._span:,}; "
                 "block_length can be at most half of it."
             )
+        self._single_rows = Multinomial(fitted.rows, seed)
         self._width = self.width if self._span == len(times) else rounded_up(self._span)
         self._keep(times=None if self._span == len(times) else self._over_rows(times, self._width))
 
@@ -42,6 +43,8 @@ class Blocks(Scheme):
         return f"{kind} block length {self.length:,}"
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+        if self.length == 1 and self._arrays["times"] is None:
+            return self._single_rows.unit_counts(replicates)
         needed = self._span / self.length
         blocks = rounded_up(math.ceil(needed + self._is_geometric * (8 * needed**0.5 + 16)))
         shape = blocks, self._is_geometric, self._width

@@ -150,11 +150,14 @@ def in_blocks(
 
     def one(key: jax.Array) -> jax.Array:
         for_starts, for_lengths = jax.random.split(key)
-        starts, lengths = _digits(for_starts, jnp.full((1, blocks), n))[0], jnp.full(blocks, length)
+        starts = _digits(for_starts, jnp.full((2, blocks // 2), n)).ravel()
+        covered = length * jnp.arange(1, blocks + 1)
         if is_geometric:
-            waits = jnp.log1p(-jax.random.uniform(for_lengths, (blocks,))) / jnp.log1p(-1 / length)
-            lengths = 1 + waits.astype(lengths.dtype)
-        covered = jnp.minimum(jnp.cumsum(lengths), n).at[-1].set(n)
+            waits = jnp.log((_halves(for_lengths, blocks) + 0.5) * 2.0**-32) / jnp.log1p(
+                -1 / length
+            )
+            covered = _running_sums(1 + jnp.floor(waits)[None])[0]
+        covered = jnp.minimum(covered, n).at[-1].set(n).astype(jnp.int32)
         ends = starts + jnp.diff(covered, prepend=0)
         # Coverage rises where a block starts, and falls where it ends.
         steps = _tally(jnp.r_[starts, ends % n], jnp.repeat(jnp.array([1, -1]), blocks), width)
@@ -195,5 +198,6 @@ def _running_sums(steps: jax.Array) -> jax.Array:
     """`cumsum` along rows of small whole numbers, by a matrix product, which XLA does faster."""
     runs = steps.astype(jnp.float32).reshape(len(steps), -1, 16)
     within = jnp.matmul(runs, np.triu(np.ones((16, 16), np.float32)), precision="highest")
-    before = jnp.cumsum(within[..., -1], axis=1) - within[..., -1]
+    within = within.astype(jnp.int32)
+    before = jnp.cumsum(within[..., -1], axis=1, dtype=jnp.int32) - within[..., -1]
     return (within + before[..., None]).reshape(steps.shape)

@@ -92,6 +92,9 @@ def predict(
 ) -> secant.State:
     """Start states for a batch of replicates."""
     size = len(predictor.entry)
+    if predictor.units is not None and not len(predictor.units):
+        first = secant.init(chart, jnp.zeros(size), jnp.eye(size), jnp.full(size, jnp.nan))
+        return jax.vmap(lambda _: first)(unit_counts)
     counts = unit_counts if predictor.units is None else unit_counts[:, predictor.units]
 
     def one(sums: jax.Array) -> secant.State:

@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# Below this size, importing SciPy would take longer than its routines save.
+_LARGE = 200
+
 
 def namespace(array: Any) -> Any:
     return _NUMPY if isinstance(array, np.ndarray | np.generic) else jnp
@@ -18,7 +21,11 @@ def namespace(array: Any) -> Any:
 
 def lower_inverse(matrix: Any) -> Any:
     if namespace(matrix) is not jnp:
-        return np.tril(_NUMPY.linalg.inv(matrix.T).T)
+        if len(matrix) > _LARGE:
+            from scipy.linalg.lapack import dtrtri
+
+            return dtrtri(matrix, lower=1)[0]
+        return _NUMPY.linalg.inv(matrix.T).T
     from jax.scipy.linalg import solve_triangular
 
     return solve_triangular(matrix, jnp.eye(len(matrix)), lower=True)

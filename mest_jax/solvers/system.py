@@ -57,6 +57,11 @@ class System:
     def is_objective(self) -> bool:
         return self.rows.program.is_objective
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a Hessian costs little more than a gradient, however many the parameters."""
+        return self.rows.program.derived(sparse.find_pattern) is not None
+
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
         lower, upper = self.lower[..., self.free], self.upper[..., self.free]

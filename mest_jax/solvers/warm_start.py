@@ -31,7 +31,7 @@ def warm_attempt(
     """Solve the full problem by way of `search` on a subsample, or decline."""
     n_rows, size = system.rows.sample.n_rows, len(system.free)
     n_chosen = max(n_rows // _SHARE, _ROWS_PER_PARAMETER * size // (3 if is_pilot else 1), 2000)
-    if n_rows * size**2 < _WORTHWHILE or 4 * n_chosen > n_rows:
+    if n_rows * size**2 < _WORTHWHILE or 4 * n_chosen > n_rows or system.is_sparse:
         return None
     pilot = search(replace(system, rows=system.rows.subsample(n_chosen, system.rows.shape)))
     if not pilot.regular or pilot.diagonal.pinned.all():
