@@ -375,3 +375,24 @@ def test_resampling_and_tests_work_on_a_result(table, X):
 def test_bad_input(table, model, message):
     with pytest.raises(mx.InputError, match=message):
         mx.fit(model(), data=table)
+
+
+def clustered_table(seed, spread):
+    rng = np.random.default_rng(seed)
+    group, (x, noise) = rng.integers(0, 15, 100), rng.normal(size=(2, 100))
+    return {"group": group, "x": x, "y": noise + spread * rng.normal(size=15)[group]}
+
+
+@pytest.mark.filterwarnings("ignore:.*replicates failed")
+def test_gee_replicates_find_no_false_root_at_a_correlation_of_one():
+    model = M.gee("y ~ x", correlation="exchangeable")
+    res = mx.fit(model, data=clustered_table(13, 0.4), cluster="group")
+    boot = res.bootstrap(500)
+    assert np.nanmax(boot.replicates[:, -1]) < 0.9
+    assert_allclose(boot.se, res.se, rtol=0.25)
+
+
+def test_gee_says_when_alpha_is_no_correlation():
+    model = M.gee("y ~ x", correlation="exchangeable")
+    with pytest.raises(mx.EstimationError, match="alpha must lie between"):
+        mx.fit(model, data=clustered_table(25, 0), cluster="group")

@@ -18,7 +18,7 @@ from mest_jax.models.plan import Plan, Seen, choice
 from mest_jax.models.prepare import DESIGN, prepare
 from mest_jax.models.result import Context, ModelResult
 from mest_jax.models.row import Reading, row_for
-from mest_jax.models.single import Single, check_order, with_defaults
+from mest_jax.models.single import Single, advised, check_order, with_defaults
 from mest_jax.problem.model import Recipe, equations
 
 
@@ -108,11 +108,14 @@ class Gee(Recipe):
 
         def psi(params: Any, reading: Reading) -> Any:
             (x, e, d, size), scale, alpha = terms(params, reading), params[-2], params[-1]
-            # The inverse correlation matrix is the identity less a constant, up to a factor.
-            shared = alpha / (1 + (size - 1) * alpha) * e.sum()
+            # The inverse correlation matrix is the identity less a constant, over 1 - alpha.
+            # Without that factor, alpha = 1 would solve the intercept's equation.
+            # The log is NaN where the matrix is no correlation, which keeps solvers out.
+            shared = alpha * jnp.exp(-jnp.log1p((size - 1) * alpha)) * e.sum()
             squares, pairs = (e**2).sum(), size * (size - 1)
             products = e.sum() ** 2 - squares
-            return (d * (e - shared)) @ x, squares - size * scale, products - pairs * scale * alpha
+            score = (d * (e - shared)) @ x / (1 - alpha)
+            return score, squares - size * scale, products - pairs * scale * alpha
 
         if init is None:
             sampling = {k: options.get(k) for k in ("weights", "cluster")}
@@ -123,14 +126,14 @@ class Gee(Recipe):
             init = np.r_[beta, scale, 0.0]
         whole = replace(plan, names=[*(plan.names or ()), "scale", "alpha"])
         rest = {k: v for k, v in with_defaults(options, whole, init).items() if k not in DESIGN}
-        result = api.fit(equations(psi), init, grouped, **rest, **grouped.design)
         largest = grouped.present.shape[1]
-        if not -1 / (largest - 1) < result.estimate[-1] < 1:
-            raise EstimationError(
-                f"alpha is {result.estimate[-1]:.3g}, which is no correlation for clusters of "
-                f'{largest} rows. Use correlation="independence".',
-                result.estimate,
-                result.trace,
-            )
+        advice = (
+            f"With clusters of {largest} rows, alpha must lie between {-1 / (largest - 1):.3g} "
+            'and 1. If it cannot, use correlation="independence".'
+        )
+        with advised(replace(plan, advice=advice)):
+            result = api.fit(equations(psi), init, grouped, **rest, **grouped.design)
+            if (alpha := result.estimate[-1]) >= 1:
+                raise EstimationError(f"alpha is {alpha:.3g}.", result.estimate, result.trace)
         result = counting_members(result, prepared.sample)
         return GroupedResult.of_model(result, Context.of(prepared, ""), plan.title)
