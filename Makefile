@@ -23,8 +23,12 @@ lint: $(VENV)/.installed
 
 # Settings that pin OpenBLAS to an older kernel would slow the peers down.
 bench: $(VENV)/.installed
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	for name in speed spellings jobs; do \
+		env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.$$name || exit; \
+	done
 
 simulations: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.bias
+	$(BIN)/python -m benchmarks.worked_examples

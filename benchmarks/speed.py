@@ -9,10 +9,10 @@ import multiprocessing
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.cases import core, inference, models, small
+from benchmarks.cases import core, inference, models, small, studies
 from benchmarks.harness import report
 
-JOBS = core.JOBS | models.JOBS | inference.JOBS | small.JOBS
+JOBS = core.JOBS | models.JOBS | inference.JOBS | studies.JOBS | small.JOBS
 
 
 def run(name):

@@ -1,7 +1,7 @@
 """M- and Z-estimation on JAX: from a function of one row to estimates and uncertainty."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mest_jax.api import fit
 from mest_jax.errors import EstimationError, InputError
@@ -16,6 +16,11 @@ from mest_jax.solvers.lbfgs import LBFGS
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.optax_optimiser import Optax
+
+if TYPE_CHECKING:
+    from mest_jax import models, studies
+    from mest_jax.batch import estimate, fit_many
+    from mest_jax.models import formula, stack
 
 __all__ = [
     "HAC",
@@ -32,10 +37,16 @@ __all__ = [
     "Result",
     "Trace",
     "equations",
+    "estimate",
     "fit",
+    "fit_many",
+    "formula",
     "load",
     "loglik",
+    "models",
     "moments",
+    "stack",
+    "studies",
 ]
 
 # These load on first use, which keeps a plain fit quick to start.
@@ -49,3 +60,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"mest_jax.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'mest_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

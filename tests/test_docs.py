@@ -1,5 +1,6 @@
 """The examples in the manual, the demo and the GPU benchmark all run."""
 
+import inspect
 import json
 import re
 import runpy
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import mest_jax as mx
 from benchmarks import gpu
 
 ROOT = Path(__file__).parents[1]
@@ -27,13 +29,35 @@ def test_code_blocks_run_and_print_what_is_shown(page, capsys):
             assert block.strip() in printed
 
 
-def test_notebook_runs():
-    cells = json.loads((ROOT / "notebooks" / "your_own_loss.ipynb").read_text())["cells"]
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_run_and_hold_their_outputs(path):
+    cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     namespace = {}
     for cell in cells:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), namespace)
-    assert namespace["boot"].ok.all()
+        exec("".join(cell["source"]), namespace)
+    kinds = {output["output_type"] for cell in cells for output in cell["outputs"]}
+    assert kinds
+    assert "error" not in kinds
+
+
+def test_the_reference_names_everything_public():
+    members = [*dir(mx.Result), *dir(mx.Bootstrap), *inspect.signature(mx.fit).parameters]
+    public = {name for name in (*mx.__all__, *members) if not name.startswith("_")} - {"of"}
+    assert public <= set(
+        re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text())))
+    )
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(
+            r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", FENCE.sub("", page.read_text())
+        ):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page, target)
+            if anchor:
+                headings = re.findall("^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
 def test_demo(capsys):

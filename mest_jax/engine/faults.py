@@ -43,7 +43,7 @@ def check_indexing(rows: Rows, theta: np.ndarray) -> None:
     """Refuse a function whose value depends on a read past the end of an array."""
     if not rows.program.primitives & lookups.PRIMITIVES:
         return
-    at_fault = rows.sample.positions[rows.map(_reads_out_of_range, theta)]
+    at_fault = rows.sample.positions[rows.map(row_reads_out_of_range, theta)]
     if len(at_fault):
         raise InputError(
             f"The function indexes past the end of an array in {rows_named(at_fault)}. "
@@ -66,7 +66,7 @@ def rows_not_finite(rows: Rows, kernel: Kernel, theta: np.ndarray) -> np.ndarray
     return rows.sample.positions[~finite.all(1)]
 
 
-def _reads_out_of_range(tile: Tile, theta: jax.Array) -> jax.Array:
+def row_reads_out_of_range(tile: Tile, theta: jax.Array) -> jax.Array:
     closed = tile.program.closed
     return tile.each_row(
         lambda *row: lookups.reads_out_of_range(closed, [*tile.consts, theta, *row], len(row))

@@ -55,11 +55,11 @@ def find_surfaces(rows: Rows, points: list[np.ndarray]) -> tuple[tuple[Surface, 
     if not count:
         return (), rows.program.switches.has_others
     sample = some_of(rows, np.arange(rows.sample.n_rows))
-    findings = sample.map(_survey, points[0])
+    findings = sample.map(row_verdicts, points[0])
     for point in points[1:]:
         unreached = (findings[:, :, 0] <= Break.UNDEFINED).all(0)
         if unreached.any():
-            findings[:, unreached] = sample.map(_survey, point)[:, unreached]
+            findings[:, unreached] = sample.map(row_verdicts, point)[:, unreached]
     verdicts, shared = findings[:, :, 0], findings[:, :, 1:]
     surfaces, seen, undecided = [], np.zeros(count, bool), rows.program.switches.has_others
     for k in range(count):
@@ -81,7 +81,7 @@ def find_surfaces(rows: Rows, points: list[np.ndarray]) -> tuple[tuple[Surface, 
 def arguments(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> np.ndarray:
     """Each row's u for each surface: rows by surfaces."""
     leaders = [surface.leader for surface in surfaces]
-    return rows.map(_arguments, theta)[:, leaders] * [s.sides[s.leader] for s in surfaces]
+    return rows.map(row_arguments, theta)[:, leaders] * [s.sides[s.leader] for s in surfaces]
 
 
 def argument_spreads(
@@ -120,12 +120,12 @@ def some_of(rows: Rows, chosen: np.ndarray) -> Rows:
     return rows.take(chosen, (1, limit))
 
 
-def _arguments(tile: Tile, theta: jax.Array) -> jax.Array:
+def row_arguments(tile: Tile, theta: jax.Array) -> jax.Array:
     return tile.each_row(lambda *row: tile.program.switches.run([*tile.consts, theta, *row])[1])
 
 
 def _argument_spreads(tile: Tile, theta: jax.Array, moves: jax.Array) -> jax.Array:
-    return jnp.linalg.norm(tile.derivatives(partial(_arguments, tile), theta, moves), axis=0)
+    return jnp.linalg.norm(tile.derivatives(partial(row_arguments, tile), theta, moves), axis=0)
 
 
 def _linear_terms(
@@ -146,7 +146,7 @@ def _linear_terms(
         return left @ difference(theta)
 
     _, u, state = tile.each_row(lambda *row: switches.run([*tile.consts, theta, *row]))
-    slopes = tile.derivatives(lambda t: _arguments(tile, t)[leaders], theta, right.T)
+    slopes = tile.derivatives(lambda t: row_arguments(tile, t)[leaders], theta, right.T)
     jumps = jax.vmap(jump, out_axes=1)(sides)
     return jnp.concatenate([u[None, leaders], slopes, jumps, state[None, leaders]])
 
@@ -159,7 +159,7 @@ def _jump_sizes(tile: Tile, theta: jax.Array, sides: jax.Array) -> jax.Array:
     return jax.vmap(lambda own: tile.each_row(partial(size, own)))(sides) * tile.weight
 
 
-def _survey(tile: Tile, theta: jax.Array) -> jax.Array:
+def row_verdicts(tile: Tile, theta: jax.Array) -> jax.Array:
     """For each switch, its `Break` and then the sense of each switch that shares its surface."""
     switches, is_objective = tile.program.switches, tile.program.is_objective
     gradient = jax.jacfwd if tile.program.careful else jax.grad

@@ -124,7 +124,7 @@ class Traced(NamedTuple):
 def trace(function: RowFunction) -> Traced:
     """Trace `function` afresh, and find the program that computes the same, or make it."""
     with _fresh_trace(function.trace) as (closed, dtypes):
-        program, reads = _program(closed)
+        program, reads = program_of(closed)
         consts = [rewrite.snapshot(value) for value in closed.consts]
     return Traced(program, consts, dict(itertools.compress(dtypes.items(), reads)))
 
@@ -166,7 +166,7 @@ def _fresh_trace(make: Callable[[], Any]) -> Iterator[Any]:
         jax.clear_caches()
 
 
-def _program(closed: Any) -> tuple[Program, list[bool]]:
+def program_of(closed: Any) -> tuple[Program, list[bool]]:
     eqns = list(jaxprs.equations(closed.jaxpr))
     if any("callback" in eqn.primitive.name for eqn in eqns):
         return _rewritten(closed)  # A callback's text says nothing about what it does.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine.kinks import Break, _arguments, _survey
+from mest_jax.engine.kinks import Break, row_arguments, row_verdicts
 from mest_jax.engine.tile import Tile
 
 
@@ -18,7 +18,7 @@ def census(tile: Tile, theta: jax.Array, pattern: jax.Array) -> jax.Array:
     The survey starts beside `theta`, along `pattern`, where nothing is equal by accident.
     """
     beside = theta + 1e-2 * jnp.where(theta == 0, 0.1, jnp.abs(theta)) * pattern
-    verdicts, u = _survey(tile, beside)[:, 0], _arguments(tile, theta)
+    verdicts, u = row_verdicts(tile, beside)[:, 0], row_arguments(tile, theta)
     found = jnp.stack([*(verdicts == int(kind) for kind in Break), u >= 0, u <= 0])
     return found.astype(float) @ tile.count
 

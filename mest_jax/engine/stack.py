@@ -19,7 +19,7 @@ import numpy as np
 from mest_jax.engine.program import Program, Traced
 from mest_jax.engine.rows import Kernel
 from mest_jax.engine.runtime import workers
-from mest_jax.engine.store import _aligned
+from mest_jax.engine.store import aligned
 from mest_jax.engine.tile import Tile
 from mest_jax.problem.sample import Sample
 
@@ -140,14 +140,14 @@ class Stack:
 
 
 def _in_blocks(room: Room, values: np.ndarray) -> np.ndarray:
-    target = _aligned((room.tiles, *values.shape[1:]), values.dtype)
+    target = aligned((room.tiles, *values.shape[1:]), values.dtype)
     target[: len(values)] = values
     return target.reshape(-1, room.block, *values.shape[1:])
 
 
 def _gathered(room: Room, column: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
     """With rows on the last axis, where XLA's batched products are several times faster."""
-    target = _aligned((room.tiles, *column.shape[1:], room.tile_rows), dtype)
+    target = aligned((room.tiles, *column.shape[1:], room.tile_rows), dtype)
     for begin in range(0, len(rows), _TILES_IN_CACHE):
         some = rows[begin : begin + _TILES_IN_CACHE]
         # `take` is the faster, but would first copy the whole of a strided array.

@@ -77,7 +77,7 @@ class Store:
         self._digests: dict[int, bytes] = {}
         # One allocation for each column, which lets the system use huge pages.
         self._copies = {
-            k: _aligned((len(self.spans) * size, *s.shape), s.dtype)
+            k: aligned((len(self.spans) * size, *s.shape), s.dtype)
             for k, s in enumerate(shapes)
             if not mapped[k]
         }
@@ -148,7 +148,7 @@ class Store:
         pieces = {k: column[number * size :][:size] for k, column in self._copies.items()}
         digest = xxh3_128()
         for k, source in self._mapped.items():
-            pieces[k] = _aligned((size, *self._shapes[k].shape), self._shapes[k].dtype)
+            pieces[k] = aligned((size, *self._shapes[k].shape), self._shapes[k].dtype)
             self._read(source, self._select, number, pieces[k])
             digest.update(pieces[k])  # type: ignore[arg-type]
         if self._digests.setdefault(number, digest.digest()) != digest.digest():
@@ -160,7 +160,7 @@ class Store:
     def _upload(self, number: int) -> Chunk:
         sample, span = self._sample, self.spans[number]
         filled = span.stop - span.start
-        weight, count = _aligned((2, math.prod(self.shape)), float)
+        weight, count = aligned((2, math.prod(self.shape)), float)
         weight[:], count[:] = 1 / self._n_obs, 0
         weight[:filled] *= 1 if sample.weights is None else sample.weights[span]
         count[:filled] = 1 if sample.counts is None else sample.counts[span]
@@ -208,7 +208,7 @@ def _is_mapped(array: Any) -> bool:
     return isinstance(array, mmap.mmap)
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     offset = -memory.ctypes.data % _ALIGNMENT

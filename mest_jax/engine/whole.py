@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from mest_jax.engine import faults, lookups, smoothness
-from mest_jax.engine.program import Program, Traced, _program, trace
+from mest_jax.engine.program import Program, Traced, program_of, trace
 from mest_jax.engine.tile import Tile
 from mest_jax.problem.function import RowFunction
 
@@ -31,7 +31,7 @@ def trace_open(function: RowFunction) -> Traced:
     if not any(map(is_traced, closed.consts)):
         return trace(function)
     stand_ins = [np.ones(c.shape, c.dtype) if is_traced(c) else c for c in closed.consts]
-    program, reads = _program(ClosedJaxpr(closed.jaxpr, stand_ins))
+    program, reads = program_of(ClosedJaxpr(closed.jaxpr, stand_ins))
     read = {
         key: dtype for (key, dtype), is_read in zip(dtypes.items(), reads, strict=True) if is_read
     }
@@ -46,7 +46,7 @@ def is_sound(tile: Tile, theta: jax.Array, pattern: Any) -> jax.Array:
     """Whether the rows pass the checks that `fit` makes of values, which a trace cannot raise."""
     holds = [(tile.unit_weight >= 0).all(), *(~jnp.isnan(c).any() for c in tile.columns)]
     if tile.program.primitives & lookups.PRIMITIVES:
-        holds.append(~faults._reads_out_of_range(tile, theta).any())
+        holds.append(~faults.row_reads_out_of_range(tile, theta).any())
     if tile.program.switches.count:
         holds.append(smoothness.is_smooth(smoothness.census(tile, theta, pattern)))
     return jnp.stack(holds).all()

@@ -23,7 +23,7 @@ from mest_jax.inference import (
 from mest_jax.inference import profile as profiles
 from mest_jax.problem.model import sign_of
 from mest_jax.problem.parameters import read_only
-from mest_jax.report import tables
+from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary
 from mest_jax.results.convergence import Convergence
 from mest_jax.results.estimate import Estimate
@@ -138,6 +138,14 @@ class Result(Estimate):
         return profiles.curve(
             self._fitted, self._estimates, name, values, self._covariance.is_serial
         )
+
+    def plot_profile(self, name: str | int = 0, level: float = 0.95, ax: Any = None) -> Any:
+        """One parameter's profile, with the height that bounds its interval."""
+        return plots.profile(self.profile(name), level, ax)
+
+    def plot_trace(self, ax: Any = None) -> Any:
+        """The size of the gradient at each of the solver's steps."""
+        return plots.trace(self.trace, ax)
 
     @float64()
     def score_test(self, fixed: Any) -> hypotheses.Test:

@@ -16,8 +16,8 @@ from mest_jax.solvers.newton import Gap, Settings, Watch
 from mest_jax.solvers.system import System
 
 # Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
-_PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
-_PROBE_ERROR = 0.05
+PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
+PROBE_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def attempt(
     )
     theta, stop = history.theta[-1], history.stop[-1]
     candidates = np.asarray(stop == Stop.CONVERGED)
-    suspect = _unconfirmed(system, theta, diagonal, gap, candidates & confirm)
+    suspect = unconfirmed(system, theta, diagonal, gap, candidates & confirm)
     regular = np.asarray(candidates & ~suspect.any(-1))
     return Attempt(system, theta, local, stop, regular, suspect, diagonal, gap, watch, history)
 
@@ -137,7 +137,7 @@ def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) ->
     return response - np.matvec(diagonal.right_inverse, move)
 
 
-def _unconfirmed(
+def unconfirmed(
     system: System, theta: np.ndarray, diagonal: Diagonal, gap: Gap, candidates: Any
 ) -> np.ndarray:
     """The directions in which the score does not respond to a step as the Jacobian says.
@@ -150,7 +150,7 @@ def _unconfirmed(
     floor = np.maximum(100 * np.abs(gap.step), 1000 * gap.rounding)
     pattern = irregular_pattern(theta.shape[-1])
     suspect = moves & candidates[..., None]
-    for length in _PROBE_LENGTHS:
+    for length in PROBE_LENGTHS:
         if not suspect.any():
             break
         sizes = np.maximum(length * np.maximum(gap.se, pooled), floor)
@@ -159,6 +159,6 @@ def _unconfirmed(
         move *= np.where((system.clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
         probe = system.clip(theta + move)
         error = prediction_error(diagonal, probe - theta, system.score(probe, diagonal))
-        wrong = moves & ~(np.abs(error) <= _PROBE_ERROR * sizes)
+        wrong = moves & ~(np.abs(error) <= PROBE_ERROR * sizes)
         suspect = wrong & suspect.any(-1, keepdims=True)
     return suspect

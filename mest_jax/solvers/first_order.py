@@ -6,6 +6,7 @@ For equations, the methods minimise half the squared norm of their mean.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,7 @@ from mest_jax.solvers.system import System
 _BURST = 256
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     """`max |gauge @ score|` estimates the distance to the solution in standard errors."""
 
     base: Any
@@ -40,7 +41,7 @@ class _Setting(NamedTuple):
     gauge: Any
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     progress: Progress
     gradient: Any
     trial: Any
@@ -71,21 +72,22 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
     scale = 1 / np.linalg.norm(found.diagonal.right_inverse, axis=0)
     method, memory = solver.init(start, np.where(np.isfinite(scale), scale, 1.0))
     rows = system.rows.in_one_chunk()
-    burst = rows.program.compiled(_burst, method)
+    burst = rows.program.compiled(run_burst, method)
+
+    def advance(setting: Setting, state: State) -> tuple[State, Progress]:
+        # As NumPy, the state has the same types in every call, and so compiles once.
+        return burst(rows.consts, rows.chunks[0], setting, jax.tree.map(np.asarray, state))
+
     unknown = np.float64(np.nan)
     progress = Progress(start, unknown, unknown, np.int64(Stop.RUNNING))
-    state = _State(progress, 0 * start, start, memory, np.int64(solver.max_steps))
+    state = State(progress, 0 * start, start, memory, np.int64(solver.max_steps))
 
     path, bursts = [found.trace], 1
     while not found.is_stationary:
         bounds = system.lower[system.free], system.upper[system.free]
-        setting = _Setting(system.base, system.free, system.equations, *bounds, _gauge(found))
+        setting = Setting(system.base, system.free, system.equations, *bounds, _gauge(found))
         state = state._replace(progress=state.progress._replace(stop=np.int64(Stop.RUNNING)))
-        state, history = loop.run(
-            lambda state, setting=setting: burst(rows.consts, rows.chunks[0], setting, state),  # type: ignore[misc]
-            state,
-            bursts,
-        )
+        state, history = loop.run(partial(advance, setting), state, bursts)
         path.append(system.trace(history))
         found, bursts = inspect(system, history.theta[-1]), min(2 * bursts, 64)
         gave_up = history.stop[-1] in (Stop.STALLED, Stop.NOT_FINITE)
@@ -114,9 +116,9 @@ def _failure(found: Attempt, trace: Trace, stop: int, steps_left: int) -> Estima
     return EstimationError(message, trace.estimates[-1], trace)
 
 
-def _burst(
-    program: Program, method: Method, consts: Any, chunk: Any, setting: _Setting, state: _State
-) -> tuple[_State, Progress]:
+def run_burst(
+    program: Program, method: Method, consts: Any, chunk: Any, setting: Setting, state: State
+) -> tuple[State, Progress]:
     def evaluate(theta: Any) -> tuple[kernels.Slope, Any]:
         full = setting.base.at[setting.free].set(theta)
         slope = sum_chunk(program, kernels.slope, consts, chunk, full)
@@ -136,10 +138,10 @@ def _burst(
         slope, gradient = evaluate(*primals)
         return slope.value, gradient @ tangents[0]
 
-    def advance(state: _State) -> _State:
+    def advance(state: State) -> State:
         return _step(method, state, *evaluate(state.trial), objective, setting)
 
-    def once(state: _State, _: None) -> tuple[_State, Progress]:
+    def once(state: State, _: None) -> tuple[State, Progress]:
         state = jax.lax.cond(state.progress.stop == Stop.RUNNING, advance, lambda s: s, state)
         return state, state.progress
 
@@ -147,8 +149,8 @@ def _burst(
 
 
 def _step(
-    method: Method, state: _State, slope: Any, gradient: Any, objective: Any, setting: _Setting
-) -> _State:
+    method: Method, state: State, slope: Any, gradient: Any, objective: Any, setting: Setting
+) -> State:
     old, theta = state.progress, state.trial
     moved = theta - old.theta
     finite = all_finite(slope.value, gradient)
@@ -165,7 +167,7 @@ def _step(
     trial = jnp.clip(theta + jnp.where(held, 0.0, move), setting.lower, setting.upper)
     state = choose(
         accepted,
-        _State(progress, gradient, trial, memory, state.steps_left),
+        State(progress, gradient, trial, memory, state.steps_left),
         state._replace(trial=old.theta + moved * jnp.where(finite, 0.4, 0.1)),
     )
     distance = jnp.abs(setting.gauge @ jnp.where(held, 0.0, slope.score)).max()

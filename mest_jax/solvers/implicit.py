@@ -19,7 +19,7 @@ from mest_jax.engine.program import Program
 from mest_jax.engine.tile import Tile
 from mest_jax.engine.whole import Inputs
 from mest_jax.solvers import newton
-from mest_jax.solvers.attempt import _PROBE_ERROR, _PROBE_LENGTHS, irregular_pattern
+from mest_jax.solvers.attempt import PROBE_ERROR, PROBE_LENGTHS, irregular_pattern
 from mest_jax.solvers.loop import Stop
 
 _MAX_STEPS = 500
@@ -95,6 +95,6 @@ def _is_confirmed(tile: Tile, state: newton.State) -> jax.Array:
         probe = theta + diagonal.right @ (irregular_pattern(len(theta)) * sizes)
         response = (diagonal.left @ tile.score(probe) - diagonal.score) / diagonal.curvature
         error = response - diagonal.right_inverse @ (probe - theta)
-        return (jnp.abs(error) <= _PROBE_ERROR * sizes).all()
+        return (jnp.abs(error) <= PROBE_ERROR * sizes).all()
 
-    return jax.vmap(responds)(jnp.array(_PROBE_LENGTHS)).any()
+    return jax.vmap(responds)(jnp.array(PROBE_LENGTHS)).any()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mest_jax.engine.program import Program
-from mest_jax.solvers.first_order import _burst, _Setting, _State
+from mest_jax.solvers.first_order import Setting, State, run_burst
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.method import Method
 from mest_jax.solvers.newton import PROMISED_TOLERANCE
@@ -24,14 +24,12 @@ def bursts(
     progress is evaluations by members.
     """
     rows, free, zero = system.rows, system.free, np.zeros(start.shape[:-1])
-    burst = rows.program.compiled(_burst if start.ndim == 1 else _burst_each, method)
+    burst = rows.program.compiled(run_burst if start.ndim == 1 else _burst_each, method)
     bounds = system.lower[free], system.upper[free]
-    setting = _Setting(
-        system.base, free, system.equations, *bounds, gauge * PROMISED_TOLERANCE / 10
-    )
+    setting = Setting(system.base, free, system.equations, *bounds, gauge * PROMISED_TOLERANCE / 10)
     count = zero.astype(np.int64)
     progress = Progress(start, zero + np.nan, zero + np.nan, count + int(Stop.RUNNING))
-    state = jax.tree.map(np.asarray, _State(progress, 0 * start, start, memory, count + max_steps))
+    state = jax.tree.map(np.asarray, State(progress, 0 * start, start, memory, count + max_steps))
     while True:
         state, history = burst(rows.consts, rows.chunks[0], setting, state)
         # As NumPy, the state has the same types in every call, and so compiles once.
@@ -46,6 +44,6 @@ def bursts(
 def _burst_each(
     program: Program, method: Method, consts: Any, chunk: Any, setting: Any, state: Any
 ) -> Any:
-    return jax.vmap(partial(_burst, program, method, consts, chunk, setting), out_axes=(0, 1))(
+    return jax.vmap(partial(run_burst, program, method, consts, chunk, setting), out_axes=(0, 1))(
         state
     )

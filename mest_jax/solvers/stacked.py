@@ -16,7 +16,7 @@ from mest_jax.engine.kernels import Local
 from mest_jax.engine.stack import Stack
 from mest_jax.engine.tile import Tile
 from mest_jax.solvers import newton
-from mest_jax.solvers.attempt import _unconfirmed, attempt
+from mest_jax.solvers.attempt import attempt, unconfirmed
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.newton import Gap
 from mest_jax.solvers.system import System
@@ -77,7 +77,7 @@ def by_plain_steps(system: StackedSystem) -> Found:
     candidates = live & is_close & np.isfinite(local.value)
     if (candidates & ~is_tame).any():
         candidates &= is_tame | (local.value <= system.local(start, left, right).value)
-    suspect = _unconfirmed(system, judged[0], diagonal, gap, candidates)
+    suspect = unconfirmed(system, judged[0], diagonal, gap, candidates)
     return Found(*judged, candidates & ~suspect.any(-1))
 
 
