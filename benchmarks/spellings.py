@@ -54,18 +54,51 @@ def spellings(n, p):
     }
 
 
-def compare(name, n, p, prepare):
+def multinomial(n, p, classes=4):
+    X = problems.simulate("linear", n, p)[0]
+    rng, init = np.random.default_rng(1), np.zeros((classes - 1, p))
+    y = (X @ rng.normal(size=(p, classes)) / p + rng.gumbel(size=(n, classes))).argmax(1)
+
+    def loss(b, row):
+        return -jax.nn.log_softmax(jnp.append(0.0, b @ row[0]))[row[1]]
+
+    def score(b, row):
+        odds = jnp.exp(b @ row[0])
+        return jnp.outer((row[1] == jnp.arange(1, classes)) - odds / (1 + odds.sum()), row[0])
+
+    return {"Hand-derived": (mx.equations(score), init, (X, y)), "Loss": (loss, init, (X, y))}
+
+
+def zero_inflated(n, p):
+    X, y = problems.simulate("poisson", n, p)
+    y *= np.random.default_rng(1).random(n) < 0.7
+    init = {"count": np.zeros(p), "zero": np.zeros(p)}
+
+    def loss(b, row):
+        y, eta, zeta = row[1], row[0] @ b["count"], row[0] @ b["zero"]
+        count = y * eta - jnp.exp(eta)
+        return jnp.logaddexp(0.0, zeta) - jnp.where(y == 0, jnp.logaddexp(zeta, count), count)
+
+    def score(b, row):
+        (x, y), mu, zeta = row, jnp.exp(row[0] @ b["count"]), row[0] @ b["zero"]
+        certain = (y == 0) * jax.nn.sigmoid(zeta + mu)
+        return (1 - certain) * (y - mu) * x, (certain - jax.nn.sigmoid(zeta)) * x
+
+    return {"Hand-derived": (mx.equations(score), init, (X, y)), "Loss": (loss, init, (X, y))}
+
+
+def compare(work, versions, prepare):
     first = None
-    for spelling, problem in spellings(n, p).items():
-        answer, cold, warm = timed(prepare(*problem))
-        first = first or (answer.se, warm)
+    for spelling, problem in versions.items():
+        answer, _, warm = timed(prepare(*problem), 7)
+        se = np.sqrt(np.diag(answer.cov))
+        first = first or (se, warm)
         yield {
-            "Work": f"{name}, n = {n:,}, p = {p}",
+            "Work": work,
             "Spelling": spelling,
-            "First call, s": cold,
             "Warm, s": warm,
-            "Times x @ b": warm / first[1],
-            "Difference, SE": float(np.abs(np.sqrt(np.diag(answer.cov)) / first[0] - 1).max()),
+            "Times the first": warm / first[1],
+            "Difference, SE": float(np.abs(se / first[0] - 1).max()),
         }
 
 
@@ -78,8 +111,19 @@ def bootstrap(*problem):
     return lambda: res.bootstrap(1000, progress=False)
 
 
+def main():
+    rows = []
+    for name, versions in {
+        "logit": spellings,
+        "multinomial": multinomial,
+        "zero-inflated": zero_inflated,
+    }.items():
+        for prepare, n, p in [(fit, 400_000, 14), (bootstrap, 12_000, 6)]:
+            rows += compare(
+                f"{prepare.__name__}, {name}, n = {n:,}, p = {p}", versions(n, p), prepare
+            )
+    report("spellings", rows)
+
+
 if __name__ == "__main__":
-    report(
-        "spellings",
-        [*compare("Fit", 400_000, 14, fit), *compare("Bootstrap", 12_000, 9, bootstrap)],
-    )
+    main()

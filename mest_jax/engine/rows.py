@@ -25,7 +25,7 @@ from mest_jax.problem.sample import Sample
 Kernel = Callable[..., Any]
 
 _TABLE_CHUNK_SIZE = 2**20
-_SMALL_PASS = 2**14
+_SMALL_PASS = 2**12
 
 
 class Simulated(NamedTuple):
@@ -102,7 +102,11 @@ class Rows:
         return self._with(is_single=True)
 
     def clustered_by(self, clusters: np.ndarray | None) -> "Rows":
-        return self._with(sample=replace(self.sample, clusters=clusters, more_ways=()))
+        return self.seen_as(replace(self.sample, clusters=clusters, more_ways=()))
+
+    def seen_as(self, sample: Sample) -> "Rows":
+        """The same rows and weights, under another account of how they were sampled."""
+        return self._with(sample=sample)
 
     def on(self, device: Any) -> "Rows":
         """The same whole rows, on another device."""

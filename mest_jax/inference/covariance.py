@@ -61,7 +61,8 @@ class Covariance:
 
     def is_blind_to(self, right: np.ndarray) -> np.ndarray:
         """Which rows of `right` rest in part on a single unit, of leverage 1."""
-        blind = right[:0] if self.blind is None else self.blind
+        if (blind := self.blind) is None:
+            return np.zeros(len(right), bool)
         lengths = np.outer(np.linalg.norm(right, axis=1), np.linalg.norm(blind, axis=1))
         return np.asarray((np.abs(right @ blind.T) > 1e-6 * lengths).any(1))
 

@@ -183,36 +183,50 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     estimate, slopes = map(np.array, evaluate(solution.estimate))
     if not np.isfinite(estimate).all():
         raise InputError(f"The function is not finite at the estimate: it gives {estimate}.")
-    right = slopes @ solution.right
-    unidentified = np.zeros(len(estimate), bool)
+    elsewhere = None if solution.ridge is None else np.asarray(evaluate(solution.ridge.witness)[0])
+    target = linearised(fitted, layout, estimate, slopes, elsewhere)
+    constant = target.constant & slopes.any(1)
+    return replace(target, constant=constant, function=function, label="by the delta method")
+
+
+def linearised(
+    fitted: Fitted, layout: Layout, values: np.ndarray, slopes: np.ndarray, elsewhere: Any
+) -> Target:
+    """From a function's values and slopes; and in a singular fit, its values at the witness."""
+    solution = fitted.solution
+    right, unidentified = slopes @ solution.right, np.zeros(len(values), bool)
     if (ridge := solution.ridge) is not None:
         tangents = ridge.directions * ridge.moves()
         unidentified = (np.abs(slopes @ tangents) > 1e-6 * np.abs(slopes) @ np.abs(tangents)).any(1)
-        change = np.asarray(evaluate(ridge.witness)[0]) - estimate
-        unidentified |= is_real_change(change, estimate, right, solution.meat)
-    on_bound, not_normal = (slopes[:, m].any(1) for m in (solution.on_bound, solution.not_normal))
-    free = fitted.parameters.free
-    constant = slopes[:, ~free].any(1) & ~slopes[:, free].any(1)
-    masks: tuple[Any, Any, Any, Any] = unidentified, on_bound, not_normal, constant
-    return Target(
-        layout, estimate, right, *masks, solution.roughness, function, "by the delta method"
-    )
+        unidentified |= is_real_change(elsewhere - values, values, right, solution.meat)
+    kinds = solution.on_bound, solution.not_normal, fitted.parameters.free
+    on_bound, not_normal, varies = (slopes.T[mask].any(0) for mask in kinds)
+    masks = unidentified, on_bound, not_normal, ~varies
+    return Target(layout, values, right, *masks, solution.roughness)
+
+
+def untrusted(
+    fitted: Fitted, target: Target, covariance: Covariance, variances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of the regular entries, those whose variance is rounding error, and those of leverage 1."""
+    right, solution, regular = target.right, fitted.solution, ~target.irregular
+    # What is left of a variance of zero after rounding, in the meat or in the scores.
+    noise = solution.rounding**2
+    if fitted.kind == "equations":
+        # Their frame gives every direction that varies at all a like variance.
+        noise = noise + 1e-12 * np.trace(solution.meat)
+    sizes = np.abs(right)
+    floor = np.vecdot(sizes @ (1e-14 * np.abs(solution.meat) + np.diag(noise)), sizes)
+    degenerate = ~(variances > floor) & regular & ~target.constant
+    return degenerate, covariance.is_blind_to(right) & regular & ~degenerate
 
 
 def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimates:
     """The delta method, with NaN wherever normal theory is known not to hold."""
-    right, solution = target.right, fitted.solution
+    right = target.right
     cov = symmetric(right @ covariance.meat @ right.T)
-    irregular = target.irregular
-    # What is left of a variance of zero after rounding, in the meat or in the scores.
-    gross = np.sum(np.abs(right) @ np.abs(solution.meat) * np.abs(right), axis=1)
-    noise = 1e-14 * gross + np.sum((right * solution.rounding) ** 2, axis=1)
-    if fitted.kind == "equations":
-        # Their frame gives every direction that varies at all a like variance.
-        noise += 1e-12 * np.sum(right**2, axis=1) * np.trace(solution.meat)
-    degenerate = ~(np.diag(cov) > noise) & ~irregular & ~target.constant
-    blind = covariance.is_blind_to(right) & ~irregular & ~degenerate
-    unknown = irregular | degenerate | blind
+    degenerate, blind = untrusted(fitted, target, covariance, np.diag(cov))
+    unknown = target.irregular | degenerate | blind
     cov[unknown] = cov[:, unknown] = np.nan
 
     notes = [*target.notes, *covariance.notes]

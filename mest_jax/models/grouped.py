@@ -83,7 +83,7 @@ class _Clusters(Sample):
 def counting_members(result: Result, members: Sample) -> Result:
     """The same fit, of which every summary counts the observations in the clusters."""
     fitted, attempt = result._fitted, result._fitted.solution.attempt
-    rows = fitted.rows._with(sample=_Clusters(**vars(fitted.sample), members=members.description))
+    rows = fitted.rows.seen_as(_Clusters(**vars(fitted.sample), members=members.description))
     attempt = replace(attempt, system=replace(attempt.system, rows=rows))
     solution = replace(fitted.solution, attempt=attempt)
     return replace(result, _fitted=replace(fitted, solution=solution))

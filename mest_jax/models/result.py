@@ -127,6 +127,14 @@ class ModelResult(Result):
         """As `Result.score_test`. A term's name stands for all of its columns."""
         return super().score_test(self._columns_of(fixed))
 
+    def wild_test(self, fixed: Any, reps: int = 9999, **options: Any) -> Test:
+        """As `Result.wild_test`. A term's name stands for all of its columns."""
+        return super().wild_test(self._columns_of(fixed), reps, **options)
+
+    def plot(self, names: Any = None, level: float = 0.95, ax: Any = None) -> Any:
+        """As `Result.plot`. A term's name stands for all of its columns."""
+        return super().plot(self._columns_of(names), level, ax)
+
     def lr_test(self, fixed: Any, *, classical: bool = False) -> Test:
         """As `Result.lr_test`. A term's name stands for all of its columns."""
         return super().lr_test(self._columns_of(fixed), classical=classical)

@@ -167,7 +167,7 @@ def choose_rows(
     for key, dtype in dtypes.items():
         column = data.column(key)
         # An index cannot hold NaN, so the function could not handle it there.
-        if (missing != "pass" or dtype.kind != "f") and join(np.r_[_may_have_gaps(column)]).any():
+        if (missing != "pass" or dtype.kind != "f") and join(np.r_[may_have_gaps(column)]).any():
             by_row = np.isnan(column.max(tuple(range(1, column.ndim))))
             exclude(join(by_row), data.describe(key, np.isnan(column.max(0))))
     if not keep.any():
@@ -200,7 +200,7 @@ def columns_for(
         )
     columns = [data.column(key)[sample.positions] for key in dtypes]
     for key, column in zip(dtypes, columns, strict=True):
-        if _may_have_gaps(column):
+        if may_have_gaps(column):
             gaps = np.isnan(column).reshape(len(column), -1).any(1)
             raise InputError(
                 f"{data.describe(key)} is missing in {rows_named(sample.positions[gaps])}."
@@ -239,7 +239,7 @@ def _check_strata(sample: Sample) -> None:
         )
 
 
-def _may_have_gaps(column: np.ndarray) -> bool:
+def may_have_gaps(column: np.ndarray) -> bool:
     # The maximum is NaN if any entry is, and takes one pass with no temporary.
     return column.dtype.kind == "f" and bool(np.isnan(column.max(initial=0.0)))
 
