@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -197,3 +198,10 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(path, solved):
     assert stored.names == ["mean"]
     assert_allclose(stored.replicates[:, 0], [live.weights(b) @ Y4 / 4 for b in range(40)])
     assert np.isfinite(stored.conf_int(method="bca")).all()
+
+
+def test_a_sampler_with_another_spread_is_another_job(path):
+    res = mx.fit(squared, 0, 1e6 + y)
+    res.bootstrap(2, checkpoint=path, sampler=lambda key, t, _: t + jax.random.normal(key))
+    with pytest.raises(mx.InputError, match="random draws"):
+        res.bootstrap(2, checkpoint=path, sampler=lambda key, t, _: t + 2 * jax.random.normal(key))

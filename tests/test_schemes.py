@@ -310,3 +310,58 @@ def test_intervals_of_stored_replicates(method):
     wanted = case["expected"]["ci"]["bca_infinitesimal" if method == "bca" else method]
     for level, want in zip(case["settings"]["levels"], wanted, strict=True):
         assert_allclose(intervals.interval(evidence, (1 - level) / 2)[0], want, rtol=case["rtol"])
+
+
+@pytest.mark.parametrize("scheme", [None, "bayesian"])
+def test_an_effect_for_each_cluster_has_no_bootstrap_error(scheme, tmp_path):
+    design = np.c_[X[:, 1], GROUPS[:, None] % 5 == np.arange(5)]
+    res = mx.fit(least_squares, np.zeros(6), (design, y), cluster=GROUPS % 5)
+    live = res.bootstrap(99, scheme=scheme, checkpoint=tmp_path / "job")
+    for boot in (live, mx.load(tmp_path / "job")):
+        for figure in (boot.se, boot.conf_int()[:, 0], boot.pvalues()):
+            assert_array_equal(np.isnan(figure), np.arange(6) > 0)
+        assert_array_equal(np.isnan(boot.transform(lambda b: 2 * b[:2]).se), [False, True])
+        assert "single row or cluster" in " ".join(str(boot.summary()).split())
+
+
+def test_a_way_that_is_nested_in_another_adds_no_variance():
+    nested, outer = (regression(cluster=ways) for ways in ((GROUPS, GROUPS % 5), GROUPS % 5))
+    assert_allclose(nested.bootstrap(50).replicates, outer.bootstrap(50).replicates, atol=1e-5)
+    assert "conservative" in regression("two-way").bootstrap(50).summary()
+
+
+def test_a_fixed_parameter_has_no_pvalue():
+    boot = regression(fixed={"theta[0]": 1.0}).bootstrap(50)
+    assert_array_equal(np.isnan(boot.pvalues(np.int64(0))), [True, False, False])
+
+
+def test_resamples_of_zeros_alone_are_solved():
+    values = 1.0 * (np.arange(200) < 2)
+    res = mx.fit(squared, 0, values)
+    boot = res.bootstrap(50, m=20)
+    assert_allclose(boot.replicates[:, 0], all_weights(boot) @ values / 20, atol=1e-12)
+    with pytest.raises(mx.EstimationError, match="without a standard error"):
+        res.bootstrap(200).conf_int(method="studentized")
+
+
+def test_what_does_not_vary_has_no_rate_and_no_wild_test():
+    res = mx.fit(squared, 0, np.full(200, 0.3))
+    boot = res.bootstrap(50, m=20, rate="estimate")
+    assert np.isnan([boot.se, *boot.pvalues()]).all()
+    with pytest.raises(mx.InputError, match="needs a standard error"):
+        res.wild_test("theta")
+    with pytest.raises(mx.InputError, match="too small"):
+        mx.fit(squared, 0, y[:3]).bootstrap(m=2, rate="estimate")
+
+
+def test_the_levels_beside_a_change_point_converge_as_means_do():
+    def loss(params, row):
+        return (row[1] - jax.numpy.where(row[0] > params[0], params[2], params[1])) ** 2
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=1000)
+    res = mx.fit(loss, [0.4, 0, 1], (x, (x > 0.5) + 0.3 * rng.normal(size=1000)))
+    boot = res.bootstrap(200, progress=False)
+    assert_array_equal(boot.rate, [1, 0.5, 0.5])
+    assert_allclose(boot.se[1:], 0.3 / 500**0.5, rtol=0.2)
+    assert boot.transform(lambda params: params[2] - params[1]).rate == 0.5

@@ -206,3 +206,13 @@ def test_worked_examples_at_a_small_size(tmp_path):
         assert float(row["Measured"].split()[0]) == pytest.approx(float(row["Theory"]), rel=0.25)
     assert len(rows) == 3 and (tmp_path / "worked_examples.png").exists()
     plt.close("all")
+
+
+def test_an_estimate_without_an_interval_is_a_miss():
+    def draw(key, n):
+        return np.random.default_rng(np.asarray(key)).binomial(1, 0.05, n)
+
+    study = mx.studies.simulate(squared, 0.0, draw, n=20, truth=0.05, reps=40)
+    shares = study.estimates[:, 0]
+    covers = np.abs(shares - 0.05) <= 1.96 * np.sqrt(np.abs(shares * (1 - shares)) / 20)
+    assert study.coverage[0] == covers.mean() < 0.8

@@ -58,7 +58,7 @@ def automatic_length(series: np.ndarray, is_geometric: bool) -> int:
     """The longest, over the rows of `series`, of Politis and White's `(c n (G / g)^2)^(1/3)`.
 
     g and G are flat-top sums of the autocovariances R_k and of `|k| R_k`, out to twice the lag
-    after which five autocorrelations in a row are negligible. c is 1 for geometric lengths and
+    from which five autocorrelations in a row are negligible. c is 1 for geometric lengths and
     3/2 for fixed ones (Patton, Politis and White).
     """
     from scipy import fft
@@ -72,7 +72,7 @@ def automatic_length(series: np.ndarray, is_geometric: bool) -> int:
         correlations = covariances[: reach + run + 1] / covariances[0]
         is_small = np.abs(correlations[1:]) < 2 * math.sqrt(math.log10(n) / n)
         quiet = np.flatnonzero(np.convolve(is_small, np.ones(run), "valid") == run)
-        width = min(2 * max(quiet[0], 1), reach) if len(quiet) else reach
+        width = min(2 * (quiet[0] + 1), reach) if len(quiet) else reach
         terms = np.clip(2 - 2 * lags / width, 0, 1) * correlations[: reach + 1]
         ratio = 2 * (lags @ terms) / (2 * terms.sum() - 1)
         lengths.append(((1 if is_geometric else 1.5) * n * ratio**2) ** (1 / 3))

@@ -91,10 +91,7 @@ class Checkpoint:
         if version > VERSION:
             raise InputError(f"{self.path} has format {version}; upgrade mest_jax to read it.")
         parts = {name: json.loads(text) for name, text in database.execute("SELECT * FROM job")}
-        return {
-            **parts,
-            "plan": Plan(**parts["plan"]),
-        }
+        return {**parts, "plan": Plan(**parts["plan"])}
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from mest_jax.errors import InputError, listing
+from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import rates
 from mest_jax.resample.blocks import Blocks
@@ -35,7 +36,7 @@ class Request(NamedTuple):
     rate: Any = None
 
 
-def choose(fitted: Fitted, is_serial: bool, request: Request) -> Scheme:
+def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
     sample, rows, seed = fitted.sample, fitted.rows, request.seed
     if fitted.solution.cause == "scale-free jump":
         raise InputError(
@@ -45,11 +46,11 @@ def choose(fitted: Fitted, is_serial: bool, request: Request) -> Scheme:
     if request.weights is not None:
         if any(value is not None for value in request._replace(seed=None, weights=None)):  # type: ignore[arg-type]
             raise InputError("weights= is a scheme of its own, and takes no other's options.")
-        return Given(rows, request.weights, is_serial)
+        return Given(rows, request.weights, covariance.is_serial)
     if sample.design_df < 1 or sample.n_obs < 2:
         unit = "observation" if sample.clusters is None else "cluster"
         raise InputError(f"With 1 {unit}, every replicate would be the same sample.")
-    name = _name(fitted, is_serial, request)
+    name = _name(fitted, covariance, request)
     if name in _PLAIN:
         return Crossed(rows, seed, _PLAIN[name]) if sample.more_ways else _PLAIN[name](rows, seed)
     if name == "stratified":
@@ -68,13 +69,16 @@ def choose(fitted: Fitted, is_serial: bool, request: Request) -> Scheme:
     return Multinomial(rows, seed, size, replace=name == "m-out-of-n")
 
 
-def _name(fitted: Fitted, is_serial: bool, request: Request) -> str:
-    sample = fitted.sample
+def _name(fitted: Fitted, covariance: Covariance, request: Request) -> str:
+    sample, solution, is_serial = fitted.sample, fitted.solution, covariance.is_serial
+    # A resample that lacks a cluster with a parameter of its own is singular.
+    has_cluster_effects = len(sample.ways) == 1 and covariance.is_blind_to(solution.right).any()
     defaults = {
         "parametric": request.sampler is not None,
         "stationary": is_serial or request.block_length is not None,
         "stratified": sample.strata is not None,
-        "m-out-of-n": rates.needs_estimating(fitted.solution.cause) or request.m is not None,
+        "m-out-of-n": rates.needs_estimating(solution.cause) or request.m is not None,
+        "wild": has_cluster_effects and not (solution.on_bound | solution.not_normal).any(),
         "multinomial": True,
     }
     name = request.scheme or next(name for name, holds in defaults.items() if holds)

@@ -22,17 +22,27 @@ from mest_jax.resample.replicates import Lanes
 from mest_jax.resample.wild import Wild
 
 _RESUME = "The call that made the checkpoint returns the same replicates with the model, at once."
+# A standard error this small beside the sample's is what the solver leaves of zero.
+_VANISHING = 1e-6
 
 
 class Source(NamedTuple):
-    """The model behind a bootstrap, which a loaded one lacks."""
+    """The model behind a bootstrap, which a loaded one lacks.
+
+    Attributes:
+        sandwich: A covariance that, like the resamples, relies on the units' variation alone.
+    """
 
     lanes: Lanes
     target: estimates.Target
     covariance: Covariance
+    sandwich: Covariance
 
     def subject(self) -> Subject:
-        return Subject.of(estimates.estimates(self.lanes.fitted, self.target, self.covariance))
+        target, sandwich = self.target, self.sandwich
+        blind = sandwich.is_blind_to(target.right) | (sandwich.problem is not None)
+        blind &= ~(target.irregular | target.constant | isinstance(self.lanes.scheme, Parametric))
+        return Subject.of(estimates.estimates(self.lanes.fitted, target, self.covariance), blind)
 
     def acceleration(self) -> np.ndarray:
         fitted, scheme = self.lanes.fitted, self.lanes.scheme
@@ -64,17 +74,17 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Draws:
-    """`other_sizes` holds the subject's values by resample size, from which to estimate a rate."""
+    """`other_sizes` holds replicates by resample size, from which to estimate a rate."""
 
     plan: Plan
     subject: Subject
     drawn: Replicates
-    other_sizes: Mapping[int, np.ndarray]
+    other_sizes: Mapping[int, Replicates]
     source: Source | None
 
     @staticmethod
     def of(plan: Plan, subject: Subject, by_size: dict[int, Replicates], source: Any) -> "Draws":
-        others = {size: part.values for size, part in by_size.items() if size != plan.size}
+        others = {size: part for size, part in by_size.items() if size != plan.size}
         return Draws(plan, subject, by_size[plan.size], others, source)
 
     def transformed(self, g: Callable[[Any], Any], names: Any) -> "Draws":
@@ -88,11 +98,15 @@ class Draws:
             reads = np.asarray(jax.jacfwd(function)(old.estimate)) != 0
             masks = reads @ old.unidentified, reads @ old.irregular, ~(reads @ ~old.constant)
             estimate = np.asarray(function(old.estimate))
-            subject = Subject(layout, estimate, *masks, old.notes, estimate * np.nan)
+            blind = (reads & old.blind).any(1)
+            subject = Subject(layout, estimate, *masks, old.notes, estimate * np.nan, blind=blind)
         compiled = jax.jit(jax.vmap(function))
-        values = estimates.on_rows(compiled, self.drawn.values)
-        others = {size: estimates.on_rows(compiled, v) for size, v in self.other_sizes.items()}
-        drawn = self.drawn._replace(values=values, errors=values[:, :0])
+
+        def mapped(part: Replicates) -> Replicates:
+            values = estimates.on_rows(compiled, part.values)
+            return part._replace(values=values, errors=values[:, :0])
+
+        drawn, others = mapped(self.drawn), {m: mapped(p) for m, p in self.other_sizes.items()}
         return replace(self, subject=subject, drawn=drawn, other_sizes=others, source=source)
 
     @cached_property
@@ -111,11 +125,16 @@ class Draws:
         plan, subject = self.plan, self.subject
         if not self.other_sizes:
             return np.full(len(subject.estimate), plan.rate)
-        sizes = {**self.other_sizes, plan.size: self.drawn.values}
-        deviations = {m: values - subject.estimate for m, values in sizes.items()}
-        found = rates.estimate(deviations, plan.population, plan.replace)
+        parts = {**self.other_sizes, plan.size: self.drawn}
+
+        def estimated(deviations: Callable[[Replicates], np.ndarray]) -> np.ndarray:
+            by_size = {size: deviations(part) for size, part in parts.items()}
+            return rates.estimate(by_size, plan.population, plan.replace)
+
+        found = estimated(lambda part: part.values - subject.estimate)
         if plan.rate is None:
-            return rates.nearest_possible(found, plan.cause)
+            of_parameters = estimated(lambda part: part.thetas - np.nanmedian(part.thetas, axis=0))
+            return rates.nearest_possible(found, plan.cause, of_parameters)
         return np.where(subject.constant, 0.5, found)
 
     @property
@@ -130,7 +149,7 @@ class Draws:
     @property
     def invalid(self) -> np.ndarray:
         """The entries for which this scheme is not consistent."""
-        return self.subject.unidentified if self.is_smaller else self.subject.irregular
+        return self._irregular | self.subject.blind | np.isnan(self.rate)
 
     @cached_property
     def ok(self) -> np.ndarray:
@@ -151,7 +170,19 @@ class Draws:
     def notes(self) -> list[str]:
         left_out = "They are NaN in replicates, and left out of se and cov."
         notes = [] if self.ok.all() else [f"{self._failed(self.failures)} {left_out}"]
-        return notes + (self.subject.notes if self.invalid.any() else [])
+        notes += self.subject.notes if self._irregular.any() else []
+        unknown = {
+            "it rests in part on a single row or cluster, whose variance no resampling can show.": (
+                self.subject.blind
+            ),
+            "its replicates vary too little to estimate a rate. Pass rate=.": (
+                np.isnan(self.rate) & ~self._irregular
+            ),
+        }
+        for reason, mask in unknown.items():
+            if names := [self.subject.layout.names[j] for j in np.flatnonzero(mask)]:
+                notes.append(f"No standard error or interval for {listing(names)}: {reason}")
+        return notes + [self.plan.note] * bool(self.plan.note)
 
     @cached_property
     def cov(self) -> np.ndarray:
@@ -176,8 +207,8 @@ class Draws:
     def evidence(self, method: str | None, tail: float) -> Evidence:
         """What a method needs, unless the failures could fill a tail of that probability."""
         method, subject = self.method(method), self.subject
-        invalid = self.invalid
-        if invalid.any() and (invalid | subject.constant).all() and not subject.unidentified.any():
+        irregular = self._irregular & ~subject.unidentified
+        if irregular.any() and (irregular | subject.constant).all():
             raise EstimationError(
                 "The ordinary bootstrap is not valid, because the estimate is not asymptotically "
                 'normal. Use scheme="m-out-of-n" or scheme="subsampling".'
@@ -185,16 +216,21 @@ class Draws:
         failures, values, errors, own = self.failures, self.rescaled, None, None
         if method == "studentized":
             errors, own = self._errors
-            is_known = ((errors > 0) | invalid | ~(own > 0)).all(1)
-            values, errors = values[is_known], errors[is_known]
-            failures |= {"without a standard error": int((~is_known).sum())}
-        failed = sum(failures.values())
-        if failed > tail * len(self.ok) or len(values) < 2:
+            matters, least = (own > 0) & ~self.invalid, _VANISHING * own
+            failures["without a standard error"] = int((~(errors > least) & matters).any(1).sum())
+            # Those whose error vanishes stay, because they are the very end of a tail.
+            is_known = ~(np.isnan(errors) & matters).any(1)
+            values, errors = values[is_known], np.maximum(errors[is_known], least)
+        if sum(failures.values()) > tail * len(self.ok):
+            what = f" of a {100 - 200 * tail:g}% interval" * (tail < 0.5)
             raise EstimationError(
-                f"{self._failed(failures)} They could fill a whole tail of a "
-                f"{100 - 200 * tail:g}% interval. Rare categories or events usually cause this: "
-                'merge them, add a penalty, or use scheme="bayesian", which leaves no row out.'
+                f"{self._failed(failures)} They could fill a whole tail{what}. Rare categories or "
+                "events, or a parameter for each cluster, usually cause this. Merge them, add a "
+                'penalty, or use scheme="bayesian" or "wild", which leave no row out.'
             )
+        if len(values) < 2:
+            raise InputError("One replicate is too few for an interval or a p-value.")
+        failed = len(self.ok) - len(values)
         acceleration = self._acceleration if method == "bca" else None
         return Evidence(method, subject.estimate, values, failed, acceleration, errors, own)
 
@@ -202,10 +238,18 @@ class Draws:
         tail = wald.tail(level)
         return self.masked(intervals.interval(self.evidence(method, tail), tail))
 
+    def pvalues(self, evidence: Evidence, null: np.ndarray) -> np.ndarray:
+        """NaN for what was fixed, which the data cannot test."""
+        return np.where(self.subject.constant, np.nan, intervals.pvalues(evidence, null))
+
     def weights(self, b: Any) -> np.ndarray:
         if not isinstance(b, int | np.integer) or not -len(self.ok) <= b < len(self.ok):
             raise InputError(f"There is no replicate {b!r}; they run from 0 to {len(self.ok) - 1}.")
         return self._model("A replicate's weights").weights(self.drawn.numbers[b])
+
+    @property
+    def _irregular(self) -> np.ndarray:
+        return self.subject.unidentified if self.is_smaller else self.subject.irregular
 
     def _failed(self, failures: dict[str, int]) -> str:
         reasons = listing([f"{count:,} {reason}" for reason, count in failures.items() if count])

@@ -17,6 +17,10 @@ class Given(Scheme):
 
     drops_runs = True
     name = "the caller's weights"
+    note = (
+        "The weights are taken to be a bootstrap's. Those of a jackknife, or of Fay's method, "
+        "need their own variance formula, applied to the replicates."
+    )
 
     def __init__(self, rows: Rows, weights: Any, is_serial: bool) -> None:
         sample, matrix = rows.sample, as_numbers(weights, "weights")

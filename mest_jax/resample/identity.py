@@ -10,16 +10,17 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.engine.jaxprs import digest
-from mest_jax.engine.rows import Simulated
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample.given import Given
+from mest_jax.resample.parametric import Parametric
 from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers.attempt import irregular_pattern
 from mest_jax.solvers.solution import standard_errors
 
 # Probes lie this many standard errors from the estimate, around the region that replicates fill.
 _DISTANCES = (0.31, -1.3, 4.1, -4.3)
+_SIMULATED_ROWS = 2**16
 
 
 def identify(
@@ -49,17 +50,25 @@ def identify(
     }
     slopes = [rows.sum(kernels.slope, point) for point in points]
     sizes = np.array([rows.sum(kernels.absolute_score, point) for point in points])
-    drawn = scheme.unit_counts(np.arange(1))
-    drawn = [*drawn.columns.values()] if isinstance(drawn, Simulated) else [drawn]
-    first = np.hstack([np.asarray(a[0][: len(scheme.expected)], float).ravel() for a in drawn])
+    is_simulated = isinstance(scheme, Parametric)
+    # Two samplers of discrete data can agree on one small sample.
+    count = np.clip(_SIMULATED_ROWS // sample.n_rows, 1, 256) if is_simulated else 1
+    drawn = scheme.unit_counts(np.arange(count))
+    drawn = [*drawn.columns.values()] if is_simulated else [drawn]
+    first = np.hstack([np.asarray(a, float)[:, : len(scheme.expected)].ravel() for a in drawn])
+    # Some schemes' weights are drawn in float32.
+    slack = (1e-10 if is_simulated else 1e-5) * np.linalg.norm(first)
     values = target.at(points)
     # Each entry holds values, and how far they may differ.
     close = {
         "function": ([slope.score for slope in slopes], 1e-9 * sizes),
         "estimate": (solution.estimate, 1e-4 * se + 1e-7 * np.abs(solution.estimate)),
         "transform": (values, 1e-9 * np.abs(values)),
-        "random draws": (first @ irregular_pattern(len(first)), 1e-5 * np.linalg.norm(first)),
+        "random draws": (first @ irregular_pattern(len(first)), slack),
     }
+    if solution.cause in ("jump", "wall"):  # Their scores say little about the function.
+        objectives = np.array([slope.value for slope in slopes])
+        close["objective"] = objectives, 1e-9 * np.abs(objectives)
     return {"exact": exact, "close": close, "points": points}
 
 
@@ -70,7 +79,7 @@ def difference(known: dict[str, Any], ours: dict[str, Any]) -> str | None:
             is_readable = name in ("scheme", "seed", "tol", "dtype", "studentize", "rate")
             return name + f" ({known['exact'][name]}, not {value})" * is_readable
     for name, (values, tolerance) in ours["close"].items():
-        theirs = np.array(known["close"][name][0])
+        theirs = np.array(known["close"].get(name, [values])[0])
         if theirs.shape != np.shape(values) or not np.allclose(
             theirs, values, 0, np.nan_to_num(tolerance), equal_nan=True
         ):

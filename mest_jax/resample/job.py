@@ -13,7 +13,8 @@ from mest_jax.engine.devices import Devices, read_devices, read_dtype
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.progress import Bar
 from mest_jax.errors import InputError
-from mest_jax.inference.covariance import Covariance
+from mest_jax.inference.covariance import Covariance, read_kind
+from mest_jax.inference.covariance import covariance as covariance_of
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import rates, wild
@@ -73,7 +74,7 @@ def wild_test(
 ) -> wild.WildTest:
     check_count("reps", reps)
     read_seed(request.seed)
-    scheme = choose(fitted, covariance.is_serial, request)
+    scheme = choose(fitted, covariance, request)
     if not isinstance(scheme, wild.Wild):
         raise InputError(f'scheme must be "wild", "rademacher" or "webb", not {request.scheme!r}.')
     return wild.test(fitted, covariance, fixed, scheme, reps)
@@ -112,25 +113,28 @@ class _Job:
         self._options, self._shares_replicates = options, devices.spans_processes
         self._ledger = Ledger(options.checkpoint, devices.spans_processes or fitted.rows.is_spread)
 
-        scheme = choose(fitted, covariance.is_serial, request)
+        usual = read_kind(None, fitted.kind, fitted.sample)
+        is_usual = covariance.is_serial or covariance.kind == usual
+        sandwich = covariance if is_usual else covariance_of(fitted, usual)
+        scheme = choose(fitted, sandwich, request)
         self._plan = _plan(fitted, scheme, options.reps, request.rate)
         self._studentize = bool(options.studentize) or self._plan.method == "studentized"
         if self._studentize and (reason := self._plan.refused.get("studentized")):
             raise InputError(f"There are no studentized intervals, because {reason}.")
         lanes = Lanes(fitted, scheme, devices.local, options.batch_size)
-        self._source = Source(lanes, target, covariance)
+        self._source = Source(lanes, target, covariance, sandwich)
+        self._wanted = {self._plan.size: self._plan.reps}
+        if not isinstance(self._plan.rate, float | int):
+            others = sorted(rates.other_sizes(scheme.size, scheme.population))
+            self._wanted = {**dict.fromkeys(others, _REPLICATES_FOR_A_RATE), **self._wanted}
 
     def run(self) -> Draws:
-        plan, lanes = self._plan, self._source.lanes
+        plan, lanes, wanted = self._plan, self._source.lanes, self._wanted
         subject = self._source.subject()
         if self._studentize:
             subject = subject._replace(error=self._source.own_error())
         settings = {"tol": self._tol, "dtype": self._dtype.name, "studentize": self._studentize}
         saved = self._ledger.open(self._source, plan, subject, settings)
-        wanted = {plan.size: plan.reps}
-        if not isinstance(plan.rate, float | int):
-            others = max(plan.size // 3, 2), min(2 * plan.size, plan.population - 1)
-            wanted = {**dict.fromkeys(others, _REPLICATES_FOR_A_RATE), **wanted}
         progress = self._options.progress if self._ledger.is_leader else False
         with Bar("Bootstrap", sum(wanted.values()), progress) as bar:
             for size, reps in wanted.items():
@@ -198,4 +202,4 @@ def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> Plan:
         method = "studentized"
     job = fitted.sample.description, scheme.description, int(scheme.seed)
     sizes = int(reps or available or 2000), scheme.size, scheme.population
-    return Plan(*job, *sizes, scheme.replace, rate, cause, method, refused)
+    return Plan(*job, *sizes, scheme.replace, rate, cause, method, refused, scheme.note)

@@ -17,6 +17,7 @@ class Plan(NamedTuple):
         rate: A number, "estimate", or None for the nearest rate that theory allows for `cause`.
         method: The default interval.
         refused: Interval methods that do not hold, and why.
+        note: What a reader needs to know of the scheme.
     """
 
     sample: str
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
     cause: str | None
     method: str
     refused: dict[str, str]
+    note: str = ""
 
 
 class Subject(NamedTuple):
@@ -38,6 +40,7 @@ class Subject(NamedTuple):
     Attributes:
         se: The sandwich standard errors.
         acceleration, error: BCa's constant and the studentizing standard error, if known.
+        blind: Entries that rest in part on one unit, whose variance no weights can show.
     """
 
     layout: Layout
@@ -49,12 +52,14 @@ class Subject(NamedTuple):
     se: np.ndarray
     acceleration: np.ndarray | None = None
     error: np.ndarray | None = None
+    blind: Any = False
 
     @staticmethod
-    def of(estimates: Estimates) -> "Subject":
+    def of(estimates: Estimates, blind: np.ndarray) -> "Subject":
         target = estimates.target
         masks = target.unidentified, target.irregular, target.constant
-        return Subject(target.layout, target.estimate, *masks, target.notes, estimates.se)
+        notes, se = target.notes, estimates.se
+        return Subject(target.layout, target.estimate, *masks, notes, se, blind=blind)
 
 
 class Replicates(NamedTuple):

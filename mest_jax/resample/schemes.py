@@ -4,6 +4,7 @@ A unit is a cluster if there are clusters, and otherwise an observation.
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -33,9 +34,10 @@ class Scheme:
         size: How many of the `population` of units a replicate stands for.
         drops_runs: Whether a replicate can lose many units together, as it loses a block.
         refused: The interval methods that do not hold under this scheme, and why.
+        note: What a reader of the results needs to know.
     """
 
-    name = ""
+    name = note = ""
     drops_runs = False
 
     def __init__(self, rows: Rows, seed: int) -> None:
@@ -228,11 +230,17 @@ class Crossed(Scheme):
     """Owen's pigeonhole bootstrap: each way is resampled alone, and a row's counts multiply."""
 
     drops_runs = True
+    note = (
+        "The multiway bootstrap is conservative. It counts the variation within cells once for "
+        "each set of ways, so with two ways and weak cluster effects its variance is up to three "
+        "times too large. The fit's own covariance is not."
+    )
 
     def __init__(self, rows: Rows, seed: int, kind: type[Scheme]) -> None:
         super().__init__(rows.clustered_by(None), seed)
-        self._ways = [kind(rows.clustered_by(way), seed) for way in rows.sample.ways]
-        self.name = kind.name
+        ways = _outermost(rows.sample.ways)
+        self._ways = [kind(rows.clustered_by(way), seed) for way in ways]
+        self.name, self.note = kind.name, self.note * (len(ways) > 1)
         self.refused = dict.fromkeys(("bca", "studentized"), "the clusters are multiway")
         counts = rows.sample.counts
         self._keep(ways=[way._arrays["clusters"] for way in self._ways])
@@ -240,12 +248,29 @@ class Crossed(Scheme):
 
     @property
     def description(self) -> str:
+        if len(self._ways) == 1:
+            return f"{self.name} over the outermost of the nested clusters"
         return f"{self.name} over the clusters of each of {len(self._ways)} ways"
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         count = len(self._ways)
         drawn = [way.unit_counts(count * replicates + k) for k, way in enumerate(self._ways)]
         return _crossed(drawn, self._arrays["ways"], self._arrays["repeats"])
+
+
+def _outermost(ways: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The ways that lie within no other. Resampling a nested one too would count it twice."""
+
+    def is_within(inner: np.ndarray, outer: np.ndarray) -> bool:
+        owner = np.zeros(inner.max() + 1, outer.dtype)
+        owner[inner] = outer
+        return np.array_equal(owner[inner], outer)
+
+    kept: list[np.ndarray] = []
+    for way in ways:
+        if not any(is_within(way, other) for other in kept):
+            kept = [*(other for other in kept if not is_within(other, way)), way]
+    return kept
 
 
 @jax.jit

@@ -17,6 +17,7 @@ from mest_jax.solvers import secant
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.solution import standard_errors
+from mest_jax.solvers.system import System
 
 _MAX_NEWTON_STEPS = 300
 _ROUNDING_PROBES = 16
@@ -95,20 +96,28 @@ def _check_rounding(
 
 
 def safeguarded(fitted: Fitted, scheme: Scheme) -> Solver:
-    solved = fitted.solution.attempt
+    solution, solved = fitted.solution, fitted.solution.attempt
+    negligible = 1e-30 * standard_errors(solution.right, solution.meat)[solved.system.free]
 
     def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system = replace(solved.system, counts=scheme.counts(numbers))
         start = np.tile(solved.estimate, (len(numbers), 1))
         found = attempt(system, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
         thetas, outcomes = found.estimate, _outcomes(found)
+
+        def retry(which: np.ndarray, system: System, start: np.ndarray) -> None:
+            again = attempt(system, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
+            thetas[which], outcomes[which] = again.estimate[which], _outcomes(again)[which]
+
         # Rows that were not drawn can still turn the sums to NaN, and so wall a replicate in.
         walled = ~found.regular & found.watch.met_nan
         if walled.any() and not system.rows.program.careful:
-            careful = replace(system, rows=system.rows.carefully())
-            found = attempt(careful, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
-            thetas = np.where(walled[:, None], found.estimate, thetas)
-            outcomes = np.where(walled, _outcomes(found), outcomes)
+            system = replace(system, rows=system.rows.carefully())
+            retry(walled, system, start)
+        # Rounding keeps Newton's method from reaching an exact fit at zero, as of all-zero rows.
+        vanishes = (np.abs(thetas) < negligible) & (outcomes == Outcome.NO_SOLUTION)[:, None]
+        if vanishes.any():
+            retry(vanishes.any(1), system, np.where(vanishes, 0.0, thetas))
         return system.full(thetas), outcomes
 
     return solve

@@ -15,7 +15,7 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.errors import InputError
-from mest_jax.inference import hypotheses
+from mest_jax.inference import estimates, hypotheses
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.leverage import cluster_shares
@@ -105,7 +105,8 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
     solution = fitted.solution
     tested, theta, restricted = hypotheses.restrict(fitted, fixed)
     contrasts = solution.right[tested]
-    if solution.unidentified[tested].any() or covariance.is_blind_to(contrasts).any():
+    se = estimates.estimates(fitted, estimates.whole_of(fitted), covariance).se
+    if np.isnan(se[tested]).any():
         raise InputError("The test needs a standard error for each tested parameter.")
     if len(tested) >= scheme.population - 1:
         raise InputError(f"{scheme.population} {scheme.units} cannot test {len(tested)} values.")
@@ -114,7 +115,11 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
     def statistics(multipliers: Any) -> np.ndarray:
         z, meats = map(np.asarray, moves_and_meats(shares, multipliers))
         gaps, covs = z @ contrasts.T, contrasts @ meats @ contrasts.T
-        return np.vecdot(gaps, np.linalg.solve(covs, gaps[..., None])[..., 0])
+        # A replicate without variation has an infinite statistic.
+        is_usable = np.linalg.slogdet(covs).sign > 0
+        covs = np.where(is_usable[:, None, None], covs, np.eye(len(tested)))
+        sizes = np.vecdot(gaps, np.linalg.solve(covs, gaps[..., None])[..., 0])
+        return np.where(is_usable, sizes, np.inf)
 
     units, size = scheme.population, max(_BATCH_ENTRIES // shares.scores.size, 1)
     is_exact = not scheme.has_repeats and units * np.log(len(scheme.values)) <= np.log(reps)

@@ -100,7 +100,7 @@ class Bootstrap(Printable):
         "sup-t" adjusts them for testing all at once. Failed replicates count against rejecting.
         """
         evidence = self._draws.evidence(method, 0.5)
-        return self._draws.masked(intervals.pvalues(evidence, self._null(null)))
+        return self._draws.masked(self._draws.pvalues(evidence, self._null(null)))
 
     @float64()
     def monte_carlo_error(
@@ -112,7 +112,7 @@ class Bootstrap(Printable):
         def figures(evidence: intervals.Evidence) -> np.ndarray:
             spread, mean = evidence.replicates.std(0, ddof=1), evidence.replicates.mean(0)
             ends = intervals.interval(evidence, tail)
-            return np.column_stack([spread, mean, intervals.pvalues(evidence, null), ends])
+            return np.column_stack([spread, mean, self._draws.pvalues(evidence, null), ends])
 
         errors = intervals.monte_carlo_error(figures, self._draws.evidence(method, tail), 50 / tail)
         errors = read_only(self._draws.masked(errors))
@@ -150,8 +150,8 @@ class Bootstrap(Printable):
         return summary("Bootstrap", tables.bootstrap_facts(draws, method), table, notes)
 
     def _null(self, null: Any) -> np.ndarray:
-        if isinstance(null, int | float):
-            return np.full(len(self.estimate), null)
+        is_one = np.isscalar(null) or getattr(null, "shape", None) == ()
+        null = np.full(len(self.estimate), null) if is_one else null
         return self._draws.subject.layout.flatten(null, "null")
 
     def _columns(self, ends: np.ndarray) -> dict[str, np.ndarray]:

@@ -32,7 +32,7 @@ class Simulation(Frozen):
         estimates, se, intervals, status: Of each replicate; NaN where unknown.
         spread: The estimates' standard deviation.
         se_ratio: `mean_se / spread`.
-        coverage: The share of the intervals that hold the truth.
+        coverage: The share of the estimates that have an interval that holds the truth.
         normal_distance: The Kolmogorov distance from the estimates' distribution to the limiting
             normal, which is centred on the truth with standard deviation `normal_sd`. For exactly
             normal estimates it is about `0.87 / sqrt(reps)`.
@@ -155,8 +155,9 @@ def _figures(estimates: Any, se: Any, ends: Any, truth: float) -> dict[str, tupl
         mean_se=_mean(se[has_se]),
         normal_sd=(sd, np.nan),
     )
-    if np.isfinite(truth):
-        figures["coverage"] = _share((ends[has_ends, 0] <= truth) & (truth <= ends[has_ends, 1]))
+    if np.isfinite(truth) and has_ends.any():
+        # The samples without an interval tend to be the extreme ones, so they count as misses.
+        figures["coverage"] = _share((ends[known, 0] <= truth) & (truth <= ends[known, 1]))
     if spread > 0:
         ratio = figures["mean_se"][0] / spread
         relative = np.where(has_se, se / figures["mean_se"][0] - 1, 0) / has_se.mean()
@@ -205,5 +206,5 @@ def _notes(fits: Replicates, truth_se: np.ndarray, large: int | None) -> list[st
     lacking = (np.isfinite(fits.estimates) & np.isnan(fits.intervals).any(-1)).sum(0)
     if lacking.any():
         which = listing([f"{fits.names[j]} ({lacking[j]:,})" for j in np.flatnonzero(lacking)])
-        notes.append(f"Coverage leaves out the estimates that have no interval: {which}.")
+        notes.append(f"Estimates that have no interval count as misses in coverage: {which}.")
     return notes
