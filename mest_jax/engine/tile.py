@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine import jaxprs, short
 from mest_jax.engine.program import Program
 
 # The most numbers in one temporary when differentiating in many directions at once.
@@ -36,7 +36,7 @@ class Tile:
 
     def function(self, theta: jax.Array, *row: jax.Array, rule: jaxprs.Rule | None = None) -> Any:
         """The program's output for one row."""
-        rule = rule or (_level_at_limits if self.program.careful else jaxprs.bind)
+        rule = rule or (_level_at_limits if self.program.careful else short.unrolling(self.program))
         return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], rule)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:

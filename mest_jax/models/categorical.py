@@ -43,9 +43,7 @@ def multinomial(formula: Any = None, *, base: Any = None, ridge: float = 0.0) ->
             return jax.nn.log_softmax(jnp.concatenate([odds[:first], jnp.zeros(1), odds[first:]]))
 
         def log_probability(params: Any, row: Any) -> Any:
-            return jnp.where(
-                jnp.arange(len(levels)) == row.y, log_probabilities(params, row), 0
-            ).sum()
+            return log_probabilities(params, row)[row.y.astype(int)]
 
         return Plan(
             loglik(log_probability),
