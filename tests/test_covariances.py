@@ -215,11 +215,16 @@ def test_average_after_a_kinked_fit_has_the_fits_standard_error():
 
 def test_average_on_tied_data_does_not_depend_on_how_the_kink_is_spelled():
     X, y = linear_data(201)
-    plain, halves = (
-        fit_and_average(loss, X[:, :1], np.round(4 * y))[1]
-        for loss in (jnp.abs, lambda e: jnp.maximum(e, 0) - jnp.minimum(0, e))
+    spellings = (
+        jnp.abs,
+        lambda e: jnp.maximum(e, 0) - jnp.minimum(0, e),
+        lambda e: jnp.max(jnp.array([1.0, -1.0]) * e),
+        lambda e: jnp.maximum(jnp.array([1.0, -1.0]) * e, 0).sum(),
     )
-    assert_allclose([halves.params, halves.se], [plain.params, plain.se], rtol=1e-4)
+    plain, *others = (fit_and_average(loss, X[:, :1], np.round(4 * y))[1] for loss in spellings)
+    for other in others:
+        assert_allclose([other.params, other.se], [plain.params, plain.se], rtol=1e-4)
+
 
 
 def test_average_after_a_singular_fit():

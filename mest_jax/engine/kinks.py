@@ -173,6 +173,9 @@ def row_verdicts(tile: Tile, theta: jax.Array) -> jax.Array:
             return t - us(t)[k] * normal / (normal @ normal)
 
         on_surface = jax.lax.fori_loop(0, _PROJECTION_STEPS, project, theta)
+        # Exactly on a tie, the derivative of a maximum would be the same on both sides.
+        back = theta - on_surface
+        on_surface += 1e-14 * (back + jnp.sign(back) * jnp.abs(on_surface))
         before, after = us(theta), us(on_surface)
         miss = jnp.maximum(jnp.abs(after[k] / before[k]), 1e-16)
         # Steps that do not shrink are approaching a limit, not a crossing.

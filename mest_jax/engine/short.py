@@ -16,7 +16,6 @@ from mest_jax.engine.program import Program
 _LONGEST = 8
 
 
-
 def unrolling(program: Program) -> jaxprs.Rule:
     """A rule for the program's jaxpr. Sums are unrolled only over exponentials, as in a softmax:
     XLA would repeat a cheaper one inside each of the kernels that use it.
@@ -26,7 +25,7 @@ def unrolling(program: Program) -> jaxprs.Rule:
 
     def rule(eqn: Any, operands: list[Any]) -> list[Any]:
         name, shape = eqn.primitive.name, eqn.invars[0].aval.shape if eqn.invars else ()
-        if len(shape) != 1 or not 1 < shape[0] <= _LONGEST:
+        if len(shape) != 1 or not 1 < sum(shape) <= _LONGEST:
             return jaxprs.bind(eqn, operands)
         is_normaliser = name == "reduce_sum" and jaxprs.among(eqn.invars, exponentials)
         if (is_normaliser or name == "reduce_max") and eqn.params["axes"]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mest_jax.engine import jaxprs
 
@@ -39,18 +38,12 @@ class Switches:
     def __init__(self, closed: Any, theta: Any) -> None:
         self._closed = closed
         self._eqns: set[int] = set()
-        self._half_ties: set[int] = set()
         self.count, self.has_others = 0, False
-        ties: set[Any] = set()
         varying, differentiated = {theta}, _reaching_output(closed.jaxpr)
         for eqn in closed.jaxpr.eqns:
             name = eqn.primitive.name
-            if name == "select_n" and _is_half_on_a_tie(eqn, ties):
-                self._half_ties.add(id(eqn))
             if not jaxprs.among(eqn.invars, varying):
                 continue
-            if name == "eq":
-                ties.update(eqn.outvars)
             if name not in _PIECEWISE_CONSTANT:
                 varying.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating))
             size, inputs = (math.prod(v.aval.shape) for v in (eqn.outvars[0], eqn.invars[0]))
@@ -68,7 +61,6 @@ class Switches:
         """The function's output, and each switch's argument and state."""
         arguments: list[jax.Array] = []
         states: list[jax.Array] = []
-        passed_over: dict[Any, list[tuple[Any, jax.Array]]] = {}
 
         def switch(argument: jax.Array, natural: Any = None) -> jax.Array:
             start = sum(a.size for a in arguments)
@@ -82,15 +74,6 @@ class Switches:
             return jnp.where(switch(sense * (a - b), sense * a > sense * b), a, b)
 
         def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-            # On a tie the derivative of `maximum` is shared, but the switch must choose. It is
-            # spelled as a half where the operands are equal, or by which operand equals the result.
-            if id(eqn) in self._half_ties:
-                return [jnp.asarray(operands[1])]
-            if eqn.primitive.name == "eq" and not jaxprs.is_literal(eqn.invars[1]):
-                (equal,) = jaxprs.bind(eqn, operands)
-                for operand, lost in passed_over.get(eqn.invars[1], []):
-                    equal = equal & ~lost if _are_same(operand, eqn.invars[0]) else equal
-                return [equal]
             if id(eqn) not in self._eqns:
                 return jaxprs.bind(eqn, operands)
             name, x = eqn.primitive.name, jnp.broadcast_arrays(*operands)
@@ -108,10 +91,6 @@ class Switches:
             result = x[0]
             for other in x[1:]:
                 result = larger(result, other, _PAIRWISE[name])
-            if name in ("max", "min") and not _are_same(*eqn.invars):
-                is_first = states[-1].reshape(result.shape)
-                first, second = eqn.invars
-                passed_over[eqn.outvars[0]] = [(first, ~is_first), (second, is_first)]
             return [result]
 
         (output,) = jaxprs.evaluate(self._closed, inputs, rule)
@@ -120,18 +99,6 @@ class Switches:
     def forced(self, inputs: Sequence[Any], sides: jax.Array) -> Any:
         """The output with each switch on where `sides` is positive and off where negative."""
         return self.run(inputs, lambda at, own: jnp.where(sides[at] == 0, own, sides[at] > 0))[0]
-
-
-def _is_half_on_a_tie(select: Any, ties: set[Any]) -> bool:
-    condition, chosen = select.invars[0], select.invars[-1]
-    is_tie = not jaxprs.is_literal(condition) and condition in ties
-    return is_tie and jaxprs.is_literal(chosen) and bool(np.all(chosen.val == 0.5))
-
-
-def _are_same(a: Any, b: Any) -> bool:
-    if jaxprs.is_literal(a) and jaxprs.is_literal(b):
-        return bool(np.array_equal(a.val, b.val))
-    return a is b
 
 
 def _hides_a_switch(eqn: Any) -> bool:

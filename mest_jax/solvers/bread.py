@@ -50,12 +50,14 @@ def with_bread(
         part = sample if moves[:, k].all() else sample.take(moves[:, k])
         widths[k], strengths[k] = bandwidth(u[moves[:, k], k], part, len(theta))
     stuck = touches.all(0)
+    # Exactly on a tie, the derivative of a maximum is shared, whichever side is forced.
+    beside = nudged(theta, 1e-13)
 
     def evaluated(widening: tuple[np.ndarray, np.ndarray] | None) -> Attempt:
         bread = family.smoothed(finest.system, "normal", widths, strengths, widening)
         # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
         steps = 3 if stuck.any() else 1
-        return attempt(bread, theta, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
+        return attempt(bread, beside, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
 
     curved, factors = evaluated(None), np.ones(1)
     for _ in range(_MAX_WIDENINGS):
