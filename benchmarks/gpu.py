@@ -1,7 +1,8 @@
 """Check the default device against the CPU, then time its bootstrap.
 
 The peers are a plain `vmap` of Newton on the same device, and our own code on the CPU. Both are
-timed on a part of the replicates, and scaled up. Without an accelerator the device is the CPU.
+timed on a part of the replicates, and scaled up. A third row is our own code in float32.
+Without an accelerator the device is the CPU.
 """
 
 import argparse
@@ -28,6 +29,8 @@ def check_against_cpu(n):
     cases = {
         "loss": (problems.logit, binary, {}),
         "equations, clustered": (score, binary, {"cluster": np.arange(n) // 5}),
+        "stratified": (problems.logit, binary, {"strata": np.arange(n) % 7}),
+        "stationary": (problems.logit, binary, {"cov": mx.HAC()}),
         "quantile": (problems.check(0.3), linear, {}),
     }
     for name, (model, data, options) in cases.items():
@@ -52,6 +55,9 @@ def time_bootstrap(n, p, reps, part):
     with jax.enable_x64(True):
         weights = jax.device_put(np.array([boot.weights(b) for b in range(part)]))
     peers = {
+        "mest_jax in float32": lambda: (
+            res.bootstrap(reps, dtype="float32", progress=False).replicates
+        ),
         "plain vmap of Newton": lambda: problems.plain_vmap(
             problems.logit, res.estimate, data, weights, part
         ),
@@ -66,9 +72,11 @@ def time_bootstrap(n, p, reps, part):
             "Peer": name,
             "First call, s": cold,
             "Warm, s": warm,
-            "Peer, s": seconds * reps / part,
-            "Ratio": seconds * reps / part / warm,
-            "Difference, SE": float(np.abs((theirs - boot.replicates[:part]) / res.se).max()),
+            "Peer, s": seconds * reps / len(theirs),
+            "Ratio": seconds * reps / len(theirs) / warm,
+            "Difference, SE": float(
+                np.abs((theirs - boot.replicates[: len(theirs)]) / res.se).max()
+            ),
         }
 
 

@@ -226,7 +226,6 @@ def test_average_on_tied_data_does_not_depend_on_how_the_kink_is_spelled():
         assert_allclose([other.params, other.se], [plain.params, plain.se], rtol=1e-4)
 
 
-
 def test_average_after_a_singular_fit():
     X, y = linear_data(201)
     singular = mx.fit(least_squares, np.zeros(4), (X[:, [0, 1, 2, 2]], y))

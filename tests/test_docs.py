@@ -68,5 +68,5 @@ def test_demo(capsys):
 def test_gpu_benchmark_at_a_small_size(tmp_path):
     gpu.main(["--small", "--out", str(tmp_path)])
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
-    assert len(rows) == 2
+    assert len(rows) == 3
     assert all(row["Difference, SE"] < 1e-3 for row in rows)
