@@ -7,7 +7,21 @@ import jax.numpy as jnp
 
 from mest_jax.engine import kernels
 from mest_jax.engine.program import Program
-from mest_jax.engine.rows import Chunk, sum_chunk
+from mest_jax.engine.passes import sum_chunk
+from mest_jax.engine.store import Chunk
+
+
+def objective(
+    program: Program, consts: Any, chunk: Chunk, theta: Any, free: Any, equations: Any
+) -> tuple[kernels.Slope, jax.Array]:
+    """Its value and its gradient in `free`. For equations, half the squared norm of their mean."""
+    slope = sum_chunk(program, kernels.slope, consts, chunk, theta)
+    score = slope.score[equations]
+    if program.is_objective:
+        return slope._replace(score=score), score
+    weights = jnp.zeros_like(theta).at[equations].set(score)
+    gradient = sum_chunk(program, kernels.weighted_score_gradient, consts, chunk, theta, weights)
+    return kernels.Slope(score @ score / 2, score @ score / 2, score), gradient[free]
 
 
 def along_lines(
@@ -15,18 +29,11 @@ def along_lines(
 ) -> Any:
     """With H, T and Q the second to fourth derivatives at each point: `H v`, `T v v`, `Q v v v`.
 
-    For equations the objective is half the squared norm of their mean. No matrix is formed.
+    No matrix is formed.
     """
 
     def gradient(theta: jax.Array) -> jax.Array:
-        full = base.at[free].set(theta)
-        score = sum_chunk(program, kernels.score, consts, chunk, full)[free]
-        if program.is_objective:
-            return score
-        weights = jnp.zeros_like(full).at[free].set(score)
-        return sum_chunk(program, kernels.weighted_score_gradient, consts, chunk, full, weights)[
-            free
-        ]
+        return objective(program, consts, chunk, base.at[free].set(theta), free, free)[1]
 
     def on_line(point: jax.Array, v: jax.Array) -> tuple[Any, Any, Any]:
         def second(t: jax.Array) -> Any:

@@ -1,4 +1,4 @@
-"""A program bound to its data, and the one loop that runs a kernel over them."""
+"""A program bound to its data, and the sums and maps of a kernel over them."""
 
 import copy
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from mest_jax.engine import processes
+from mest_jax.engine.passes import Kernel, map_chunk, sum_chunk, sum_chunk_batch
 from mest_jax.engine.program import Program
 from mest_jax.engine.progress import count_pass
 from mest_jax.engine.runtime import in_parallel, working_bytes
@@ -22,16 +23,9 @@ from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.problem.sample import Sample
 
-Kernel = Callable[..., Any]
 
 _TABLE_CHUNK_SIZE = 2**20
 _SMALL_PASS = 2**12
-
-
-class Simulated(NamedTuple):
-    """In place of a batch's counts: each member's own version of some columns, by position."""
-
-    columns: dict[int, Any]
 
 
 class Rows:
@@ -179,7 +173,7 @@ class Rows:
 
         `counts`, members by `padded_rows`, replaces the rows' own counts unless it is None.
         """
-        compiled = self.program.compiled(_sum_chunk_batch, kernel, self.is_single)
+        compiled = self.program.compiled(sum_chunk_batch, kernel, self.is_single)
         consts, counts, args = self._movable((self.consts, counts, (args, shared)))
 
         def run(chunk: Chunk, span: slice) -> Any:
@@ -260,7 +254,7 @@ class Rows:
         return in_parallel(run, range(len(store.spans)), store.devices)
 
     def _map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
-        compiled = self.program.compiled(_map_chunk, kernel, is_brief=self._is_small)
+        compiled = self.program.compiled(map_chunk, kernel, is_brief=self._is_small)
         consts, args = self._movable((self.consts, args))
 
         def run(chunk: Chunk, span: slice) -> tuple[slice, np.ndarray]:
@@ -295,60 +289,3 @@ class Rows:
         return reduce(add, (total for total in totals if total is not None))
 
 
-def sum_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
-    """The sum of a kernel over one chunk. Traceable."""
-    return _over_tiles(chunk, lambda k: kernel(_tile(program, consts, chunk, k), *args))
-
-
-def _sum_chunk_batch(
-    program: Program,
-    kernel: Kernel,
-    is_single: bool,
-    consts: Any,
-    chunk: Chunk,
-    counts: Any,
-    args: Any,
-    shared: Any,
-) -> Any:
-    tile_rows = chunk.counts.shape[1]
-
-    def member(k: Any, own: Any, *args: Any) -> Any:
-        tile = _tile(program, consts, chunk, k)
-        if isinstance(own, Simulated):
-            tile = replace(tile, columns=[own.columns.get(*c) for c in enumerate(tile.columns)])
-        elif own is not None:
-            tile = replace(tile, count=own.astype(float))
-        return kernel(tile, *args, *shared)
-
-    def on_tile(k: Any) -> Any:
-        start = chunk.place[1] + k * tile_rows
-        own = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, tile_rows, 1), counts)
-        members = jax.vmap(lambda *own: member(k, *own))
-        return in_float32(members, own, *args) if is_single else members(own, *args)
-
-    return _over_tiles(chunk, on_tile)
-
-
-def _map_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
-    tiles = jnp.arange(len(chunk.counts))
-    output = jax.lax.map(lambda k: kernel(_tile(program, consts, chunk, k), *args), tiles)
-    return jnp.moveaxis(output, 0, -2).reshape(*output.shape[1:-1], -1)
-
-
-def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:
-    if len(chunk.counts) == 1:
-        return on_tile(0)
-    live = chunk.place[0]
-    on_tile = jax.jit(on_tile)  # So that finding the shape and the loop share one trace.
-    shapes = jax.eval_shape(on_tile, live)
-    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    return jax.lax.fori_loop(
-        np.int64(0), live, lambda k, total: jax.tree.map(jnp.add, total, on_tile(k)), zeros
-    )
-
-
-def _tile(program: Program, consts: Any, chunk: Chunk, k: Any) -> Tile:
-    arrays = jax.tree.map(
-        lambda tiles: jax.lax.dynamic_index_in_dim(tiles, k, keepdims=False), chunk[:3]
-    )
-    return Tile(program, consts, *arrays)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.errors import listing
+from mest_jax.errors import listing, optional
 from mest_jax.inference import profile
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.diagnostics import Diagnostics
@@ -153,9 +153,7 @@ def coefficients(
 
 
 def frame(target: Target | Subject, columns: Mapping[str, np.ndarray]) -> Any:
-    import pandas
-
-    return pandas.DataFrame(dict(columns), index=list(target.layout.names))
+    return optional("pandas", "formula").DataFrame(dict(columns), index=list(target.layout.names))
 
 
 def diagnosis(figures: Diagnostics) -> Summary:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.errors import InputError, listing
+from mest_jax.errors import InputError, listing, optional
 from mest_jax.inference import wald
 from mest_jax.problem.parameters import read_only
 from mest_jax.problem.tree import flatten
@@ -123,7 +123,7 @@ class Fits(Printable):
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame by group and name: estimate, se, lower, upper, status and n_obs."""
-        import pandas
+        pandas = optional("pandas", "formula")
 
         lower, upper = self.conf_int(level).reshape(-1, 2).T
         columns = {"estimate": self.estimate.ravel(), "se": self._flat_se.ravel()}

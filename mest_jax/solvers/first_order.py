@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import faults, kernels
+from mest_jax.engine import descent, faults, kernels
 from mest_jax.engine.program import Program
-from mest_jax.engine.rows import sum_chunk
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.solvers import loop, secant
 from mest_jax.solvers.attempt import Attempt, inspect
@@ -121,13 +120,7 @@ def run_burst(
 ) -> tuple[State, Progress]:
     def evaluate(theta: Any) -> tuple[kernels.Slope, Any]:
         full = setting.base.at[setting.free].set(theta)
-        slope = sum_chunk(program, kernels.slope, consts, chunk, full)
-        score = slope.score[setting.equations]
-        if program.is_objective:
-            return slope._replace(score=score), score
-        weights = jnp.zeros_like(full).at[setting.equations].set(score)
-        gradient = sum_chunk(program, kernels.weighted_score_gradient, consts, chunk, full, weights)
-        return kernels.Slope(score @ score / 2, score @ score / 2, score), gradient[setting.free]
+        return descent.objective(program, consts, chunk, full, setting.free, setting.equations)
 
     @jax.custom_jvp
     def objective(theta: Any) -> Any:
