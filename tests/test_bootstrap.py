@@ -218,3 +218,11 @@ def test_replicates_may_leave_the_bound_that_the_estimate_is_on():
     want = [nnls(X * np.sqrt(w)[:, None], y * np.sqrt(w))[0] for w in all_weights(boot)]
     assert res.status == "boundary"
     assert_allclose(boot.replicates, want, atol=1e-7)
+
+
+def test_bca_is_refused_when_it_would_reach_past_the_replicates():
+    res = mx.fit(squared, 0, np.random.default_rng(0).lognormal(0, 2, 30))
+    with pytest.raises(mx.InputError, match="Draw more"):
+        res.bootstrap(60).conf_int(method="bca")
+    boot = res.bootstrap(5000)
+    assert boot.conf_int()[0, 1] < boot.conf_int(method="bca")[0, 1] < boot.replicates.max()

@@ -8,8 +8,8 @@ import numpy as np
 
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, compact
-from mest_jax.problem.data import _is_column, read_data, row_labels
-from mest_jax.problem.sample import _check_alignment
+from mest_jax.problem.data import is_column, read_data, row_labels
+from mest_jax.problem.sample import check_alignment
 from mest_jax.problem.tree import flatten
 
 PER_ROW = ("weights", "freq_weights", "cluster", "strata")
@@ -57,7 +57,7 @@ def is_table(data: Any) -> bool:
 def _stacked(data: Any, design: dict[str, Any]) -> Members:
     if is_table(data):
         raise InputError('To fit each group of a table, name its column: by="group".')
-    tree = flatten(data, "data", _is_column)
+    tree = flatten(data, "data", is_column)
     arrays = [as_array(leaf, name) for name, leaf in zip(tree.names, tree.leaves, strict=True)]
     shapes = {array.shape[:2] for array in arrays}
     if len(shapes) != 1 or len(shape := shapes.pop()) < 2 or 0 in shape:
@@ -68,7 +68,7 @@ def _stacked(data: Any, design: dict[str, Any]) -> Members:
         )
 
     def pooled(value: Any, name: str) -> Any:
-        if _names_columns(value):
+        if names_columns(value):
             return value
         if isinstance(value, tuple):
             return tuple(pooled(way, name) for way in value)
@@ -87,15 +87,15 @@ def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]
     source = read_data(data)
     if isinstance(by, str):
         keys = [source.lookup(by)]
-    elif _names_columns(by) and len(by) != source.n_rows:
+    elif names_columns(by) and len(by) != source.n_rows:
         keys = [source.lookup(name) for name in by]
     else:
         keys = [by]
     indexes = {name: row_labels(value) for name, value in {"by": by, **design}.items()}
-    _check_alignment({**source.indexes, **indexes})
+    check_alignment({**source.indexes, **indexes})
     for name, value in {"by": keys[0], **design}.items():
         ways = value if isinstance(value, tuple) else [value]
-        if not _names_columns(value) and any(len(way) != source.n_rows for way in ways):
+        if not names_columns(value) and any(len(way) != source.n_rows for way in ways):
             raise InputError(f"{name} needs one value for each of the {source.n_rows} rows.")
 
     each = np.array([as_codes(key, "by") for key in keys])
@@ -116,14 +116,14 @@ def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]
     return Members(data, design, order, edges, parts[0])
 
 
-def _names_columns(value: Any) -> bool:
+def names_columns(value: Any) -> bool:
     is_several = isinstance(value, list | tuple) and 0 < len(value) <= 8
     return isinstance(value, str) or (is_several and all(isinstance(v, str) for v in value))
 
 
 def _take(value: Any, rows: np.ndarray) -> Any:
     """Some rows of an array, a series, a table or a pytree of them, in the same form."""
-    if _names_columns(value):
+    if names_columns(value):
         return value
     if isinstance(value, np.ndarray | jax.Array):
         return np.asanyarray(value)[rows]
@@ -131,7 +131,7 @@ def _take(value: Any, rows: np.ndarray) -> Any:
         import narwhals as nw
 
         return nw.from_native(value, eager_only=True)[rows].to_native()
-    tree = flatten(value, "data", _is_column)
+    tree = flatten(value, "data", is_column)
     return tree.rebuild(
         _take(leaf if is_table(leaf) else as_array(leaf, name), rows)
         for name, leaf in zip(tree.names, tree.leaves, strict=True)

@@ -11,7 +11,7 @@ from mest_jax.engine import faults
 from mest_jax.engine.runtime import float64
 from mest_jax.engine.whole import Inputs, is_traced, trace_open
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.problem.data import Data, _is_column, read_data
+from mest_jax.problem.data import Data, is_column, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, Recipe, as_model
 from mest_jax.problem.parameters import read_only, read_parameters
@@ -82,7 +82,7 @@ def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
 
 def _read_data(data: Any) -> tuple[Data, dict[Any, Any]]:
     """The data with a stand-in for each traced array, and those arrays by key."""
-    tree = flatten(data, "data", _is_column)
+    tree = flatten(data, "data", is_column)
     traced = {key: leaf for key, leaf in enumerate(tree.leaves) if is_traced(leaf)}
     return read_data(tree.rebuild(map(_stand_in, tree.leaves)) if traced else data), traced
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from mest_jax.engine import kernels
-from mest_jax.engine.program import Program
 from mest_jax.engine.passes import sum_chunk
+from mest_jax.engine.program import Program
 from mest_jax.engine.store import Chunk
 
 

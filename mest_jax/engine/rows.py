@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from xxhash import xxh3_128
 
@@ -17,12 +16,9 @@ from mest_jax.engine.passes import Kernel, map_chunk, sum_chunk, sum_chunk_batch
 from mest_jax.engine.program import Program
 from mest_jax.engine.progress import count_pass
 from mest_jax.engine.runtime import in_parallel, working_bytes
-from mest_jax.engine.single import in_float32
 from mest_jax.engine.store import Chunk, Store, chunk_shape, power_of_two
-from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.problem.sample import Sample
-
 
 _TABLE_CHUNK_SIZE = 2**20
 _SMALL_PASS = 2**12
@@ -287,5 +283,3 @@ class Rows:
         parts = self._each_chunk(lambda *place: jax.tree.map(np.asarray, run(*place)))
         totals = self._everywhere(reduce(add, parts, None))
         return reduce(add, (total for total in totals if total is not None))
-
-

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, rewrite
-from mest_jax.engine.rows import Rows, Simulated
+from mest_jax.engine.passes import Simulated
+from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.problem.data import Copied
 from mest_jax.problem.function import explain

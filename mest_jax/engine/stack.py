@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.passes import Kernel
 from mest_jax.engine.program import Program, Traced
-from mest_jax.engine.rows import Kernel
 from mest_jax.engine.runtime import workers
 from mest_jax.engine.store import aligned
 from mest_jax.engine.tile import Tile

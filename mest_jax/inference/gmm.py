@@ -13,7 +13,8 @@ import numpy as np
 from mest_jax.engine import compose, faults, kernels, kinks
 from mest_jax.engine.instruments import find_instruments
 from mest_jax.engine.kernels import Local, Slope
-from mest_jax.engine.rows import Kernel, Rows
+from mest_jax.engine.passes import Kernel
+from mest_jax.engine.rows import Rows
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import meat
 from mest_jax.inference.covariance import estimator_for

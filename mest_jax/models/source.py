@@ -10,7 +10,7 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
 from mest_jax.problem.data import Data, read_data, row_labels
-from mest_jax.problem.sample import _check_alignment
+from mest_jax.problem.sample import check_alignment
 from mest_jax.problem.tree import Flat
 
 
@@ -77,7 +77,7 @@ class Source:
         if isinstance(value, str):
             return self.column(value)
         column = self.array(value if np.ndim(value) else np.full(self.n_rows or 1, value), name)
-        _check_alignment(self.indexes)
+        check_alignment(self.indexes)
         return column
 
 

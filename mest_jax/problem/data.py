@@ -83,7 +83,7 @@ class Arrays:
     """An array, or a pytree of arrays with one leading length."""
 
     def __init__(self, data: Any) -> None:
-        self._tree = flatten(data, "data", _is_column)
+        self._tree = flatten(data, "data", is_column)
         named = dict(zip(self._tree.names, self._tree.leaves, strict=True))
         self.indexes = {name: row_labels(leaf) for name, leaf in named.items()}
         lengths = {name: _length(leaf, name) for name, leaf in named.items()}
@@ -252,7 +252,7 @@ class _Unreadable:
         return f"<{self._message}>"
 
 
-def _is_column(node: Any) -> bool:
+def is_column(node: Any) -> bool:
     if type(node) is tuple:
         return bool(node) and all(item is None or np.isscalar(item) for item in node)
     return is_list_of_numbers(node)

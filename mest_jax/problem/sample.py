@@ -145,7 +145,7 @@ def choose_rows(
     given = {
         k: data.lookup(v) if isinstance(v, str) else v for k, v in given.items() if v is not None
     }
-    _check_alignment({**data.indexes, **{k: row_labels(v) for k, v in given.items()}})
+    check_alignment({**data.indexes, **{k: row_labels(v) for k, v in given.items()}})
     design = {name: _read_design(value, name, data.n_rows, join) for name, value in given.items()}
 
     keep = join(np.ones(data.n_rows, dtype=bool))
@@ -263,7 +263,7 @@ def _read_design(value: Any, name: str, n_rows: int, join: Callable[..., Any]) -
     return values
 
 
-def _check_alignment(indexes: dict[str, Any]) -> None:
+def check_alignment(indexes: dict[str, Any]) -> None:
     """pandas users expect rows to be matched by label, but we match them by position."""
     labelled = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in labelled[1:]:

@@ -236,7 +236,10 @@ class Draws:
 
     def interval(self, level: float, method: str | None) -> np.ndarray:
         tail = wald.tail(level)
-        return self.masked(intervals.interval(self.evidence(method, tail), tail))
+        evidence = self.evidence(method, tail)
+        ends = intervals.interval(evidence, tail)
+        intervals.check_reach(evidence, tail, ~self.invalid)
+        return self.masked(ends)
 
     def pvalues(self, evidence: Evidence, null: np.ndarray) -> np.ndarray:
         """NaN for what was fixed, which the data cannot test."""

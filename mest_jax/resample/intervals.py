@@ -44,7 +44,7 @@ def interval(evidence: Evidence, tail: float) -> np.ndarray:
     quantiles t of `(replicate - estimate) / its se`. sup-t: `estimate -+ c sd`, where c is the
     quantile `1 - 2 tail` of the largest `|replicate - estimate| / sd`.
     """
-    from scipy.special import ndtr, ndtri
+    from scipy.special import ndtri
 
     method, estimate, replicates = evidence[:3]
     levels = np.tile([tail, 1 - tail], (len(estimate), 1))
@@ -59,13 +59,25 @@ def interval(evidence: Evidence, tail: float) -> np.ndarray:
     if method == "sup-t":
         largest, spread = _largest_deviations(evidence)
         return estimate[:, None] + np.outer(spread, [-1, 1]) * quantiles(largest, [1 - 2 * tail])
-    if method == "bca":
-        bias = _median_bias(evidence)[:, None]
-        shifted = bias + ndtri(levels)
-        levels = ndtr(
-            bias + shifted / np.maximum(1 - evidence.acceleration[:, None] * shifted, 1e-9)
+    return quantiles(
+        _plausible(evidence), _bca_levels(evidence, tail) if method == "bca" else levels
+    )
+
+
+def check_reach(evidence: Evidence, tail: float, matters: np.ndarray) -> None:
+    """Refuse BCa if it moves a level past the last replicate, which would shorten the interval."""
+    if evidence.method != "bca":
+        return
+    levels, ordered = _bca_levels(evidence, tail), np.sort(evidence.replicates, axis=0)
+    # Where the last replicates tie, further ones would most likely tie with them.
+    gaps = np.column_stack([ordered[1] - ordered[0], ordered[-1] - ordered[-2]])
+    is_open = (gaps > (2e-5 * ordered.std(0))[:, None]) & matters[:, None]
+    smallest = np.minimum(levels, 1 - levels)[is_open].min(initial=0.5)
+    if smallest * (len(ordered) + 1) < 1:
+        raise InputError(
+            f"{len(ordered):,} replicates are too few for this bca interval, which needs their "
+            f"quantile {smallest:.1g} from one end. Draw more, or use another method."
         )
-    return quantiles(_plausible(evidence), levels)
 
 
 def pvalues(evidence: Evidence, null: np.ndarray) -> np.ndarray:
@@ -136,6 +148,14 @@ def _plausible(evidence: Evidence) -> np.ndarray:
         ratios = np.where(evidence.own_error > 0, evidence.own_error / evidence.errors, 1.0)
         return estimate - ratios * (replicates - estimate)
     return 2 * estimate - replicates if method == "basic" else replicates
+
+
+def _bca_levels(evidence: Evidence, tail: float) -> np.ndarray:
+    from scipy.special import ndtr, ndtri
+
+    bias = _median_bias(evidence)[:, None]
+    z = bias + ndtri([tail, 1 - tail])
+    return ndtr(bias + z / np.maximum(1 - evidence.acceleration[:, None] * z, 1e-9))
 
 
 def _median_bias(evidence: Evidence) -> np.ndarray:

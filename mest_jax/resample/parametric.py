@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine.rows import Simulated
+from mest_jax.engine.passes import Simulated
 from mest_jax.engine.sampler import Sampler
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted

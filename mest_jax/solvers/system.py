@@ -9,7 +9,8 @@ import numpy as np
 
 from mest_jax.engine import kernels, sparse
 from mest_jax.engine.kernels import Local, Slope
-from mest_jax.engine.rows import Kernel, Rows
+from mest_jax.engine.passes import Kernel
+from mest_jax.engine.rows import Rows
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.loop import Progress, Trace
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.batch.members import PER_ROW, Members, _names_columns, is_table, read_members
+from mest_jax.batch.members import PER_ROW, Members, is_table, names_columns, read_members
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
-from mest_jax.problem.data import _is_column, read_data
+from mest_jax.problem.data import is_column, read_data
 from mest_jax.problem.tree import flatten
 
 _BLOCK_BYTES = 2**25
@@ -35,7 +35,7 @@ class Sampler:
         if not callable(draw):
             raise InputError(f"draw must be a function (key, n) that returns data, not {draw!r}.")
         for name in PER_ROW:
-            if options.get(name) is not None and not _names_columns(options[name]):
+            if options.get(name) is not None and not names_columns(options[name]):
                 raise InputError(
                     f"In a study, {name} must name a column. Return the data as a dict of arrays."
                 )
@@ -79,7 +79,7 @@ class Sampler:
             frames = [nw.from_native(sample, eager_only=True) for sample in samples]
             return read_members(nw.concat(frames).to_native(), by, self._options)
         columns = map(np.concatenate, zip(*map(_arrays, samples), strict=True))
-        data = flatten(samples[0], "data", _is_column).rebuild(columns)
+        data = flatten(samples[0], "data", is_column).rebuild(columns)
         return read_members(data, by, self._options)
 
 
@@ -88,7 +88,7 @@ def _arrays(data: Any) -> list[np.ndarray]:
         import narwhals as nw
 
         return [column.to_numpy() for column in nw.from_native(data).iter_columns()]
-    return [as_array(leaf, "data") for leaf in flatten(data, "data", _is_column).leaves]
+    return [as_array(leaf, "data") for leaf in flatten(data, "data", is_column).leaves]
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.errors import InputError, listing
+from mest_jax.errors import InputError, listing, optional
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table, with_error
@@ -76,7 +76,7 @@ class Simulation(Frozen):
 
     def to_frame(self) -> Any:
         """A pandas frame by name, with each figure and its Monte Carlo error."""
-        import pandas
+        pandas = optional("pandas", "formula")
 
         columns = {"truth": self.truth}
         for name in _FIGURES:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.runtime import float64
-from mest_jax.errors import InputError
+from mest_jax.errors import InputError, optional
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table
@@ -65,7 +65,7 @@ class Comparison(Frozen):
         return self.runs[name]
 
     def to_frame(self) -> Any:
-        import pandas
+        pandas = optional("pandas", "formula")
 
         return pandas.DataFrame(self._columns(), index=list(self.runs))
 
