@@ -155,14 +155,16 @@ def test_many_parameters_need_few_hessians(n, monkeypatch):
 
 
 def test_the_log_of_the_normal_distribution_keeps_its_derivatives_in_the_tail():
-    from scipy.special import erfcx
+    from scipy.special import erfcx, log_ndtr
 
-    x = np.array([-1e6, -300, -30.01, -29.99, -20.1, -3, 0, 6, 50])
+    x = np.array([-1e6, -300, -30.01, -29.99, -20.1, -3, 0, 2.99, 3.01, 6, 20, 50])
     with float64():
         slope, bending = (
             np.asarray(d(x))
             for d in map(jax.vmap, [jax.grad(special.log_ndtr), jax.hessian(special.log_ndtr)])
         )
+        ends = np.r_[x, -np.inf, np.inf, np.nan]
+        assert_allclose(special.log_ndtr(ends), log_ndtr(ends), rtol=1e-12)
     hazard = np.sqrt(2 / np.pi) / erfcx(-x / np.sqrt(2))
     assert_allclose(slope, hazard, rtol=1e-12)
     assert_allclose(bending, np.r_[-1 + 1e-12, -(hazard * (hazard + x))[1:]], rtol=1e-9)

@@ -57,9 +57,21 @@ def sum_chunk_batch(
 
 
 def map_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args: Any) -> Any:
-    tiles = jnp.arange(len(chunk.counts))
-    output = jax.lax.map(lambda k: kernel(_tile(program, consts, chunk, k), *args), tiles)
-    return jnp.moveaxis(output, 0, -2).reshape(*output.shape[1:-1], -1)
+    """The kernel's output in the live tiles, with rows on the last axis."""
+
+    def on_tile(k: Any) -> Any:
+        return kernel(_tile(program, consts, chunk, k), *args)
+
+    if len(chunk.counts) == 1:
+        return on_tile(0)
+    on_tile = jax.jit(on_tile)
+    tile = jax.eval_shape(on_tile, chunk.place[0])
+
+    def fill(k: Any, output: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(output, on_tile(k), k * tile.shape[-1], -1)
+
+    empty = jnp.zeros((*tile.shape[:-1], chunk.counts.size), tile.dtype)
+    return jax.lax.fori_loop(np.int64(0), chunk.place[0], fill, empty)
 
 
 def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:

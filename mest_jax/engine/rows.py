@@ -108,8 +108,9 @@ class Rows:
         self.require_whole("This solver")
         if len(self._store.spans) == 1:
             return self
-        shape = (self.shape[0] * power_of_two(len(self._store.spans)), self.shape[1])
-        return self.take(np.arange(self.sample.n_rows), shape)
+        shape = (power_of_two(self.padded_rows / self.shape[1]), self.shape[1])
+        parts = self.columns, self.program.row_shapes, self.sample, self.devices
+        return self._with(shape=shape, _store=Store(*parts, shape, None, None, is_shared=False))
 
     def require_whole(self, what: str) -> None:
         if not self.is_whole:

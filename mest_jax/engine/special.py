@@ -1,12 +1,14 @@
 """JAX's own functions, with derivatives that are cheaper and keep their digits in the tails."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 _FAR_TAIL = -30.0
+_ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
 @jax.custom_jvp
@@ -38,9 +40,12 @@ def _shares_rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
 
 @jax.custom_jvp
 def log_ndtr(x: jax.Array) -> jax.Array:
-    from jax.scipy import special
-
-    return special.log_ndtr(x, series_order=6)
+    tail, (hazard, _) = _tail(x), _hazard(x)
+    is_far, probability = x < _FAR_TAIL, jnp.where(x > 0, 1 - tail, tail)
+    # One logarithm serves all three ranges; it is most of the cost.
+    log = jnp.log(jnp.where(is_far, _ROOT_TWO_PI * hazard, probability))
+    near_one = -tail * _polynomial([1 / k for k in range(6, 0, -1)], tail)
+    return jnp.where(is_far, -x * x / 2 - log, jnp.where(x > 3, near_one, log))
 
 
 @log_ndtr.defjvp
@@ -52,12 +57,10 @@ def _log_ndtr_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 def _hazard(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`phi(x) / Phi(x)`, and that plus x. Far out, the second comes from its asymptotic series."""
     is_far = x < _FAR_TAIL
-    near, far = jnp.where(is_far, 0.0, x), -1 / jnp.where(is_far, x, _FAR_TAIL)
-    ratio = math.sqrt(2 / math.pi) * jnp.exp(-near * near / 2) / jax.lax.erfc(-near / math.sqrt(2))
-    series = 0.0
-    for coefficient in (-8162, 706, -74, 10, -2, 1):
-        series = series * far * far + coefficient  # type: ignore[assignment]
-    return jnp.where(is_far, series * far - x, ratio), jnp.where(is_far, series * far, ratio + near)
+    near, far, tail = jnp.where(is_far, 0.0, x), -1 / jnp.where(is_far, x, _FAR_TAIL), _tail(x)
+    ratio = jnp.exp(-near * near / 2) / (_ROOT_TWO_PI * jnp.where(x > 0, 1 - tail, tail))
+    excess = far * _polynomial([-8162, 706, -74, 10, -2, 1], far * far)
+    return jnp.where(is_far, excess - x, ratio), jnp.where(is_far, excess, ratio + near)
 
 
 @_hazard.defjvp
@@ -66,3 +69,11 @@ def _hazard_rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
     # Where x is infinite the hazard is 0, and so is its slope.
     slope = -jnp.where(hazard == 0, 0.0, hazard * excess)
     return (hazard, excess), (slope * tangents[0], (1 + slope) * tangents[0])
+
+
+def _tail(x: jax.Array) -> jax.Array:
+    return jax.lax.erfc(jnp.abs(x) / math.sqrt(2)) / 2
+
+
+def _polynomial(coefficients: list[float], x: jax.Array) -> Any:
+    return reduce(lambda total, coefficient: total * x + coefficient, coefficients)  # type: ignore[arg-type,return-value]

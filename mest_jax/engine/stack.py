@@ -19,7 +19,7 @@ import numpy as np
 from mest_jax.engine.passes import Kernel
 from mest_jax.engine.program import Program, Traced
 from mest_jax.engine.runtime import workers
-from mest_jax.engine.store import aligned
+from mest_jax.engine.store import aligned, gathered
 from mest_jax.engine.tile import Tile
 from mest_jax.problem.sample import Sample
 
@@ -115,7 +115,7 @@ class Stack:
             weight = sample.weights[rows]
             totals = np.bincount(owner, np.vecdot(weight, count))
         columns = [
-            _gathered(room, column, rows, row.dtype)
+            _by_tile(room, column, rows, row.dtype)
             for column, row in zip(pool.columns, self.program.row_shapes, strict=True)
         ]
         tiles = columns, _in_blocks(room, weight / totals[owner, None]), _in_blocks(room, count)
@@ -145,14 +145,12 @@ def _in_blocks(room: Room, values: np.ndarray) -> np.ndarray:
     return target.reshape(-1, room.block, *values.shape[1:])
 
 
-def _gathered(room: Room, column: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
+def _by_tile(room: Room, column: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
     """With rows on the last axis, where XLA's batched products are several times faster."""
     target = aligned((room.tiles, *column.shape[1:], room.tile_rows), dtype)
     for begin in range(0, len(rows), _TILES_IN_CACHE):
         some = rows[begin : begin + _TILES_IN_CACHE]
-        # `take` is the faster, but would first copy the whole of a strided array.
-        values = column.take(some, 0) if column.flags.c_contiguous else column[some]
-        target[begin : begin + len(some)] = np.moveaxis(values, 1, -1)
+        target[begin : begin + len(some)] = np.moveaxis(gathered(column, some), 1, -1)
     return target.reshape(-1, room.block, *target.shape[1:])
 
 

@@ -16,12 +16,13 @@ import numpy as np
 from xxhash import xxh3_128
 
 from mest_jax.engine.devices import capacity
-from mest_jax.engine.runtime import in_parallel
+from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.errors import InputError
 from mest_jax.problem.sample import Sample
 
 # XLA's CPU backend uses host memory in place when it starts on such a boundary.
 _ALIGNMENT = 64
+_FEWEST_TILES_FOR_A_THREAD = 8
 # Memory-mapped data up to this many bytes are copied like any other.
 LARGEST_COPY = 2**29
 
@@ -46,6 +47,7 @@ class Store:
         shapes: The shape and type of one row of each column.
         select: The rows of `sources` to use; by default, all.
         own: Which rows of the sample those are, if other processes hold the rest.
+        is_shared: Whether to cut the rows into chunks for threads even if one would hold them.
 
     Attributes:
         spans: The rows of the sample in each chunk.
@@ -61,11 +63,13 @@ class Store:
         shape: tuple[int, int],
         select: np.ndarray | None,
         own: range | None,
+        is_shared: bool = True,
     ) -> None:
         self.shape, self.own, self._shapes = shape, own, shapes
         self._sample, self._n_obs = sample, sample.n_obs
         rows, size = own or range(sample.n_rows * (own is None)), math.prod(shape)
-        self.spans = [slice(k, min(k + size, rows.stop)) for k in rows[::size]]
+        step = self._step = _rows_in_each(len(rows), shape, workers(devices[0]) * is_shared)
+        self.spans = [slice(k, min(k + step, rows.stop)) for k in rows[::step]]
         self._first, self._n_rows = rows.start, len(rows)
 
         widths = [math.prod(s.shape) * s.dtype.itemsize for s in shapes]
@@ -75,9 +79,11 @@ class Store:
         self._mapped = {k: source for k, source in enumerate(sources) if mapped[k]}
         self._select = select if self._mapped else None
         self._digests: dict[int, bytes] = {}
-        # One allocation for each column, which lets the system use huge pages.
+        self._plain_weights: dict[tuple[int, Any], Any] = {}
+        # One allocation for each column, which lets the system use huge pages. A chunk's spare
+        # tiles overlap the next chunk.
         self._copies = {
-            k: aligned((len(self.spans) * size, *s.shape), s.dtype)
+            k: aligned((max(len(self.spans) - 1, 0) * step + size, *s.shape), s.dtype)
             for k, s in enumerate(shapes)
             if not mapped[k]
         }
@@ -89,7 +95,7 @@ class Store:
 
         def fill(number: int) -> Chunk | None:
             for k, column in self._copies.items():
-                self._read(sources[k], select, number, column[number * size :][:size])
+                self._read(sources[k], select, number, column[number * step :])
             return self._upload(number) if stays else None
 
         self._chunks = list(in_parallel(fill, range(len(self.spans)), self.devices))
@@ -116,13 +122,12 @@ class Store:
         if not self._mapped:
             return list(self._copies.values()), rows
         sources = [np.empty((len(rows), *s.shape), s.dtype) for s in self._shapes]
-        size = math.prod(self.shape)
-        edges = np.searchsorted(rows, np.arange(len(self.spans) + 1) * size)
+        edges = np.searchsorted(rows, np.arange(len(self.spans) + 1) * self._step)
 
         def fill(number: int) -> None:
             part = slice(edges[number], edges[number + 1])
             for source, piece in zip(sources, self._pieces(number), strict=True):
-                source[part] = piece[rows[part] - number * size]
+                source[part] = piece[rows[part] - number * self._step]
 
         list(in_parallel(fill, np.flatnonzero(np.diff(edges)).tolist(), self.devices))
         return sources, None
@@ -140,17 +145,17 @@ class Store:
         span = self.spans[number]
         here = slice(span.start - self._first, span.stop - self._first)
         filled = here.stop - here.start
-        piece[:filled] = source[here if select is None else select[here]]
-        piece[filled:] = piece[0]
+        piece[:filled] = source[here] if select is None else gathered(source, select[here])
+        piece[filled : -(-filled // self.shape[1]) * self.shape[1]] = piece[0]
 
     def _pieces(self, number: int) -> list[np.ndarray]:
-        size = math.prod(self.shape)
-        pieces = {k: column[number * size :][:size] for k, column in self._copies.items()}
+        size, span = math.prod(self.shape), self.spans[number]
+        pieces = {k: column[number * self._step :][:size] for k, column in self._copies.items()}
         digest = xxh3_128()
         for k, source in self._mapped.items():
             pieces[k] = aligned((size, *self._shapes[k].shape), self._shapes[k].dtype)
             self._read(source, self._select, number, pieces[k])
-            digest.update(pieces[k])  # type: ignore[arg-type]
+            digest.update(pieces[k][: span.stop - span.start])  # type: ignore[arg-type]
         if self._digests.setdefault(number, digest.digest()) != digest.digest():
             raise InputError(
                 "The memory-mapped data have changed since the fit first read them. Fit again."
@@ -158,20 +163,32 @@ class Store:
         return [pieces[k] for k in range(len(pieces))]
 
     def _upload(self, number: int) -> Chunk:
-        sample, span = self._sample, self.spans[number]
+        span, device = self.spans[number], self.devices[number % len(self.devices)]
         filled = span.stop - span.start
+        data = tuple(piece.reshape(*self.shape, *piece.shape[1:]) for piece in self._pieces(number))
+        place = np.array([-(-filled // self.shape[1]), span.start * self.is_whole])
+        weights = self._plain_weights.get((filled, device)) or self._weights(span)
+        chunk: Any = data, *weights, place
+        chunk = Chunk(*jax.device_put(chunk, device, may_alias=True))
+        if self._sample.weights is None and self._sample.counts is None:
+            self._plain_weights[filled, device] = chunk.unit_weight, chunk.counts
+        return chunk
+
+    def _weights(self, span: slice) -> tuple[np.ndarray, np.ndarray]:
+        sample, filled = self._sample, span.stop - span.start
         weight, count = aligned((2, math.prod(self.shape)), float)
         weight[:], count[:] = 1 / self._n_obs, 0
         weight[:filled] *= 1 if sample.weights is None else sample.weights[span]
         count[:filled] = 1 if sample.counts is None else sample.counts[span]
-        *data, weight, count = (
-            piece.reshape(*self.shape, *piece.shape[1:])
-            for piece in (*self._pieces(number), weight, count)
-        )
-        place = np.array([-(-filled // self.shape[1]), span.start * self.is_whole])
-        device = self.devices[number % len(self.devices)]
-        chunk: Any = tuple(data), weight, count, place
-        return Chunk(*jax.device_put(chunk, device, may_alias=True))
+        return weight.reshape(self.shape), count.reshape(self.shape)
+
+
+def _rows_in_each(n_rows: int, shape: tuple[int, int], threads: int) -> int:
+    """The rows in a chunk that give each thread as many chunks, and those equally full."""
+    tiles = max(-(-n_rows // shape[1]), 1)
+    threads = max(min(threads, tiles // _FEWEST_TILES_FOR_A_THREAD), 1)
+    chunks = -(-tiles // (shape[0] * threads)) * threads
+    return -(-tiles // chunks) * shape[1]
 
 
 def chunk_shape(n_rows: int, size: int, width: int, device: Any) -> tuple[int, int]:
@@ -200,6 +217,11 @@ def rounded_up(size: int) -> int:
 
 def power_of_two(at_least: float) -> int:
     return 2 ** max(math.ceil(math.log2(at_least)), 0)
+
+
+def gathered(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    # `take` is the faster, but would first copy the whole of a strided array.
+    return column.take(rows, 0) if column.flags.c_contiguous else column[rows]
 
 
 def _is_mapped(array: Any) -> bool:

@@ -160,7 +160,9 @@ def in_blocks(
         covered = jnp.minimum(covered, n).at[-1].set(n).astype(jnp.int32)
         ends = starts + jnp.diff(covered, prepend=0)
         # Coverage rises where a block starts, and falls where it ends.
-        steps = _tally(jnp.r_[starts, ends % n], jnp.repeat(jnp.array([1, -1]), blocks), width)
+        steps = _tally(
+            jnp.r_[starts, ends - n * (ends >= n)], jnp.repeat(jnp.array([1, -1]), blocks), width
+        )
         return steps.at[0].add((ends >= n).sum(dtype=jnp.int32))
 
     counts = _running_sums(_each(one, keys(seed, replicates)))
