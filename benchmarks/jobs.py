@@ -1,17 +1,15 @@
 """What each bootstrap scheme and option costs, next to the plain multinomial bootstrap."""
 
-import argparse
 import tempfile
-import threading
-import time
 from itertools import count
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 
 import mest_jax as mx
 from benchmarks import problems
-from benchmarks.harness import memory, report, timed
+from benchmarks.harness import report
 
 
 def bootstrap(n, p, reps, design=None, **options):
@@ -21,7 +19,9 @@ def bootstrap(n, p, reps, design=None, **options):
 
 def relative(run, baseline, repeats):
     """The median ratio of warm times, from calls that alternate, and the median seconds."""
-    pairs = np.array([[timed(call, 1)[2] for call in (run, baseline)] for _ in range(repeats)])
+    pairs = np.array(
+        [[timeit(call, number=1) for call in (run, baseline)] for _ in range(repeats + 1)]
+    )[1:]
     return float(np.median(pairs[:, 0] / pairs[:, 1])), float(np.median(pairs[:, 0]))
 
 
@@ -50,64 +50,10 @@ def options(folder, n=10_000, p=10, reps=2000):
         "Ten times the rows": (bootstrap(10 * n, p, reps), plain, 10),
     }
     for name, (run, baseline, target) in cases.items():
-        ratio, seconds = relative(run, baseline, 3)
+        ratio, seconds = relative(run, baseline, 7)
         yield {"Job": name, "Warm, s": seconds, "Times multinomial": ratio, "Target": target}
 
 
-def mapped(folder, n, p=10, block=10**6):
-    """A logit on files, with the process's peak anonymous memory sampled every 5 ms."""
-    shapes = {"X": (n, p), "y": (n,)}
-    X, y = (
-        np.lib.format.open_memmap(f"{folder}/{k}.npy", "w+", float, s) for k, s in shapes.items()
-    )
-    truth, rng = np.linspace(-0.5, 0.5, p), np.random.default_rng(0)
-    for start in range(0, n, block):
-        rows = slice(start, start + block)
-        X[rows] = rng.normal(size=X[rows].shape)
-        y[rows] = X[rows] @ truth + rng.logistic(size=len(y[rows])) > 0
-    seen = []
-
-    def watch():
-        while True:
-            seen.append(memory("RssAnon"))
-            time.sleep(0.005)
-
-    def measured(name, run, estimates):
-        seen.clear()
-        began = time.perf_counter()
-        answer = run()
-        seconds, (errors, se) = time.perf_counter() - began, estimates(answer)
-        row = {"Work": f"{name}, n = {n:,}, p = {p}", "First call, s": seconds}
-        return answer, row | {
-            "Peak, GB": max(seen) / 1000,
-            "Largest error, SE": float(np.abs(errors / se).max()),
-        }
-
-    threading.Thread(target=watch, daemon=True).start()
-    res, fit = measured(
-        "Logit with sandwich",
-        lambda: mx.fit(problems.logit, np.zeros(p), (X, y), progress=False),
-        lambda res: (res.estimate - truth, res.se),
-    )
-    _, boot = measured(
-        "8 replicates",
-        lambda: res.bootstrap(8, scheme="poisson", progress=False),
-        lambda boot: (boot.replicates - res.estimate, res.se),
-    )
-    return fit, boot
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--mapped", type=int, metavar="ROWS", help="instead, fit from files (Linux)"
-    )
-    rows = parser.parse_args().mapped
-    with tempfile.TemporaryDirectory() as folder:
-        report(
-            "mapped" if rows else "jobs", list(mapped(folder, rows) if rows else options(folder))
-        )
-
-
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        report("jobs", list(options(folder)))

@@ -197,7 +197,8 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(path, solved):
     assert solved == list(range(40, 60))
     assert stored.names == ["mean"]
     assert_allclose(stored.replicates[:, 0], [live.weights(b) @ Y4 / 4 for b in range(40)])
-    assert np.isfinite(stored.conf_int(method="bca")).all()
+    again = mx.fit(squared, 0, Y4).bootstrap(40, seed=7)
+    assert_allclose(stored.conf_int(0.8, "bca"), again.conf_int(0.8, "bca"))
 
 
 def test_a_sampler_with_another_spread_is_another_job(path):

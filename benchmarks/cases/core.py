@@ -152,6 +152,8 @@ JOBS = {
     "bootstrap-100-wide": lambda: bootstrap("logit", 6000, 100, reps=500, targets=(10, "")),
     "fit-100-rows": lambda: large_fit(100, 3),
     "fit-medium": lambda: large_fit(60_000, 12),
+    "fit-one-parameter": lambda: large_fit(3_000_000, 1),
+    "fit-long": lambda: large_fit(1_000_000, 5),
     "fit-longest": lambda: large_fit(10_000_000, 5),
     "fit-widest": lambda: large_fit(30_000, 1000),
     "fit-narrow": lambda: large_fit(2_000_000, 15),

@@ -79,7 +79,7 @@ def difference(known: dict[str, Any], ours: dict[str, Any]) -> str | None:
             is_readable = name in ("scheme", "seed", "tol", "dtype", "studentize", "rate")
             return name + f" ({known['exact'][name]}, not {value})" * is_readable
     for name, (values, tolerance) in ours["close"].items():
-        theirs = np.array(known["close"].get(name, [values])[0])
+        theirs = np.array(known["close"].get(name, [None])[0], float)
         if theirs.shape != np.shape(values) or not np.allclose(
             theirs, values, 0, np.nan_to_num(tolerance), equal_nan=True
         ):

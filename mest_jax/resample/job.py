@@ -57,7 +57,8 @@ def run(
     rows = fitted.rows
     devices = Devices(rows.devices) if options.devices is None else read_devices(options.devices)
     if not rows.is_whole:
-        devices = Devices((rows.device,))  # The fit's devices are sharing the rows.
+        # The fit's devices, and perhaps its processes, are sharing the rows instead.
+        devices = Devices((rows.device,), devices.spans_processes and not rows.is_spread)
     with (
         jax.default_device(rows.device),
         processes.failing_together(devices.spans_processes or rows.is_spread),

@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     cause: str | None
     method: str
     refused: dict[str, str]
-    note: str = ""
+    note: str
 
 
 class Subject(NamedTuple):
