@@ -96,9 +96,9 @@ class Checkpoint:
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(self.path, _SECONDS_TO_WAIT_FOR_A_LOCK)) as database:  # noqa: SIM117
-                with database:
-                    yield database
+            database = sqlite3.connect(self.path, timeout=_SECONDS_TO_WAIT_FOR_A_LOCK)
+            with closing(database), database:
+                yield database
         except sqlite3.OperationalError as error:
             raise OSError(
                 f"The checkpoint {self.path} could not be used: {error}. What it holds is "
