@@ -266,16 +266,17 @@ class Rows:
             values = part.map(kernel, *args)
             np.multiply(values.T, weights, out=values.T)
             return values
+        is_even = sample.weights is None and sample.counts is None
         weights = weights if sample.counts is None else weights * sample.counts[rows]
         totals: Any = 0.0
         for span, piece in part._map_chunks(kernel, *args):
             if not np.ndim(totals):
                 totals = np.zeros((*piece.shape[:-1], part.sample.n_units))
             flat, codes = totals.reshape(-1, totals.shape[-1]), clusters[span]
-            values = (piece * weights[span]).reshape(len(flat), -1)
-            for total, own in zip(flat, values, strict=True):
-                np.add.at(total, codes, own)
-        return np.moveaxis(reduce(np.add, self._everywhere(totals)), -1, 0)
+            for total, own in zip(flat, piece.reshape(len(flat), -1), strict=True):
+                np.add.at(total, codes, own if is_even else own * weights[span])
+        totals = reduce(np.add, self._everywhere(totals))
+        return np.moveaxis(totals * weights[0] if is_even else totals, -1, 0)
 
     def _add_up(self, run: Callable[[Chunk, slice], Any]) -> Any:
         def add(total: Any, part: Any) -> Any:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.store import aligned
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.columns import as_numbers
 from mest_jax.resample.schemes import Scheme
@@ -32,7 +32,8 @@ class Given(Scheme):
                 f"{sample.n_rows:,} rows of data; its shape is {matrix.shape}.{hint}"
             )
         matrix = matrix if matrix.shape[1] == sample.n_rows else matrix[:, sample.positions]
-        is_bad = ~((matrix.min(1) >= 0) & (matrix.max(1) > 0) & np.isfinite(matrix.max(1)))
+        self._totals = matrix @ np.ones(sample.n_rows)
+        is_bad = ~((matrix.min(1) >= 0) & (self._totals > 0) & np.isfinite(self._totals))
         if is_bad.any():
             raise InputError(
                 "weights must be finite and not negative, and not all zero in a replicate; "
@@ -50,13 +51,13 @@ class Given(Scheme):
         return self.name
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
-        weights = self.matrix[replicates]
-        counts = np.zeros((len(replicates), self.width))
-        scale = self.population / weights.sum(1, keepdims=True, dtype=float)
-        np.multiply(weights, scale, out=counts[:, : weights.shape[1]])
-        if self.rows.sample.weights is not None:
-            counts[:, : weights.shape[1]] *= self._per_count
-        return jnp.asarray(counts)
+        counts, n_rows = aligned((len(replicates), self.width), float), self.matrix.shape[1]
+        counts[:, n_rows:] = 0
+        for own, b in zip(counts[:, :n_rows], replicates, strict=True):
+            np.multiply(self.matrix[b], self.population / self._totals[b], out=own)
+            if self.rows.sample.weights is not None:
+                own *= self._per_count
+        return jax.device_put(counts, self.rows.device, may_alias=True)
 
     def _check_they_replace_the_fits(self) -> None:
         """Multipliers of the fit's weights, taken as weights, would give unweighted replicates."""
