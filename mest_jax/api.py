@@ -61,7 +61,8 @@ def fit(
     Args:
         model: A function `(params, row)` of one observation, written with jax.numpy. A bare
             function is a loss to minimise; see also `loglik`, `equations` and `moments`.
-        init: Start values: a number, a list of numbers, an array, or a pytree of them.
+        init: Start values: a number, a list of numbers, an array, or a pytree of them. The
+            models of `mx.models` know their own.
         data: An array, a pytree of arrays with one leading length, or a pandas, Polars or
             Arrow table. A table's row is read as `row["age"]` or `row[["age", "income"]]`.
         weights: Sampling weights, or their column's name. Their scale changes nothing.
@@ -95,9 +96,14 @@ def fit(
         4.000 +- 1.541
     """
     options = dict(locals())
-    if isinstance(model, Recipe):
-        return options.pop("model").fit(**options)
     devices, dtype = read_devices(devices), read_dtype(dtype)
+    if isinstance(model, Recipe):
+        if devices.spans_processes:
+            raise InputError(
+                "A ready-made model or a formula would take its categories, knots and start from "
+                "each process's own rows. Write the function yourself, on columns made alike."
+            )
+        return options.pop("model").fit(**options)
     with jax.default_device(devices.local[0]), failing_together(devices.spans_processes):
         model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
         source = read_data(data)

@@ -49,5 +49,6 @@ if __name__ == "__main__":
         replicates=figures(whole, checkpoint=f"{folder}/replicates.mest", **everywhere),
         same_rows=refusal(lambda: fit(**everywhere)),
         one_fails=refusal(lambda: fit(own, fixed={"x": 0} if rank else None, **everywhere)),
+        ready_made=refusal(lambda: mx.fit(mx.models.mean(), data=y[own], **everywhere)),
         other_seed=refusal(lambda: whole.bootstrap(9, seed=rank, **everywhere)),
     )

@@ -88,6 +88,7 @@ def test_two_processes(on_one_device, tmp_path):
             assert_allclose(mx.load(tmp_path / f"{shared}.mest").replicates, found[shared][-48:])
         assert "same rows" in str(found["same_rows"])
         assert "'x', which is not a parameter" in str(found["one_fails"])
+        assert "own rows" in str(found["ready_made"])
         assert "differ in their seed" in str(found["other_seed"])
 
 
