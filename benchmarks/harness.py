@@ -54,10 +54,10 @@ def row(work, peer, target, ours, peer_seconds, difference):
     }
 
 
-def versus(work, peer, ours, theirs, gap, target="", scale=1):
-    """A row for two calls. `gap` compares their answers; `scale` extends a peer's partial loop."""
+def versus(work, peer, ours, theirs, gap):
+    """A row for two calls. `gap` compares their answers."""
     ours, (answer, seconds) = measured(ours, 3), timed_peer(theirs, 1)
-    return row(work, peer, target, ours, seconds * scale, np.max(np.abs(gap(ours[0], answer))))
+    return row(work, peer, "", ours, seconds, np.max(np.abs(gap(ours[0], answer))))
 
 
 def timed_peer(run, repeats=3):

@@ -23,6 +23,7 @@ from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Recipe, as_model, sign_of
 from mest_jax.problem.parameters import read_parameters
+from mest_jax.problem.sample import DESIGN
 from mest_jax.resample.schemes import read_seed
 from mest_jax.results.result import Result
 from mest_jax.solvers.first_order import read_solver
@@ -112,7 +113,7 @@ def fit(
         if model.weighting is not None and (starts is not None or solver != Newton()):
             raise InputError("GMM has its own solver, which takes neither solver= nor starts=.")
         traced = trace(RowFunction(model, parameters.layout, source))
-        design = {k: options[k] for k in ("weights", "freq_weights", "cluster", "strata")}
+        design = {k: options[k] for k in DESIGN}
         if devices.spans_processes:
             arrays = [*traced.consts, parameters.start, parameters.lower, parameters.upper]
             require_same("their function or start", (traced.outline(), digest(arrays)))

@@ -9,10 +9,8 @@ import numpy as np
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, compact
 from mest_jax.problem.data import is_column, read_data, row_labels
-from mest_jax.problem.sample import check_alignment
+from mest_jax.problem.sample import DESIGN, MAX_WAYS, check_alignment
 from mest_jax.problem.tree import flatten
-
-PER_ROW = ("weights", "freq_weights", "cluster", "strata")
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Members:
 
 
 def read_members(data: Any, by: Any, options: dict[str, Any]) -> Members:
-    design = {name: options[name] for name in PER_ROW if options.get(name) is not None}
+    design = {name: options[name] for name in DESIGN if options.get(name) is not None}
     if data is None:
         raise InputError("There are no data. The order is fit_many(model, init, data).")
     if isinstance(data, np.ndarray) and data.dtype.names:
@@ -117,7 +115,7 @@ def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]
 
 
 def names_columns(value: Any) -> bool:
-    is_several = isinstance(value, list | tuple) and 0 < len(value) <= 8
+    is_several = isinstance(value, list | tuple) and 0 < len(value) <= MAX_WAYS
     return isinstance(value, str) or (is_several and all(isinstance(v, str) for v in value))
 
 

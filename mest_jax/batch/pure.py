@@ -47,15 +47,14 @@ def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
     with float64():
         source, traced_columns = _read_data(data)
         tree = flatten(init, "theta")
-        parameters = read_parameters(tree.rebuild(map(_stand_in, tree.leaves)), None, None, None)
+        parameters = read_parameters(tree.rebuild(map(_stand_in, tree.leaves)))
         traced = trace_open(RowFunction(model, parameters.layout, source))
         if traced.program.switches.has_others:
             raise InputError(
                 "The function may have kinks or jumps, from floor, round, sort, argmax or a "
                 "loop's body, and estimate needs a smooth one. Use mx.fit."
             )
-        design = dict.fromkeys(("weights", "freq_weights", "cluster", "strata"))
-        _, columns = read_sample(source, traced.dtypes, missing="raise", **design)
+        _, columns = read_sample(source, traced.dtypes, missing="raise")
         if not any(map(is_traced, traced.consts)):
             faults.check_reads_its_row(traced, columns, source.n_rows)
         arrays = [
@@ -98,10 +97,9 @@ def _stand_in(value: Any) -> Any:
 
 def _read_weights(weights: Any, source: Data) -> jax.Array:
     """Rows of weight zero stay, because the estimate has a derivative in their weight."""
-    design = dict.fromkeys(("freq_weights", "cluster", "strata"))
     if weights is None:
         return jnp.ones(source.n_rows)
-    sample, _ = read_sample(source, {}, missing="raise", weights=_stand_in(weights), **design)
+    sample, _ = read_sample(source, {}, missing="raise", weights=_stand_in(weights))
     if is_traced(weights):
         return jnp.asarray(weights, float).ravel()
     everyone = np.zeros(source.n_rows)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from mest_jax.batch.members import PER_ROW, Members
+from mest_jax.batch.members import Members
 from mest_jax.engine import faults, lookups, smoothness
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
@@ -24,7 +23,7 @@ from mest_jax.problem.data import Data, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
-from mest_jax.problem.sample import Sample, read_sample
+from mest_jax.problem.sample import DESIGN, Sample, read_sample
 from mest_jax.solvers import stacked
 from mest_jax.solvers.attempt import irregular_pattern
 from mest_jax.solvers.stacked import Found, StackedSystem
@@ -73,8 +72,7 @@ def solve(
     safeguarded = partial(stacked.by_trust_region, is_loss=model.kind == "loss")
     routes = (stacked.by_plain_steps, None), (safeguarded, stacked.TRUST_REGION_MEMBERS)
     waiting = np.flatnonzero(intact & (np.diff(pool.edges) > 0))
-    # With the workers' own default device, this thread shares their compiled kernels.
-    with serial_if_small(program.size), jax.default_device(pool.device):
+    with serial_if_small(program.size):
         for route, at_most in routes:
             run = partial(_solve_stack, pool, parameters, sign_of(model.kind), str(kind), route)
             left_over = [waiting[:0]]
@@ -112,7 +110,7 @@ def _read_rows(
     source: Data, dtypes: Any, members: Members, missing: str
 ) -> tuple[Sample, list[np.ndarray], np.ndarray]:
     """The pooled sample, and the members that have no missing value to be refused."""
-    design = {name: members.design.get(name) for name in PER_ROW}
+    design = {name: members.design.get(name) for name in DESIGN}
     try:
         return *read_sample(source, dtypes, missing=missing, **design), np.ones(len(members), bool)
     except InputError:

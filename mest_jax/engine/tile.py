@@ -36,7 +36,9 @@ class Tile:
 
     def function(self, theta: jax.Array, *row: jax.Array, rule: jaxprs.Rule | None = None) -> Any:
         """The program's output for one row."""
-        rule = rule or (_level_at_limits if self.program.careful else short.unrolling(self.program))
+        rule = rule or (
+            _level_at_limits if self.program.careful else self.program.derived(short.unrolling)
+        )
         return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], rule)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:

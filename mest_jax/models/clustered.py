@@ -15,11 +15,12 @@ from mest_jax.models.continuous import linear, tweedie
 from mest_jax.models.counts import poisson
 from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult, counting_members
 from mest_jax.models.plan import Plan, Seen, choice
-from mest_jax.models.prepare import DESIGN, prepare
+from mest_jax.models.prepare import prepare
 from mest_jax.models.result import Context, ModelResult
 from mest_jax.models.row import Reading, row_for
 from mest_jax.models.single import Single, advised, check_order, with_defaults
 from mest_jax.problem.model import Recipe, equations
+from mest_jax.problem.sample import DESIGN
 
 
 class _Family(NamedTuple):

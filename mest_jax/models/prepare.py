@@ -16,9 +16,7 @@ from mest_jax.models.reader import Reader
 from mest_jax.models.row import Joined, Key, Planned
 from mest_jax.models.source import Source, scattered
 from mest_jax.problem.function import FLOAT
-from mest_jax.problem.sample import Sample, read_sample
-
-DESIGN = ("weights", "freq_weights", "cluster", "strata")
+from mest_jax.problem.sample import DESIGN, Sample, read_sample
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def prepare_fully(
     if options.get("missing") != "drop" or not any(stage.is_users for stage in stages.values()):
         return prepared
     model, start = problem(prepared)
-    layout = read_parameters(start, None, None, None).layout
+    layout = read_parameters(start).layout
     read = trace(RowFunction(model, layout, prepared.data)).dtypes
     own = [key for key in read if not isinstance(key, Key)]
     if not any(np.isnan(prepared.data.column(key)).any() for key in own):
@@ -88,7 +88,7 @@ def with_defaults(options: Mapping[str, Any], plan: Plan, start: Any) -> dict[st
     """The caller's options, with the plan's names and bounds where they give none."""
     names, bounds = options.get("names"), options.get("bounds")
     if names is None and plan.names is not None:
-        size = read_parameters(start, None, None, None).layout.size
+        size = read_parameters(start).layout.size
         if size != len(plan.names):
             raise InputError(
                 f"init has {size} values for the {len(plan.names)} parameters "

@@ -14,7 +14,7 @@ from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.models.custom import users_stage
 from mest_jax.models.plan import Plan, Stage
-from mest_jax.models.prepare import DESIGN, Prepared
+from mest_jax.models.prepare import Prepared
 from mest_jax.models.result import Context, ModelResult
 from mest_jax.models.row import Planned, Reading, row_for
 from mest_jax.models.single import (
@@ -28,6 +28,7 @@ from mest_jax.models.single import (
 from mest_jax.models.source import scattered
 from mest_jax.problem.model import Model, Recipe
 from mest_jax.problem.parameters import Parameters, read_parameters
+from mest_jax.problem.sample import DESIGN
 from mest_jax.problem.tree import in_order_of
 from mest_jax.results.result import Result
 
@@ -112,7 +113,7 @@ class Stack(Recipe):
 
     def _whole(self, stages: Mapping[str, Planned], model: Model, start: Any) -> Plan:
         """The names and bounds of all parameters."""
-        layout = read_parameters(start, None, None, None).layout
+        layout = read_parameters(start).layout
         names, bounds = list(layout.names), {}
         for name, stage in stages.items():
             plan, places = stage.plan, layout.positions(name, "init")
@@ -132,7 +133,7 @@ def _starts(
     starts: dict[str, Any] = {}
     for name, stage in stages.items():
         start = solved[name] if name in solved else start_of(stage.plan, given.get(name))
-        own = read_parameters(start(starts) if callable(start) else start, None, None, None)
+        own = read_parameters(start(starts) if callable(start) else start)
         starts[name] = own.layout.unflatten(own.start)
     return starts
 
@@ -194,7 +195,7 @@ def _solve_in_turn(
     alone, end = {}, 0
     for name in list(stages)[: max(objectives, default=-1) + 1]:
         plan, start = stages[name].plan, _starts(stages, given, solved)[name]
-        layout = read_parameters(start, None, None, None).layout
+        layout = read_parameters(start).layout
         span, end = slice(end, end + layout.size), end + layout.size
         names, free = limits.layout.names[span], limits.free[span]
         if not free.any():
@@ -222,7 +223,7 @@ def _given(
 ) -> Any:
     """A stage's function, with the earlier parameters in one array so as not to recompile."""
     if solved:
-        known = read_parameters(solved, None, None, None)
+        known = read_parameters(solved)
         solved = known.layout.unflatten(jnp.asarray(known.start))
     return stages[name].plan.model(params, row_for(name, stages, solved, reading))
 

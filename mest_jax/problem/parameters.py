@@ -152,7 +152,9 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
-def read_parameters(init: Any, names: Any, bounds: Any, fixed: Any) -> Parameters:
+def read_parameters(
+    init: Any, names: Any = None, bounds: Any = None, fixed: Any = None
+) -> Parameters:
     """Check `init` and the arguments that refer to it."""
     tree = flatten(init, "theta")
     arrays = [_numbers(leaf, "init") for leaf in tree.leaves]

@@ -10,8 +10,10 @@ from mest_jax.errors import InputError, rows_named
 from mest_jax.problem.columns import as_array, as_codes, as_numbers, compact
 from mest_jax.problem.data import Data, row_labels
 
+# The options of a fit that have a value for each row.
+DESIGN = ("weights", "freq_weights", "cluster", "strata")
 _WEIGHTS = {"weights", "freq_weights"}
-_MAX_WAYS = 8
+MAX_WAYS = 8
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,11 @@ def choose_rows(
     data: Data,
     dtypes: Mapping[Hashable, np.dtype],
     *,
-    weights: Any,
-    freq_weights: Any,
-    cluster: Any,
-    strata: Any,
     missing: str,
+    weights: Any = None,
+    freq_weights: Any = None,
+    cluster: Any = None,
+    strata: Any = None,
     join: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> Sample:
     """The rows to use. If other processes hold more of them, `join` adds their entries."""
@@ -216,7 +218,7 @@ def _read_ways(cluster: Any, n_rows: int) -> dict[str, Any]:
         cluster = tuple(cluster.T)
     is_several = (
         isinstance(cluster, tuple | list)
-        and 0 < len(cluster) <= _MAX_WAYS
+        and 0 < len(cluster) <= MAX_WAYS
         and (
             all(np.ndim(way) > 0 for way in cluster)
             or (len(cluster) != n_rows and all(isinstance(way, str) for way in cluster))

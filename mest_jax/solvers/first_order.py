@@ -39,6 +39,11 @@ class Setting(NamedTuple):
     upper: Any
     gauge: Any
 
+    @staticmethod
+    def of(system: System, gauge: Any) -> "Setting":
+        bounds = system.lower[system.free], system.upper[system.free]
+        return Setting(system.base, system.free, system.equations, *bounds, gauge)
+
 
 class State(NamedTuple):
     progress: Progress
@@ -46,6 +51,13 @@ class State(NamedTuple):
     trial: Any
     memory: Any
     steps_left: Any
+
+    @staticmethod
+    def at(start: np.ndarray, memory: Any, max_steps: int) -> "State":
+        """Before the first evaluation. A leading axis on `start` and `memory` makes a batch."""
+        count, unknown = np.zeros(start.shape[:-1], np.int64), np.full(start.shape[:-1], np.nan)
+        progress = Progress(start, unknown, unknown, count + int(Stop.RUNNING))
+        return State(progress, 0 * start, start, memory, count + max_steps)
 
 
 def read_solver(solver: Any) -> Any:
@@ -68,8 +80,7 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
         faults.check_finite(system.rows, system.full(start))
         system = replace(system, rows=system.rows.carefully())
         found = inspect(system, start)
-    scale = 1 / np.linalg.norm(found.diagonal.right_inverse, axis=0)
-    method, memory = solver.init(start, np.where(np.isfinite(scale), scale, 1.0))
+    method, memory = solver.init(start, scales_at(found))
     rows = system.rows.in_one_chunk()
     burst = rows.program.compiled(run_burst, method)
 
@@ -77,14 +88,10 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
         # As NumPy, the state has the same types in every call, and so compiles once.
         return burst(rows.consts, rows.chunks[0], setting, jax.tree.map(np.asarray, state))
 
-    unknown = np.float64(np.nan)
-    progress = Progress(start, unknown, unknown, np.int64(Stop.RUNNING))
-    state = State(progress, 0 * start, start, memory, np.int64(solver.max_steps))
-
+    state = State.at(start, memory, solver.max_steps)
     path, bursts = [found.trace], 1
     while not found.is_stationary:
-        bounds = system.lower[system.free], system.upper[system.free]
-        setting = Setting(system.base, system.free, system.equations, *bounds, _gauge(found))
+        setting = Setting.of(system, _gauge(found))
         state = state._replace(progress=state.progress._replace(stop=np.int64(Stop.RUNNING)))
         state, history = loop.run(partial(advance, setting), state, bursts)
         path.append(system.trace(history))
@@ -93,6 +100,12 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
         if gave_up and not found.is_stationary:
             raise _failure(found, Trace.join(path), history.stop[-1], int(state.steps_left))
     return found.after(lambda: Trace.join(path))
+
+
+def scales_at(found: Attempt) -> np.ndarray:
+    """The parameters' scales, from the curvature at a point."""
+    scale = 1 / np.linalg.norm(found.diagonal.right_inverse, axis=0)
+    return np.where(np.isfinite(scale), scale, 1.0)
 
 
 def _gauge(found: Attempt) -> np.ndarray:

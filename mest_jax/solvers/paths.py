@@ -23,13 +23,10 @@ def bursts(
     The rows must be in one chunk. A leading axis on `start` and `memory` makes a batch, whose
     progress is evaluations by members.
     """
-    rows, free, zero = system.rows, system.free, np.zeros(start.shape[:-1])
+    rows = system.rows
     burst = rows.program.compiled(run_burst if start.ndim == 1 else _burst_each, method)
-    bounds = system.lower[free], system.upper[free]
-    setting = Setting(system.base, free, system.equations, *bounds, gauge * PROMISED_TOLERANCE / 10)
-    count = zero.astype(np.int64)
-    progress = Progress(start, zero + np.nan, zero + np.nan, count + int(Stop.RUNNING))
-    state = jax.tree.map(np.asarray, State(progress, 0 * start, start, memory, count + max_steps))
+    setting = Setting.of(system, gauge * PROMISED_TOLERANCE / 10)
+    state = jax.tree.map(np.asarray, State.at(start, memory, max_steps))
     while True:
         state, history = burst(rows.consts, rows.chunks[0], setting, state)
         # As NumPy, the state has the same types in every call, and so compiles once.

@@ -136,8 +136,7 @@ def _score_and_jacobian(tile: Tile, theta: jax.Array) -> tuple[jax.Array, jax.Ar
 def _with_meat(tile: Tile, theta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`kernels.local` without a frame or the objective, whose logarithms would double its cost."""
     identity: Any = np.eye(len(theta))
-    scores = tile.masked(tile.projected_scores(theta, identity)) * tile.unit_weight
-    return *_score_and_jacobian(tile, theta), (scores * tile.count) @ scores.T
+    return *_score_and_jacobian(tile, theta), kernels.meat(tile, theta, identity)
 
 
 def _standard_errors(meat: np.ndarray, left: np.ndarray, is_objective: bool) -> np.ndarray:

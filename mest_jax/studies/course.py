@@ -13,6 +13,7 @@ from mest_jax.inference.convergence import positive
 from mest_jax.results.convergence import Convergence
 from mest_jax.solvers import paths
 from mest_jax.solvers.attempt import inspect
+from mest_jax.solvers.first_order import scales_at
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.method import Method
 from mest_jax.solvers.solution import standard_errors
@@ -57,8 +58,7 @@ class Course:
     @cached_property
     def scale(self) -> np.ndarray:
         """The parameters' scales at the start, as a fit gives them to a first-order solver."""
-        scale = 1 / np.linalg.norm(inspect(self.system, self.start).diagonal.right_inverse, axis=0)
-        return np.where(np.isfinite(scale), scale, 1.0)
+        return scales_at(inspect(self.system, self.start))
 
     def require_distance(self) -> None:
         if self.distance <= self.target:

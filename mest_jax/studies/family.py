@@ -49,7 +49,7 @@ class Family:
                 "Pass either support=, the data that list every outcome, or sample=, a function "
                 "(key, params, n) that draws from the model."
             )
-        parameters = read_parameters(params, None, None, None)
+        parameters = read_parameters(params)
         self.layout, self.theta = parameters.layout, parameters.start
         self.draws, self.seed = whole_number(draws, "draws", 100), read_seed(seed)
         self._model, self._sample = model, sample
@@ -83,8 +83,7 @@ class Family:
     def _rows(self, data: Any, theta: np.ndarray) -> Rows:
         source = read_data(data)
         traced = trace(RowFunction(self._model, self.layout, source))
-        design = dict.fromkeys(("weights", "freq_weights", "cluster", "strata"))
-        sample, columns = read_sample(source, traced.dtypes, missing="pass", **design)
+        sample, columns = read_sample(source, traced.dtypes, missing="pass")
         rows = Rows(traced.program, traced.consts, columns, sample, default_device())
         faults.check_indexing(rows, theta)
         return rows

@@ -88,14 +88,14 @@ class Experiment:
 
 
 def read_truth(truth: Any, replicates: Replicates) -> np.ndarray:
-    layout = read_parameters(replicates.template, None, None, None).layout
+    layout = read_parameters(replicates.template).layout
     return layout.flatten(truth, "truth")
 
 
 def check_truth(truth: Any, model: Any, init: Any) -> None:
     """Before the long part of a study, if the parameters are known by then."""
     if truth is not None and not isinstance(model, Recipe):
-        read_parameters(init, None, None, None).layout.flatten(truth, "truth")
+        read_parameters(init).layout.flatten(truth, "truth")
 
 
 def large_size(sampler: Sampler, n: int, reps: int) -> int:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.batch.members import PER_ROW, Members, is_table, names_columns, read_members
+from mest_jax.batch.members import Members, is_table, names_columns, read_members
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
 from mest_jax.problem.data import is_column, read_data
+from mest_jax.problem.sample import DESIGN
 from mest_jax.problem.tree import flatten
 
 _BLOCK_BYTES = 2**25
@@ -34,7 +35,7 @@ class Sampler:
     def __init__(self, draw: Callable[[Any, int], Any], n: int, seed: int, options: Any) -> None:
         if not callable(draw):
             raise InputError(f"draw must be a function (key, n) that returns data, not {draw!r}.")
-        for name in PER_ROW:
+        for name in DESIGN:
             if options.get(name) is not None and not names_columns(options[name]):
                 raise InputError(
                     f"In a study, {name} must name a column. Return the data as a dict of arrays."
