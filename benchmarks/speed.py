@@ -9,10 +9,21 @@ import multiprocessing
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.cases import core, inference, models, small, studies
+from benchmarks.cases import (
+    censored,
+    columns,
+    core,
+    inference,
+    models,
+    small,
+    stacks,
+    studies,
+    tables,
+)
 from benchmarks.harness import report
 
 JOBS = core.JOBS | models.JOBS | inference.JOBS | studies.JOBS | small.JOBS
+JOBS |= censored.JOBS | columns.JOBS | stacks.JOBS | tables.JOBS
 
 
 def run(name):

@@ -58,6 +58,13 @@ REGRESSIONS = {
         "statsmodels",
         lambda y, X: sm.OLS(y, X).fit(cov_type="HC0").params,
     ),
+    "gaussian": (
+        480_000,
+        12,
+        noisy,
+        "statsmodels",
+        lambda y, X: sm.OLS(y, X).fit(cov_type="HC0").params,
+    ),
     "probit": (
         250_000,
         9,
@@ -110,6 +117,13 @@ REGRESSIONS = {
         "statsmodels RLM, with another scale",
         lambda y, X: sm.RLM(y, X).fit().params,
     ),
+    "tukey": (
+        95_000,
+        7,
+        noisy,
+        "statsmodels RLM, with another scale",
+        lambda y, X: sm.RLM(y, X, sm.robust.norms.TukeyBiweight()).fit().params,
+    ),
 }
 
 
@@ -119,7 +133,8 @@ def regression(name):
     X = X[:, 1:].copy() if name == "ordered" else X
     y = response(rng, X @ rng.normal(size=X.shape[1]) / 2 / np.sqrt(p)).astype(float)
     ours = partial(mx.fit, getattr(mx.models, name)(), data=(X, y))
-    yield versus(f"`{name}`, n = {n:,}, p = {p}", peer, ours, lambda: theirs(y, X), coefficients)
+    gap = (lambda res, b: coefficients(res.select(name), b)) if name == "tukey" else coefficients
+    yield versus(f"`{name}`, n = {n:,}, p = {p}", peer, ours, lambda: theirs(y, X), gap)
 
 
 def table(n):
