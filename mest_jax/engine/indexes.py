@@ -46,44 +46,57 @@ def find_indexes(program: Program) -> list[Any] | None:
     return indexes if theta not in exits and 0 < count <= _MAX_INDEXES else None
 
 
+def indexes_of(program: Program) -> list[Any] | None:
+    """`find_indexes`, for the programs that may be differentiated through them."""
+    return program.derived(find_indexes) if program.is_objective and not program.careful else None
+
+
+def etas(tile: Tile, theta: jax.Array, *row: jax.Array) -> jax.Array:
+    """One row's indexes."""
+    inputs, wanted = [*tile.consts, theta, *row], indexes_of(tile.program)
+    return jnp.concatenate(
+        [value.ravel() for value in jaxprs.evaluate(tile.program.closed, inputs, wanted=wanted)]
+    )
+
+
+def outer_derivatives(tile: Tile, theta: jax.Array, *row: jax.Array) -> tuple[Any, Any]:
+    """h' and h'' for one row."""
+    indexes = tile.program.derived(find_indexes)
+    ends = np.cumsum([math.prod(v.aval.shape) for v in indexes])
+
+    def h(eta: jax.Array) -> jax.Array:
+        given = {
+            v: x.reshape(v.aval.shape)
+            for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)
+        }
+
+        def rule(eqn: Any, operands: list[Any]) -> list[Any]:
+            outputs = zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
+            return [given.get(*pair) for pair in outputs]
+
+        return tile.function(theta, *row, rule=rule)
+
+    eta = etas(tile, theta, *row)
+    return jax.jacfwd(h)(eta), jax.jacfwd(jax.jacfwd(h))(eta)
+
+
 def sandwich(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """`kernels.sandwich`, for a batch whose members share the frame and the data."""
-    program, size = tile.program, len(left)
-    indexes = (
-        program.derived(find_indexes) if program.is_objective and not program.careful else None
-    )
-    if indexes is None or size**2 * len(tile.count) > _MAX_TABLE_ENTRIES:
+    size = len(left)
+    if indexes_of(tile.program) is None or size**2 * len(tile.count) > _MAX_TABLE_ENTRIES:
         return kernels.sandwich(tile, theta, left, right)
 
-    def etas(t: jax.Array, *row: jax.Array) -> jax.Array:
-        found = jaxprs.evaluate(program.closed, [*tile.consts, t, *row], wanted=indexes)
-        return jnp.concatenate([value.ravel() for value in found])
-
     def coefficients(*row: jax.Array) -> jax.Array:
-        def h(eta: jax.Array) -> jax.Array:
-            ends = np.cumsum([math.prod(v.aval.shape) for v in indexes])
-            given = {
-                v: x.reshape(v.aval.shape)
-                for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)
-            }
+        slope, bending = outer_derivatives(tile, theta, *row)
+        return jnp.stack([bending, jnp.outer(slope, slope)])
 
-            def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-                return [
-                    given.get(*pair)
-                    for pair in zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
-                ]
+    def all_etas(t: jax.Array) -> jax.Array:
+        return tile.each_row(lambda *row: etas(tile, t, *row))
 
-            return tile.function(theta, *row, rule=rule)
-
-        eta = etas(theta, *row)
-        slope = jax.jacfwd(h)(eta)
-        return jnp.stack([jax.jacfwd(jax.jacfwd(h))(eta), jnp.outer(slope, slope)])
-
-    origin, (i, j) = jnp.zeros(theta.shape), np.triu_indices(size)
-    slopes = tile.derivatives(lambda t: tile.each_row(lambda *row: etas(t, *row)), origin, left)
-    slopes = slopes.transpose(1, 2, 0)
+    i, j = np.triu_indices(size)
+    slopes = tile.derivatives(all_etas, jnp.zeros(theta.shape), left).transpose(1, 2, 0)
     table = jax.lax.optimization_barrier(
         (slopes[:, None, :, i] * slopes[..., j]).reshape(-1, len(i))
     )
