@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import formulaic
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,9 @@ from helpers import assert_cov, compilations, least_squares, ols
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mest_jax as mx
+from mest_jax.models.inputs import design
+from mest_jax.models.reader import Reader
+from mest_jax.models.source import Source
 
 M = mx.models
 # Every fit here has four coefficients, and so shares its compiled code.
@@ -95,6 +99,35 @@ def test_encodings_are_learnt_from_the_rows_used(table, terms):
     got = mx.fit(model, data=table, weights="w", cluster="id", missing="drop")
     assert_same(got, want)
     assert_allclose(got.predict(table[10:11]).estimate, want.predict().estimate[6])
+
+
+@pytest.mark.parametrize(
+    "terms", ["x * g * h", "0 + g:h + x:w", "x:h + g:h:w", "C(h) + 2.5:x", "0 + h + x:g", "1"]
+)
+def test_products_of_columns_give_formulaics_matrix(table, terms):
+    table["h"] = pd.Categorical.from_codes(table.k, ["unused", "z", "m", "a"])
+    used = table.assign(h=table.h.cat.remove_unused_categories())
+    want = formulaic.model_matrix(terms, used)
+    reader = Reader(design(terms, "The design"), Source(table))
+    assert_allclose(reader.learn(np.arange(len(table))), want, rtol=1e-15)
+    assert reader.names == list(want.columns)
+    new = table[table.h != "z"].astype({"h": str})
+    assert_allclose(reader.on(Source(new), None, {}), want.loc[new.index], rtol=1e-15)
+
+
+def test_levels_that_are_equal_keep_their_own_names(table):
+    for levels in ([0, 1], [False, True]):
+        table["h"] = pd.Categorical.from_codes(table.k % 2, levels)
+        assert mx.fit(M.linear("y ~ x * h"), data=table).names[2] == f"h[T.{levels[1]}]"
+
+
+@pytest.mark.parametrize("options", [{"cluster": "id"}, {"cov": "HC3", "fixed": {"x": 0.0}}])
+def test_predictions_agree_with_the_delta_method(table, options):
+    res, X = mx.fit(M.linear(FORMULA), data=table, **options), matrix(table[:3])
+    got = res.predict(table[:3], lambda beta, row: jnp.array([row.x @ beta, beta[2] * beta[3]]))
+    want = res.transform(lambda beta: jnp.append(X @ beta, beta[2] * beta[3]))
+    assert_allclose(got.conf_int()[:, 0], want.conf_int()[:3])
+    assert_allclose(got.conf_int()[0, 1], want.conf_int()[3])
 
 
 def test_integers_do_not_overflow_and_names_may_be_odd(table):

@@ -1,15 +1,19 @@
 """The delta method for a function of each of many rows, without their joint covariance."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import faults, kernels
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.tile import Tile
 from mest_jax.inference.covariance import Covariance
-from mest_jax.inference.estimates import linearised, untrusted
+from mest_jax.inference.estimates import linearised, untrusted, whole_of
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.data import Data
 from mest_jax.problem.function import RowFunction
@@ -23,11 +27,14 @@ _UNNAMED = Layout(flatten(0.0, "row"), [()])
 
 
 class Pointwise(NamedTuple):
-    """Arrays of rows by outputs. All are NaN in rows with a missing input."""
+    """Arrays of rows by outputs, of which `df` may be one number for all.
+
+    Values and standard errors are NaN in rows with a missing input.
+    """
 
     values: np.ndarray
     se: np.ndarray
-    df: np.ndarray
+    df: Any
     unidentified: np.ndarray
 
 
@@ -38,24 +45,63 @@ def pointwise(
     traced = trace(RowFunction(Model(g, "values"), fitted.visible_layout, data))
     columns = [data.column(key) for key in traced.dtypes]
     complete = np.ones(data.n_rows, bool)
-    for column in columns:
-        if may_have_gaps(column):
-            complete &= ~np.isnan(column).reshape(data.n_rows, -1).any(1)
-    shape = data.n_rows, traced.program.outputs
-    values, se, df = np.full((3, *shape), np.nan)
-    result = Pointwise(values, se, df, np.zeros(shape, bool))
-    if not complete.any():
-        return result
+    for column in filter(may_have_gaps, columns):
+        complete &= ~np.isnan(column).reshape(data.n_rows, -1).any(1)
     sample = Sample(np.flatnonzero(complete))
-    columns = columns if complete.all() else [column[complete] for column in columns]
-    rows = Rows(traced.program, traced.consts, columns, sample, fitted.rows.device)
-    size, ridge = fitted.visible_layout.size, fitted.solution.ridge
-    theta = fitted.solution.estimate[:size]
-    faults.check_indexing(rows, theta)
+    found = _blank((0, traced.program.outputs))
+    if sample.n_rows:
+        select = None if complete.all() else sample.positions
+        rows = Rows(
+            traced.program, traced.consts, columns, sample, fitted.rows.device, None, select
+        )
+        theta = fitted.solution.estimate[: fitted.visible_layout.size]
+        faults.check_indexing(rows, theta)
+        if (root := _trusted_root(fitted, covariance)) is None:
+            found = _judged_by_row(fitted, covariance, rows, theta)
+        else:
+            values, se = rows.by_column(_row_values_and_errors, theta, root[: len(theta)].T)
+            found = Pointwise(values.T, se.T, covariance.df, np.zeros(se.T.shape, bool))
+    if complete.all():
+        return found
+    result = _blank((data.n_rows, traced.program.outputs))
+    for whole, part in zip(result, found, strict=True):
+        whole[complete] = part
+    return result if np.ndim(found.df) else result._replace(df=found.df)
+
+
+def _trusted_root(fitted: Fitted, covariance: Covariance) -> np.ndarray | None:
+    """R with `R R'` the covariance, if normal theory holds alike for every smooth function."""
+    whole, meat = whole_of(fitted), covariance.meat
+    has_blind = covariance.blind is not None and len(covariance.blind) > 0
+    is_uneven = has_blind or np.ndim(covariance.df_of(whole.right[:0]))
+    if is_uneven or fitted.solution.ridge is not None or whole.irregular.any():
+        return None
+    if not (meat.size and np.isfinite(meat).all()):
+        return None
+    variances, axes = np.linalg.eigh(meat)
+    # No direction of length 1 has less variance than the least, or more rounding error than this.
+    first = whole.part(slice(1), _UNNAMED)
+    worst = replace(first, right=np.ones((1, len(meat))), constant=np.zeros(1, bool))
+    if untrusted(fitted, worst, covariance, variances[:1] - 1e-8 * variances[-1])[0].any():
+        return None
+    return whole.right @ (axes * np.sqrt(variances))
+
+
+def _row_values_and_errors(tile: Tile, theta: jax.Array, directions: jax.Array) -> jax.Array:
+    slopes = tile.derivatives(tile.outputs, theta, directions)
+    return jnp.stack([tile.outputs(theta), jnp.sqrt(jnp.sum(slopes**2, axis=0))])
+
+
+def _judged_by_row(
+    fitted: Fitted, covariance: Covariance, rows: Rows, theta: np.ndarray
+) -> Pointwise:
+    """From each row's gradient, which shows whether it touches what is irregular."""
+    size, ridge = len(theta), fitted.solution.ridge
+    result = _blank((rows.sample.n_rows, rows.program.outputs))
     elsewhere = None if ridge is None else rows.map(kernels.row_outputs, ridge.witness[:size])
-    for k, unit in enumerate(np.eye(shape[1])):
+    for k, unit in enumerate(np.eye(rows.program.outputs)):
         found = rows.by_column(kernels.row_combination, theta, unit)
-        for start in range(0, sample.n_rows, _BLOCK):
+        for start in range(0, rows.sample.n_rows, _BLOCK):
             span = slice(start, start + _BLOCK)
             slopes = np.pad(found[1:, span], ((0, len(fitted.theta) - size), (0, 0))).T
             other = None if elsewhere is None else elsewhere[span, k]
@@ -63,7 +109,13 @@ def pointwise(
             variances = np.vecdot(target.right @ covariance.meat, target.right)
             unknown = np.logical_or(*untrusted(fitted, target, covariance, variances))
             errors = np.sqrt(np.where(unknown | target.irregular, np.nan, variances))
-            parts = target.estimate, errors, covariance.df_of(target.right), target.unidentified
+            df = np.nan_to_num(covariance.df_of(target.right), nan=np.inf, posinf=np.inf)
+            parts = target.estimate, errors, df, target.unidentified
             for whole, part in zip(result, parts, strict=True):
-                whole[sample.positions[span], k] = part
+                whole[span, k] = part
     return result
+
+
+def _blank(shape: tuple[int, int]) -> Pointwise:
+    values, se = np.full((2, *shape), np.nan)
+    return Pointwise(values, se, np.full(shape, np.inf), np.zeros(shape, bool))

@@ -12,8 +12,8 @@ from mest_jax.models import syntax
 from mest_jax.models.binary import logistic
 from mest_jax.models.continuous import linear
 from mest_jax.models.inputs import Input
+from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Seen, Stage, choice
-from mest_jax.models.prediction import inverted
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
 from mest_jax.problem.model import equations
@@ -235,7 +235,7 @@ def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
 
     def notes(_: Any, params: Any) -> list[str]:
         linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
-        p = inverted(chance.inverse, np.asarray(linear))[0]
+        p = INVERSES[chance.inverse].value(np.asarray(linear))
         weights = (p if target == "treated" else 1) / np.where(own["y"] == 1, p, 1 - p)
         weights = weights[own["y"] == 1] if target == "observed" else weights
         return [

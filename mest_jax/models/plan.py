@@ -78,7 +78,9 @@ class Seen:
         return self.readers[name].names
 
     def mean(self, values: np.ndarray) -> float:
-        return float(self.sample.row_weights @ values)
+        sample = self.sample
+        is_even = sample.weights is None and sample.counts is None
+        return float(np.mean(values) if is_even else sample.row_weights @ values)
 
     def require(self, name: str, holds: np.ndarray, rule: str) -> None:
         """Refuse the input `name` unless `holds` in every row. `rule` follows "must"."""

@@ -8,6 +8,7 @@ import numpy as np
 from mest_jax.errors import optional
 from mest_jax.inference.predictions import Pointwise
 from mest_jax.inference.wald import critical_value
+from mest_jax.models.links import INVERSES
 from mest_jax.problem.parameters import read_only
 from mest_jax.report.summary import Printable, Summary, summary
 
@@ -28,14 +29,16 @@ class Prediction(Printable):
     _title: str
 
     @property
+    @np.errstate(all="ignore")
     def estimate(self) -> np.ndarray:
         """NaN in rows with a missing input."""
-        return self._shaped(inverted(self._inverse, self._found.values)[0])
+        return self._shaped(INVERSES[self._inverse].value(self._found.values))
 
     @property
+    @np.errstate(all="ignore")
     def se(self) -> np.ndarray:
         """Delta-method standard errors."""
-        return self._shaped(self._found.se * inverted(self._inverse, self._found.values)[1])
+        return self._shaped(self._found.se * INVERSES[self._inverse].slope(self._found.values))
 
     @property
     def notes(self) -> list[str]:
@@ -49,15 +52,17 @@ class Prediction(Printable):
         }
         return [f"{m.any(1).sum():,} rows {text}." for text, m in counts.items() if m.any()]
 
+    @np.errstate(all="ignore")
     def conf_int(self, level: float = 0.95) -> np.ndarray:
         """Lower and upper ends, on a last axis.
 
         They are symmetric on the link's scale, so a probability's stay between 0 and 1.
         """
         values, se, df, _ = self._found
-        reach = critical_value(level, np.where(np.isnan(df), np.inf, df)) * se
-        ends = np.stack([values - reach, values + reach], -1)
-        return self._shaped(inverted(self._inverse, ends)[0])
+        reach, ends = critical_value(level, df) * se, np.empty((*values.shape, 2))
+        np.subtract(values, reach, out=ends[..., 0])
+        np.add(values, reach, out=ends[..., 1])
+        return self._shaped(INVERSES[self._inverse].value(ends))
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame of estimate, se, lower and upper, with the index of the data."""
@@ -92,19 +97,3 @@ class Prediction(Printable):
         lower, upper = self.conf_int(level).reshape(-1, 2).T
         estimate, se = self.estimate.ravel(), self.se.ravel()
         return {"estimate": estimate, "se": se, "lower": lower, "upper": upper}
-
-
-@np.errstate(all="ignore")
-def inverted(inverse: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse link and its slope. In NumPy, so that no length of data compiles anything."""
-    from scipy.special import expit, ndtr
-
-    if inverse == "exp":
-        return np.exp(x), np.exp(x)
-    if inverse == "expit":
-        return expit(x), expit(x) * expit(-x)
-    if inverse == "normal":
-        return ndtr(x), np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi)
-    if inverse == "loglog":
-        return np.exp(-np.exp(-x)), np.exp(-x - np.exp(-x))
-    return x, np.ones_like(x)

@@ -14,6 +14,7 @@ from mest_jax.models.source import (
     Column,
     Labels,
     Source,
+    copied,
     gaps_in,
     labels_of,
     numbers_of,
@@ -68,7 +69,7 @@ class Reader:
         self._positions = positions
         is_copied = self._named is not None
         self.columns = columns = {
-            name: c[positions] if is_copied or len(c) > len(positions) else c
+            name: copied(c, positions) if is_copied or len(c) > len(positions) else c
             for name, c in self.columns.items()
         }
         if (name := self.wanted.imputed) is not None and name in columns:
@@ -167,13 +168,14 @@ class Reader:
         """NaN in the rows where a column is missing."""
         if self._terms is None:
             return self._stacked({k: columns[k] for k in self._named or columns}, positions)
-        present = ~sum(map(gaps_in, columns.values()), np.zeros(len(positions), bool))
-        if not present.all():
-            columns = {name: column[present] for name, column in columns.items()}
         encode = self._terms.learn if is_first else self._terms.encode
-        values = scattered(
-            encode(columns, positions[present]), np.flatnonzero(present), len(present)
-        )
+        absent = np.any([*map(gaps_in, columns.values())], axis=0)
+        if absent.any():
+            present = np.flatnonzero(~absent)
+            columns = {name: column[present] for name, column in columns.items()}
+            values = scattered(encode(columns, positions[present]), present, len(positions))
+        else:
+            values = encode(columns, positions)
         return values if self.wanted.form == "matrix" else one_per_row(values, self.what)
 
     def _stacked(self, columns: Mapping[str, Column], positions: np.ndarray) -> Column:

@@ -11,18 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError, listing
+from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Quantity, choice
 from mest_jax.models.reader import Reader
 from mest_jax.problem.data import Data, Ready
 from mest_jax.problem.tree import Flat
-
-INVERSES: dict[str, Callable[[Any], Any]] = {
-    "identity": lambda x: x,
-    "exp": jnp.exp,
-    "expit": jax.nn.sigmoid,
-    "normal": jax.scipy.special.ndtr,
-    "loglog": lambda x: jnp.exp(-jnp.exp(-x)),
-}
 
 
 @dataclass(frozen=True)
@@ -177,7 +170,7 @@ class ModelRow:
     def predict(self, params: Any, kind: Any = None, **given: Any) -> Any:
         """The model's prediction for this row. `kind` and `given` are as for a result's."""
         quantity = self._stage.quantity(kind, given)
-        return INVERSES[quantity.inverse](quantity.function(params, self.replacing(**given)))
+        return INVERSES[quantity.inverse].traced(quantity.function(params, self.replacing(**given)))
 
     def replacing(self, **fields: Any) -> "ModelRow":
         """This row with other values for some of its fields, such as `x`."""

@@ -29,9 +29,11 @@ class Labels:
         return replace(self, codes=self.codes[rows])
 
     def without_unused(self) -> "Labels":
-        used = np.flatnonzero(np.bincount(self.codes, minlength=len(self.levels)))
-        levels = [self.levels[k] for k in used]
-        return replace(self, codes=np.searchsorted(used, self.codes), levels=levels)
+        is_used = np.bincount(self.codes, minlength=len(self.levels)) > 0
+        if is_used.all():
+            return self
+        levels = [self.levels[k] for k in np.flatnonzero(is_used)]
+        return replace(self, codes=(np.cumsum(is_used) - 1)[self.codes], levels=levels)
 
 
 Column = np.ndarray | Labels
@@ -182,6 +184,13 @@ def same_values(first: Column, second: Column) -> bool:
     if isinstance(first, Labels) or isinstance(second, Labels):
         return False
     return np.array_equal(first, second, equal_nan=True)
+
+
+def copied(column: Column, positions: np.ndarray) -> Column:
+    """The rows at `positions`, in memory of their own. Codes are never the caller's."""
+    if len(positions) < len(column):
+        return column[positions]
+    return column if isinstance(column, Labels) else column.copy()
 
 
 def scattered(values: np.ndarray, positions: np.ndarray, n_rows: int) -> np.ndarray:

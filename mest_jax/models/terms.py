@@ -1,21 +1,26 @@
 """Design matrices from a formula's terms, by formulaic."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError, listing, optional, rows_named
 from mest_jax.models import syntax
+from mest_jax.models.products import Products
 from mest_jax.models.source import Column, Labels, Source, labels_of, numbers_of
 from mest_jax.problem.columns import LARGEST_EXACT
 from mest_jax.problem.parameters import MAX_PARAMETERS
 
 _WITNESSES = 1000
 _FEW_LEVELS = 10
+_CACHED = 256
+
+_tabulated: dict[Any, Products] = {}
 
 
 class Terms:
@@ -31,7 +36,8 @@ class Terms:
         transforms = optional("formulaic.transforms", "formula").TRANSFORMS
         self._text = text.text
         others = tuple(name for name in available if name not in _response_columns(text.response))
-        self._formula, self._plain, nested = _parse(text.text, others if "." in text.text else ())
+        self._others = others if "." in text.text else ()
+        self._formula, self._plain, nested = _parse(text.text, self._others)
         own = {
             name: copy.copy(value) if isinstance(value, list | dict | np.ndarray) else value
             for name, value in text.variables.items()
@@ -52,9 +58,14 @@ class Terms:
         self._ordered = {name for name, labels in labelled.items() if labels.is_ordered}
         for name in self._levels.keys() & self._plain:
             _check_is_categorical(name, self._levels[name])
-        arrays = self._arrays(columns)
-        matrix = self._materialise(self._formula, arrays, len(positions))
-        self._spec, self.names = matrix.model_spec, list(matrix.model_spec.column_names)
+        arrays, n_rows = self._arrays({**columns, **labelled}), len(positions)
+        self._products = self._as_products(n_rows)
+        if self._products is None:
+            matrix = self._materialise(self._formula, arrays, n_rows)
+            self._spec = matrix.model_spec
+        else:
+            matrix, self._spec = self._products.encode(arrays, n_rows), self._products.spec
+        self.names = list(self._spec.column_names)
         self.owners = {
             self.names[j]: ":".join(factor.expr for factor in term.factors)
             for term, places in self._spec.term_indices.items()
@@ -63,14 +74,18 @@ class Terms:
         values = self._checked(matrix, positions)
         # These rows travel with new data, to expose a term that depends on other rows. It takes
         # many to notice that a median has moved.
-        chosen = np.linspace(0, len(values) - 1, min(_WITNESSES, len(values))).astype(int)
-        self._witnesses = {name: array[chosen] for name, array in arrays.items()}, values[chosen]
+        chosen = np.linspace(0, n_rows - 1, min(_WITNESSES, n_rows)).astype(int)
+        if self._products is None:
+            self._witnesses = {k: array[chosen] for k, array in arrays.items()}, values[chosen]
         return values
 
     def encode(self, columns: Mapping[str, Column], positions: np.ndarray) -> np.ndarray:
         """The same columns for other rows."""
+        arrays = self._arrays(columns)
+        if self._products is not None:
+            return self._checked(self._products.encode(arrays, len(positions)), positions)
         inputs, expected = self._witnesses
-        arrays = {k: np.concatenate([a, inputs[k]]) for k, a in self._arrays(columns).items()}
+        arrays = {name: np.concatenate([array, inputs[name]]) for name, array in arrays.items()}
         matrix = np.asarray(self._materialise(self._spec, arrays, len(positions) + len(expected)))
         found, scale = matrix[len(positions) :].astype(float), np.abs(expected).max(0)
         if (moved := ~(np.abs(found - expected) <= 1e-9 * scale + 1e-14).all(0)).any():
@@ -79,6 +94,31 @@ class Terms:
                 "new values. Use center() or scale(), or make it a column of the data."
             )
         return self._checked(matrix[: len(positions)], positions)
+
+    def _as_products(self, n_rows: int) -> Products | None:
+        """Tables for terms without expressions, if they are no longer than the data."""
+        counts = {name: len(levels) for name, levels in self._levels.items()}
+        wrapped = {f"C({name})": name for name in counts}
+        terms: dict[Any, list[str]] = {term: [] for term in self._formula}
+        for term, names in terms.items():
+            for factor in term.factors:
+                how = factor.eval_method.value
+                if how == "python" and factor.expr not in wrapped:
+                    return None
+                if how != "literal":
+                    names.append(wrapped[factor.expr] if how == "python" else factor.expr)
+        cells = sum(math.prod(counts.get(name, 1) for name in names) for names in terms.values())
+        if not 0 < cells <= n_rows or any(len({*own}) < len(own) for own in terms.values()):
+            return None
+        # As text, because the levels 1, 1.0 and True are equal but name their columns differently.
+        labels = [(k, [*map(repr, own)], k in self._ordered) for k, own in self._levels.items()]
+        key = self._text, self._others, repr(labels)
+        if (products := _tabulated.get(key)) is None:
+            if len(_tabulated) >= _CACHED:
+                _tabulated.clear()
+            materialise = partial(self._materialise, self._formula)
+            products = _tabulated[key] = Products(terms, counts, materialise)
+        return products
 
     def _arrays(self, columns: Mapping[str, Column]) -> dict[str, np.ndarray]:
         return {
@@ -117,7 +157,7 @@ class Terms:
             values = np.asarray(matrix).astype(float, copy=False)
         except (TypeError, ValueError) as error:
             raise InputError(f"A term in {self._text!r} gives labels. Wrap it in C().") from error
-        if not (finite := np.isfinite(values)).all():
+        if not np.isfinite(values.sum()) and not (finite := np.isfinite(values)).all():
             raise InputError(
                 f"{self._named(~finite.all(0))} is NaN or infinite in "
                 f"{rows_named(positions[~finite.all(1)])}, where no value is missing."
@@ -128,7 +168,7 @@ class Terms:
         return f"The term {listing([self.names[j] for j in np.flatnonzero(mask)], 3)}"
 
 
-@lru_cache(maxsize=256)
+@lru_cache(_CACHED)
 def _parse(text: str, available: tuple[str, ...]) -> tuple[Any, list[str], list[str]]:
     """The formula, the names that stand as terms, and the names inside expressions."""
     formulaic = optional("formulaic", "formula")
@@ -170,6 +210,8 @@ def _categorical(values: Any, *args: Any, **options: Any) -> Any:
 
 
 def _codes(labels: Labels, levels: list[Any], name: str) -> np.ndarray:
+    if labels.levels == levels:
+        return labels.codes
     place = {level: k for k, level in enumerate(levels)}
     codes = np.array([place.get(level, -1) for level in labels.levels], np.int64)[labels.codes]
     if (codes < 0).any():
