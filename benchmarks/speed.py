@@ -13,9 +13,12 @@ from benchmarks.cases import (
     censored,
     columns,
     core,
+    diagnostics,
     inference,
     models,
+    resampling,
     small,
+    solvers,
     stacks,
     studies,
     tables,
@@ -23,6 +26,7 @@ from benchmarks.cases import (
 from benchmarks.harness import report
 
 JOBS = core.JOBS | models.JOBS | inference.JOBS | studies.JOBS | small.JOBS
+JOBS |= diagnostics.JOBS | resampling.JOBS | solvers.JOBS
 JOBS |= censored.JOBS | columns.JOBS | stacks.JOBS | tables.JOBS
 
 

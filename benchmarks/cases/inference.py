@@ -26,6 +26,7 @@ def covariances(n, p):
     X, y = problems.simulate("linear", n, p, seed=8)
     groups = np.random.default_rng(8).integers(n // 40, size=n)
     kinds = {
+        "HC2": ({"cov": "HC2"}, {"cov_type": "HC2"}),
         "HC3": ({"cov": "HC3"}, {"cov_type": "HC3"}),
         "CR1S": (
             {"cov": "CR1S", "cluster": groups},
