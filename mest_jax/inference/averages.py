@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mest_jax.engine import compose, faults, kernels
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
@@ -32,14 +34,13 @@ def stack_average(
     traced = trace(function)
     layout = function.output_layout(names)
     columns = columns_for(source, traced.dtypes, None if data is None else sample)
-    own = Rows(traced.program, traced.consts, columns, sample, rows.device)
-    theta = fitted.theta[: fitted.visible_layout.size]
-    faults.check_indexing(own, theta)
-    faults.check_finite(own, theta)
-    means = own.sum(kernels.score, theta)
-
     program = rows.program.derived(compose.with_means, traced.program)
     consts, both = [*rows.consts, *traced.consts], [*rows.columns, *columns]
+    stacked, count = Rows(program, consts, both, sample, rows.device), len(fitted.theta)
+    at_zero = np.r_[fitted.theta, np.zeros(layout.size)]
+    means = stacked.sum(kernels.score, at_zero)[count:]
+    if not np.isfinite(means).all():
+        faults.check_indexing(stacked, at_zero)
+        faults.check_finite(stacked, at_zero)
     parameters = fitted.parameters.extended(fitted.theta, means, "mean")
-    equations = replace(fitted, kind="equations")
-    return equations.refit(parameters, Rows(program, consts, both, sample, rows.device)), layout
+    return replace(fitted, kind="equations").refit(parameters, stacked), layout

@@ -1,5 +1,6 @@
 """The fewest rows whose removal changes a conclusion (after Broderick, Giordano and Meager)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from mest_jax.inference.estimates import Estimates, estimates, parameters_of
 from mest_jax.inference.fitted import Fitted
 
 _GOALS = ("sign", "significance")
+_SECANTS = 6
 
 
 @dataclass(frozen=True)
@@ -68,32 +70,47 @@ def fewest_to_flip(
     before = margin(own)
     # Removing a row moves the estimate, and also takes its square out of the variance.
     loss = counts * (np.sign(estimate) * each - (abs(estimate) - before) * each**2 / (2 * se**2))
-    order = np.argsort(-np.sign(before) * loss, kind="stable")
-    helpful = min(int((np.sign(before) * loss > 0).sum()), n_rows // 2)
+    loss *= np.sign(before)
+    helpful = np.flatnonzero(loss > 0)
+    order = helpful[np.argsort(-loss[helpful], kind="stable")][: n_rows // 2]
 
     @cache
     def without(count: int) -> Estimates | None:
-        kept = fitted.rows_as_written.take(np.sort(order[count:]), fitted.rows.shape)
+        rows = fitted.rows_as_written
+        kept = rows.take(np.delete(np.arange(n_rows), order[:count]), fitted.rows.shape)
         try:
             refitted = fitted.refit(replace(fitted.parameters, start=fitted.theta), kept)
         except EstimationError:
             return None
         return estimates(refitted, parameters_of(refitted), covariance(refitted, chosen.kind))
 
-    def flips(count: int) -> bool:
+    def remaining(count: int) -> float:
         values = without(count)
-        return values is not None and not np.isnan(values.se[j]) and margin(values) * before < 0
+        return np.nan if values is None or np.isnan(values.se[j]) else margin(values) / before
 
-    predicted = np.searchsorted(np.cumsum(np.sign(before) * loss[order[:helpful]]), abs(before)) + 1
-    low, high = 0, min(int(predicted), helpful)
-    while high > low and not flips(high):
-        low, high = high, min(2 * high, helpful)
-    if high == low:
+    count = _first_negative(remaining, np.cumsum(np.r_[0, loss[order]]) / abs(before))
+    if count is None or (after := without(count)) is None:
         return Flip(str(name), goal, None, n_rows)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if flips(middle) else (middle, high)
-    after = without(high)
-    assert after is not None
-    rows = fitted.sample.positions[order[:high]]
+    rows = fitted.sample.positions[order[:count]]
     return Flip(str(name), goal, rows, n_rows, float(after.target.estimate[j]), float(after.se[j]))
+
+
+def _first_negative(function: Callable[[int], float], predicted: np.ndarray) -> int | None:
+    """A count at which `function` is negative, and not at the one before; None if none is found.
+
+    The function is about `1 - predicted[count]`, so secants in `predicted` need few evaluations.
+    """
+    low, high, steps = 0, len(predicted), 0
+    last, goal = (0.0, 1.0), 1.0
+    while high - low > 1:
+        is_open = high == len(predicted)
+        if np.isfinite(goal) and steps < _SECANTS:
+            count = int(np.searchsorted(predicted, goal, "right"))
+        else:
+            count = 2 * low if is_open else (low + high) // 2
+        count = int(np.clip(min(count, 2 * low) if is_open and low else count, low + 1, high - 1))
+        here = predicted[count], np.float64(function(count))
+        low, high = (low, count) if here[1] < 0 else (count, high)
+        slope = (here[1] - last[1]) / (here[0] - last[0])
+        last, goal, steps = here, here[0] - here[1] / slope if slope < 0 else np.nan, steps + 1
+    return high if high < len(predicted) else None

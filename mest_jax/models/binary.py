@@ -10,7 +10,7 @@ from jax.scipy.special import log_ndtr
 from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.regression import Predictor, level, offsets, regression
 from mest_jax.models.single import Single
-from mest_jax.models.special import log_factorial, softplus
+from mest_jax.models.special import is_whole, log_factorial, softplus
 from mest_jax.problem.model import Model, loglik
 
 
@@ -50,7 +50,7 @@ def probit(
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
         is_counted = "trials" in seen
-        is_binary = not is_counted and not (seen["y"] % 1).any()
+        is_binary = not is_counted and is_whole(seen["y"]).all()
 
         def kernel(beta: Any, row: Any) -> Any:
             linear = eta(beta, row)
@@ -83,9 +83,9 @@ def _share(seen: Seen) -> float:
     """The overall share of successes, kept off 0 and 1, once the response's range is checked."""
     y, trials = seen["y"], 1.0
     if "trials" in seen:
-        seen.require("trials", (seen["trials"] >= 1) & (seen["trials"] % 1 == 0), "be 1, 2, ...")
+        seen.require("trials", (seen["trials"] >= 1) & is_whole(seen["trials"]), "be 1, 2, ...")
         rule = "count the successes, from 0 to the number of trials"
-        seen.require("y", (y >= 0) & (y <= seen["trials"]) & (y % 1 == 0), rule)
+        seen.require("y", (y >= 0) & (y <= seen["trials"]) & is_whole(y), rule)
         trials = seen.mean(seen["trials"])
     else:
         seen.require("y", (y >= 0) & (y <= 1), "lie between 0 and 1, unless trials= is given")
@@ -93,7 +93,7 @@ def _share(seen: Seen) -> float:
 
 
 def _binomial(seen: Seen, plan: Plan) -> Plan:
-    y = seen["y"]
+    y, plan = seen["y"], replace(plan, has_one_root=True)
     if "trials" in seen:
         n = seen["trials"]
         return with_constant(plan, log_factorial(n) - log_factorial(y) - log_factorial(n - y))

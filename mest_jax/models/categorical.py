@@ -127,7 +127,8 @@ def _levels(seen: Seen) -> tuple[list[Any], np.ndarray]:
             f"{seen.readers['y'].what} has {len(levels):,} distinct values, and this model needs "
             f"from 2 to {_MAX_LEVELS} categories."
         )
-    return levels, np.bincount(seen["y"].astype(int), seen.sample.row_weights)
+    totals = np.bincount(seen["y"].astype(int), seen.weights)
+    return levels, totals / totals.sum()
 
 
 def _order(seen: Seen, found: list[Any], levels: list[Any] | None) -> list[int]:

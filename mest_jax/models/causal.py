@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError
 from mest_jax.models import syntax
 from mest_jax.models.binary import logistic
@@ -43,7 +44,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
                 weight, counted = _weight(row, value, target)
                 return weight * (row.y - mean) if normalized else weight * row.y - counted * mean
 
-            return Plan(equations(psi), seen.mean(seen["y"]), "", notes=_overlap(seen, target))
+            return _linear(psi, seen.mean(seen["y"]), notes=_overlap(seen, target))
 
         return Stage({"y": Input(outcome, "The outcome")}, plan)
 
@@ -70,12 +71,12 @@ def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str 
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
             _check_treatment(seen, "a")
-            predict = _counterfactual(seen, seen.readers["a"].column_name, value)
+            predict, settings = _counterfactual(seen, seen.readers["a"].column_name, value)
 
             def psi(mean: Any, row: Any) -> Any:
                 return (predict(row) - mean) * (row.a if target == "treated" else 1.0)
 
-            return _arm_plan(seen, psi, None)
+            return _arm_plan(seen, psi, settings, None)
 
         return Stage({"a": Input(treatment, "The treatment"), **_design(designs, value)}, plan)
 
@@ -94,17 +95,15 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
         def plan(seen: Seen) -> Plan:
             notes = _overlap(seen, target)
             column = seen.earlier["propensity"].readers["y"].column_name
-            predict, is_counted = (
-                _counterfactual(seen, column, value),
-                "trials" in seen.earlier["outcome"],
-            )
+            predict, settings = _counterfactual(seen, column, value)
+            is_counted = "trials" in seen.earlier["outcome"]
 
             def psi(mean: Any, row: Any) -> Any:
                 (weight, counted), own = _weight(row, value, target), row.earlier.row("outcome")
                 y, expected = own.y / own.trials if is_counted else own.y, predict(row)
                 return weight * (y - expected) + counted * (expected - mean)
 
-            return _arm_plan(seen, psi, notes)
+            return _arm_plan(seen, psi, settings, notes)
 
         return Stage(_design(designs, value), plan)
 
@@ -149,7 +148,7 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
 
         columns = {"y": np.where(is_observed, seen["y"], 0.0)}
         notes = _overlap(seen, "observed") if is_modelled else None
-        return Plan(equations(psi), 0.0, "Horvitz-Thompson", ["mean"], columns=columns, notes=notes)
+        return _linear(psi, 0.0, "Horvitz-Thompson", names=["mean"], columns=columns, notes=notes)
 
     inputs = {"y": Input(y, "The response", may_be_missing=True)}
     if is_modelled:
@@ -163,12 +162,20 @@ def _stage(model: Any, default: Callable[[Any], Single]) -> Stage:
     return (model if isinstance(model, Single) else default(model)).stage
 
 
+def _linear(psi: Callable[..., Any], start: float, title: str = "", **others: Any) -> Plan:
+    """The plan of one equation that is linear in its parameter."""
+    return Plan(equations(psi), start, title, has_one_root=True, **others)
+
+
 def _effect(
     models: dict[str, Stage], arm: Callable[[int], Stage], target: str, title: str
 ) -> Stack:
     name = _TARGETS[choice(target, "target", _TARGETS)]
-    difference = equations(lambda effect, row: row.earlier["mean1"] - row.earlier["mean0"] - effect)
-    last = Stage({}, lambda seen: Plan(difference, 0.0, ""))
+
+    def difference(effect: Any, row: Any) -> Any:
+        return row.earlier["mean1"] - row.earlier["mean0"] - effect
+
+    last = Stage({}, lambda seen: _linear(difference, 0.0))
     return Stack({**models, "mean1": arm(1), "mean0": arm(0), name: last}, title)
 
 
@@ -182,7 +189,7 @@ def _design(designs: Any, value: int) -> dict[str, Input]:
     return {"x": Input(designs[1 - value], f"designs[{1 - value}]", "matrix")}
 
 
-def _arm_plan(seen: Seen, psi: Callable[..., Any], overlap: Any) -> Plan:
+def _arm_plan(seen: Seen, psi: Callable[..., Any], settings: dict[str, int], overlap: Any) -> Plan:
     outcome, title = seen.earlier["outcome"], seen.plans["outcome"].title or "your own"
     if next(iter(seen.plans["outcome"].quantities), "") not in ("mean", "prediction"):
         raise InputError(f"The outcome model must predict a mean, which {title} does not.")
@@ -190,24 +197,29 @@ def _arm_plan(seen: Seen, psi: Callable[..., Any], overlap: Any) -> Plan:
     def notes(*params: Any) -> list[str]:
         return [f"The outcome model is {title}.", *(overlap(*params) if overlap else [])]
 
-    return Plan(equations(psi), outcome.mean(outcome["y"]), "", notes=notes)
+    start = outcome.mean(outcome["y"])
+    return _linear(psi, start, notes=notes, counterfactual=("outcome", settings))
 
 
-def _counterfactual(seen: Seen, column: str | None, value: int) -> Callable[[Any], Any]:
-    """The outcome model's prediction for a row, had its treatment been `value`."""
+def _counterfactual(
+    seen: Seen, column: str | None, value: int
+) -> tuple[Callable[[Any], Any], dict[str, int]]:
+    """The outcome's prediction for a row had its treatment been `value`, and what that sets."""
     outcome = seen.earlier["outcome"]
     if "x" in seen:
         if seen["x"].shape != outcome["x"].shape:
             raise InputError("Each of designs must have the columns of the outcome's design.")
-        return lambda row: (
-            row.earlier.row("outcome").replacing(x=row.x).predict(row.earlier["outcome"])
-        )
+
+        def predict(row: Any) -> Any:
+            return row.earlier.row("outcome").replacing(x=row.x).predict(row.earlier["outcome"])
+
+        return predict, {}
     if column is None or not outcome.readers["x"].reads(column):
         raise InputError(
             "The treatment must be a column of zeros and ones that the outcome model names, as in "
             '"y ~ a + x". With arrays, pass designs=(X1, X0).'
         )
-    return lambda row: row.earlier.predict("outcome", **{column: value})
+    return lambda row: row.earlier.predict("outcome", **{column: value}), {column: value}
 
 
 def _weight(row: Any, value: int, target: str) -> tuple[Any, Any]:
@@ -234,7 +246,8 @@ def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
     _check_treatment(own, "y")
 
     def notes(_: Any, params: Any) -> list[str]:
-        linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
+        with serial_if_small(own["x"].shape[1]):
+            linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
         p = INVERSES[chance.inverse].value(np.asarray(linear))
         weights = (p if target == "treated" else 1) / np.where(own["y"] == 1, p, 1 - p)
         weights = weights[own["y"] == 1] if target == "observed" else weights

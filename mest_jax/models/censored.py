@@ -175,6 +175,8 @@ def tobit(
 
 def _as_recorded(limit: float, y: np.ndarray) -> float:
     """The limit as the data hold it, which may be in single precision or off in the last digit."""
+    if np.isinf(limit):
+        return limit
     nearest = y[np.argmin(np.abs(y - limit))]
     with np.errstate(over="ignore"):
         is_single = nearest == float(np.float32(limit))

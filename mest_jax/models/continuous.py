@@ -39,8 +39,8 @@ def linear(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Si
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
         model = Model(lambda beta, row: (row.y - eta(beta, row)) ** 2 / 2, "loss")
-        start = level(seen["x"], seen.mean(seen["y"] - offsets(seen)))
-        return eta.plan(model, "linear regression", start)
+        start = level(seen["x"], seen.mean(seen["y"]) - seen.mean(offsets(seen)))
+        return eta.plan(model, "linear regression", start, has_one_root=True)
 
     return regression(formula, plan, offset, ridge)
 
@@ -74,10 +74,9 @@ def gamma(
         seen.require("y", seen["y"] > 0, "be positive")
 
         def log_density(params: Any, row: Any) -> Any:
-            shape, log_y = jnp.exp(params[-1]), jnp.log(row.y)
-            gap = log_y - eta(params, row)
-            constant = shape * (params[-1] - 1) - gammaln(shape) - log_y
-            return shape * (gap - jnp.expm1(gap)) + constant
+            shape, log_y, log_mu = jnp.exp(params[-1]), jnp.log(row.y), eta(params, row)
+            constant = shape * params[-1] - gammaln(shape)
+            return shape * (log_y - log_mu - row.y * jnp.exp(-log_mu)) - log_y + constant
 
         start, spread = location_and_spread(seen, np.log(seen["y"]))
         more = {"log_shape": max(-2 * spread, -1.0)}
@@ -110,7 +109,7 @@ def tweedie(
             return _integral(log_mu, 2 - power) - row.y * _integral(log_mu, 1 - power)
 
         title = f"Tweedie regression of power {power:g}"
-        return eta.plan(Model(loss, "loss"), title, log_level(seen), "exp")
+        return eta.plan(Model(loss, "loss"), title, log_level(seen), "exp", has_one_root=power <= 2)
 
     return regression(formula, plan, offset, ridge, exposure=exposure)
 

@@ -12,6 +12,7 @@ from mest_jax.models.plan import Plan, Quantity, Seen, choice
 from mest_jax.models.regression import Predictor, level, log_level, regression
 from mest_jax.models.single import Single
 from mest_jax.models.special import (
+    is_whole,
     log_factorial,
     negative_binomial_kernel,
     poisson_kernel,
@@ -42,8 +43,8 @@ def poisson(
         y = seen["y"]
         seen.require("y", y >= 0, "be zero or positive")
         model = loglik(lambda beta, row: poisson_kernel(row.y, eta(beta, row)))
-        kernel = eta.plan(model, "Poisson regression", log_level(seen), "exp")
-        if (y != np.floor(y)).any():
+        kernel = eta.plan(model, "Poisson regression", log_level(seen), "exp", has_one_root=True)
+        if not is_whole(y).all():
             return without_likelihood(kernel, "quasi-")
         return with_constant(kernel, -log_factorial(y))
 
@@ -136,4 +137,4 @@ def zero_inflated(
 
 
 def _require_counts(seen: Seen) -> None:
-    seen.require("y", (seen["y"] >= 0) & (seen["y"] % 1 == 0), "be a count: 0, 1, 2, ...")
+    seen.require("y", (seen["y"] >= 0) & is_whole(seen["y"]), "be a count: 0, 1, 2, ...")

@@ -11,11 +11,9 @@ import numpy as np
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.inputs import sides
 from mest_jax.models.plan import Plan, Quantity, Seen, Stage
-from mest_jax.models.regression import varying
+from mest_jax.models.regression import START_ROWS, varying
 from mest_jax.models.single import Single
 from mest_jax.problem.model import Model
-
-_START_ROWS = 2000
 
 
 def nonlinear(curve: Callable[[Any, Any], Any], formula: Any = None, *, start: Any) -> Single:
@@ -88,7 +86,8 @@ def _sigmoid_start(seen: Seen, hills: Iterable[float]) -> tuple[float, float, fl
     if (is_negative := doses[:, 0] < 0).any():
         at_fault = rows_named(seen.sample.positions[is_negative])
         raise InputError(f"The dose is negative in {at_fault}. Pass the dose, and not its log.")
-    chosen = np.argsort(doses[:, 0])[:: len(doses) // _START_ROWS + 1]
+    # At random, because doses often repeat with a period.
+    chosen = np.random.default_rng(0).choice(len(doses), min(len(doses), START_ROWS), False)
     dose, y, positive = doses[chosen, 0], seen["y"][chosen], doses[doses > 0]
     candidates = []
     for ed50 in np.geomspace(positive.min() / 2, positive.max() * 2, 25):

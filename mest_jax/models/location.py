@@ -11,12 +11,11 @@ import numpy as np
 
 from mest_jax.errors import InputError
 from mest_jax.models.inputs import FromData, Input
+from mest_jax.models.peaks import highest_peak
 from mest_jax.models.plan import Plan, Seen, Stage, number
 from mest_jax.models.single import Single
 from mest_jax.models.special import constants, log_normal_density, unpack
 from mest_jax.problem.model import Model, equations, loglik
-
-_CELLS_PER_BANDWIDTH = 8
 
 
 def mean(y: Any = None) -> Single:
@@ -102,7 +101,6 @@ def mode(y: Any = None, *, bandwidth: float | None = None) -> Single:
     """
 
     def plan(seen: Seen) -> Plan:
-        y, weights = seen["y"], seen.sample.row_weights
         width = _default_bandwidth(seen) if bandwidth is None else number(bandwidth, "bandwidth")
         settings = constants(width)
 
@@ -111,7 +109,7 @@ def mode(y: Any = None, *, bandwidth: float | None = None) -> Single:
             return -jnp.exp(log_normal_density((row.y - mode) / h)) / h
 
         note = f"The target is the mode of the density smoothed with bandwidth {width:.4g}."
-        start = _highest(y, weights, width)
+        start = highest_peak(seen["y"], seen.weights, width)
         return Plan(Model(loss, "loss"), start, "kernel mode", ["mode"], notes=lambda *_: [note])
 
     return _of(plan, y=y)
@@ -132,40 +130,15 @@ def _of(plan: Callable[[Seen], Plan], **specs: Any) -> Single:
 
 def _moments(seen: Seen, name: str) -> tuple[float, float]:
     centre = seen.mean(seen[name])
-    return centre, seen.mean((seen[name] - centre) ** 2)
+    errors = seen[name] - centre
+    return centre, seen.mean(np.square(errors, out=errors))
 
 
 def _default_bandwidth(seen: Seen) -> float:
-    weights = seen.sample.row_weights
     # A hair above each quarter, so that rounding in the weights cannot pick the row.
     quarters = np.array([0.25, 0.75]) + 1e-9
-    low, high = np.quantile(seen["y"], quarters, weights=weights, method="inverted_cdf")
+    low, high = np.quantile(seen["y"], quarters, weights=seen.weights, method="inverted_cdf")
     if not np.ptp(seen["y"]):
         raise InputError(f"{seen.readers['y'].what} is constant.")
     spread = min(np.sqrt(_moments(seen, "y")[1]), (high - low) / 1.34 or np.inf)
     return float(spread * seen.sample.n_obs ** (-1 / 9))
-
-
-def _highest(y: np.ndarray, weights: np.ndarray, width: float) -> float:
-    """The highest peak: a binned density finds the contenders, and the exact one picks."""
-    step = width / _CELLS_PER_BANDWIDTH
-    cells, places = np.unique(np.round(y / step), return_inverse=True)
-    mass, density = np.bincount(places, weights), np.zeros(len(cells))
-    for shift in range(-5 * _CELLS_PER_BANDWIDTH, 5 * _CELLS_PER_BANDWIDTH + 1):
-        at = np.minimum(np.searchsorted(cells, cells + shift), len(cells) - 1)
-        kernel = np.exp(-((shift / _CELLS_PER_BANDWIDTH) ** 2) / 2)
-        density += np.where(cells[at] == cells + shift, mass[at] * kernel, 0.0)
-    padded = np.pad(density, 1)
-    is_peak = ((density >= padded[:-2]) | (np.diff(cells, prepend=-np.inf) > 1)) & (
-        (density >= padded[2:]) | (np.diff(cells, append=np.inf) > 1)
-    )
-    peaks = np.flatnonzero(is_peak & (density > 0.6 * density.max()))
-    heights = {}
-    for point in cells[peaks[np.argsort(-density[peaks])][:16]] * step:
-        is_near = np.abs(y - point) < 10 * width
-        near, own = y[is_near], weights[is_near]
-        for _ in range(20):
-            pull = own * np.exp(-(((near - point) / width) ** 2) / 2)
-            point += pull @ (near - point) / pull.sum()
-        heights[point] = pull.sum()
-    return float(max(heights, key=heights.__getitem__))

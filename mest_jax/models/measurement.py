@@ -102,7 +102,9 @@ def regression_calibration(outcome: Any, calibration: Any) -> Stack:
         start = least_squares(seen["x"][known], seen["y"][known])
         columns = {"y": np.nan_to_num(seen["y"]), "known": known * 1.0}
         note = f"The calibration rests on {known.sum():,} validation rows."
-        return eta.plan(model, "", start, columns=columns, notes=lambda *_: [note])
+        return eta.plan(
+            model, "", start, columns=columns, notes=lambda *_: [note], has_one_root=True
+        )
 
     def substitute(seen: Seen) -> Plan:
         reader = seen.readers["x"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ class Plan:
         slopes: Which of the first parameters a ridge penalty shrinks.
         notes: For the summary, given this stage's estimates and those of all stages.
         advice: What to add if no solution is found.
+        has_one_root: Whether it is convex or linear, so that any isolated root is the estimate.
+        counterfactual: An earlier stage whose row it reads with columns set, and their values.
     """
 
     model: Model
@@ -52,6 +55,8 @@ class Plan:
     slopes: np.ndarray | None = None
     notes: Callable[[Any, Any], list[str]] | None = None
     advice: str = ""
+    has_one_root: bool = False
+    counterfactual: tuple[str, Mapping[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,15 @@ class Seen:
     def names(self, name: str) -> list[Any]:
         return self.readers[name].names
 
-    def mean(self, values: np.ndarray) -> float:
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        """Each row's weight in a mean, unless all are equal."""
         sample = self.sample
-        is_even = sample.weights is None and sample.counts is None
-        return float(np.mean(values) if is_even else sample.row_weights @ values)
+        return None if sample.weights is None and sample.counts is None else sample.row_weights
+
+    def mean(self, values: np.ndarray) -> float:
+        is_even = self.weights is None or not np.ndim(values)
+        return float(np.mean(values) if is_even else self.weights @ values)
 
     def require(self, name: str, holds: np.ndarray, rule: str) -> None:
         """Refuse the input `name` unless `holds` in every row. `rule` follows "must"."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError
 from mest_jax.models.plan import Seen, Stage
 from mest_jax.models.reader import Reader
@@ -66,13 +67,17 @@ def prepare(
         values = {field: reader.learn(sample.positions) for field, reader in readers[name].items()}
         plans = {key: earlier.plan for key, earlier in planned.items()}
         seen[name] = Seen(values, readers[name], sample, dict(seen), plans)
-        planned[name] = Planned(name, stage.plan(seen[name]), readers[name])
+        with serial_if_small(max((own[0].size for own in values.values()), default=0)):
+            planned[name] = Planned(name, stage.plan(seen[name]), readers[name])
         columns |= {Key(name, k): v for k, v in {**values, **planned[name].plan.columns}.items()}
+
+    # A column that is not known before the trace costs a second one.
+    keys = dict.fromkeys(columns)
+    for name, settings in filter(None, (own.plan.counterfactual for own in planned.values())):
+        keys |= dict.fromkeys(planned[name].key(f, settings.items()) for f in readers[name])
 
     def derive(key: Key) -> np.ndarray:
         values = readers[key.stage][key.field].at(dict(key.settings)) if key.settings else None
         return scattered(columns[key] if values is None else values, sample.positions, n_rows)
 
-    return Prepared(
-        planned, Joined(source.data, derive, n_rows, [*columns], source.indexes), sample
-    )
+    return Prepared(planned, Joined(source.data, derive, n_rows, [*keys], source.indexes), sample)

@@ -13,7 +13,8 @@ from mest_jax.models.plan import Plan, Quantity, Seen, Stage, number
 from mest_jax.models.single import Single
 from mest_jax.problem.model import Model, sign_of
 
-_START_ROWS = 2000
+# Starts come from about this many of the rows.
+START_ROWS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,18 +88,20 @@ def regression(
 def varying(x: np.ndarray) -> np.ndarray:
     """Which columns are not constant."""
     result = (x[:: len(x) // 64 + 1] != x[0]).any(0)
-    result[~result] = (x[:, ~result] != x[0, ~result]).any(0)
+    for j in np.flatnonzero(~result):
+        result[j] = (x[:, j] != x[0, j]).any()
     return result
 
 
-def offsets(seen: Seen) -> np.ndarray:
-    total = seen["offset"] if "offset" in seen else np.zeros(seen.sample.n_rows)
+def offsets(seen: Seen) -> Any:
+    """What the linear predictor adds to `x @ beta` in each row, or 0 for all."""
+    total = seen["offset"] if "offset" in seen else np.zeros(())
     return total + np.log(seen["exposure"]) if "exposure" in seen else total
 
 
 def least_squares(x: np.ndarray, target: Any) -> np.ndarray:
     """Rough coefficients for a start, from some of the rows."""
-    step = len(x) // max(_START_ROWS, 4 * x.shape[1]) + 1
+    step = len(x) // max(START_ROWS, 4 * x.shape[1]) + 1
     x, target = x[::step], np.broadcast_to(target, len(x))[::step]
     scale = np.abs(x).max(0)
     scale[scale == 0] = 1.0
@@ -107,7 +110,7 @@ def least_squares(x: np.ndarray, target: Any) -> np.ndarray:
 
 def level(x: np.ndarray, value: float) -> np.ndarray:
     """Coefficients that give about `value` in every row."""
-    for j in np.flatnonzero(~varying(x) & (x[0] != 0))[:1]:
+    for j in np.flatnonzero(~varying(x[:: len(x) // START_ROWS + 1]) & (x[0] != 0))[:1]:
         return np.eye(1, x.shape[1], j)[0] * value / x[0, j]
     return least_squares(x, value)
 
@@ -123,9 +126,11 @@ def log_level(seen: Seen) -> np.ndarray:
 
 def location_and_spread(seen: Seen, y: np.ndarray) -> tuple[np.ndarray, float]:
     """Least-squares coefficients, and the log of the residuals' root mean square."""
-    target = y - offsets(seen)
+    target = y - offsets(seen) if "offset" in seen or "exposure" in seen else y
     beta = least_squares(seen["x"], target)
-    spread = np.sqrt(seen.mean((target - seen["x"] @ beta) ** 2))
+    residuals = seen["x"] @ beta
+    residuals -= target
+    spread = np.sqrt(seen.mean(np.square(residuals, out=residuals)))
     return beta, float(np.log(spread or 1.0))
 
 

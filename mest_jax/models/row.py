@@ -1,7 +1,7 @@
 """The `row` that a model's function receives, and the data behind it."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -107,6 +107,11 @@ class Planned:
     def fields(self) -> list[str]:
         return list({**self.readers, **self.plan.columns})
 
+    def key(self, field: str, settings: Iterable[tuple[str, Any]]) -> Key:
+        """A field's column, under those of the `settings` that affect it."""
+        reader = self.readers.get(field)
+        return Key(self.name, field, tuple(s for s in settings if reader and reader.reads(s[0])))
+
     def quantity(self, kind: Any, given: Mapping[str, Any]) -> Quantity:
         if unknown := given.keys() - set(self.fields):
             raise InputError(f"predict takes no {listing(unknown)} for this model.")
@@ -140,9 +145,7 @@ class ModelRow:
             raise AttributeError(f"The row has no {name!r}; it is {self!r}.")
         if name in (replaced := dict(self._replaced)):
             return replaced[name]
-        reader = self._stage.readers.get(name)
-        settings = tuple(pair for pair in self._settings if reader and reader.reads(pair[0]))
-        return self._reading.read(Key(self._stage.name, name, settings))
+        return self._reading.read(self._stage.key(name, self._settings))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int):

@@ -23,6 +23,10 @@ def log_normal_density(z: Any) -> Any:
     return -(z**2) / 2 - LOG_ROOT_TWO_PI
 
 
+def is_whole(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values == np.floor(values))
+
+
 def log_factorial(y: np.ndarray) -> np.ndarray:
     """Of whole numbers in the data: once, and not in every pass over the rows."""
     from scipy.special import gammaln

@@ -31,9 +31,12 @@ from mest_jax.problem.parameters import Parameters, read_parameters
 from mest_jax.problem.sample import DESIGN
 from mest_jax.problem.tree import in_order_of
 from mest_jax.results.result import Result
+from mest_jax.solvers.newton import Newton
 
 _OF_THE_WHOLE = {*DESIGN, "cov", "bounds", "fixed", "names", "solver"}
 _OBJECTIVES = ("loss", "loglik")
+# Enough for a tame problem. On equations, the search that follows a longer failure is slow.
+_BRIEFLY = Newton(max_steps=12)
 
 
 def stack(*stacks: "Stack", **stages: Any) -> "Stack":
@@ -103,12 +106,7 @@ class Stack(Recipe):
         prepared = prepare_fully(self.stages, data, options, problem)
         model, start = problem(prepared)
         options = with_defaults(options, self._whole(prepared.stages, model, start), start)
-        limits = read_parameters(start, *map(options.get, ("names", "bounds", "fixed")))
-        solved, alone = _solve_in_turn(prepared, given, limits, options)
-        start = _starts(prepared.stages, given, solved)
-        careful = {k for k, own in alone.items() if own._fitted.rows_as_written.program.careful}
-        result = api.fit(_joint(prepared, careful), start, prepared.data, **options)
-        _check_stayed(result, alone)
+        result = _at_once(prepared, model, start, options) or _in_turn(prepared, given, options)
         return ModelResult.of_model(result, Context.of(prepared, self.main), self.title)
 
     def _whole(self, stages: Mapping[str, Planned], model: Model, start: Any) -> Plan:
@@ -177,7 +175,35 @@ def _as_equations(name: str, output: Any, params: Any) -> Any:
     return output
 
 
-def _solve_in_turn(
+def _at_once(
+    prepared: Prepared, model: Model, start: Any, options: Mapping[str, Any]
+) -> Result | None:
+    """The regular root of all equations, if the stages could have no other."""
+    is_steered = any(
+        options.get(key) is not None for key in ("bounds", "fixed", "solver", "starts")
+    )
+    if is_steered or not all(stage.plan.has_one_root for stage in prepared.stages.values()):
+        return None
+    try:
+        result = api.fit(model, start, prepared.data, **{**options, "solver": _BRIEFLY})
+    except (EstimationError, InputError):
+        return None  # Solving in turn finds the stage at fault.
+    return result if result.status == "regular" else None
+
+
+def _in_turn(prepared: Prepared, given: Mapping[str, Any], options: Mapping[str, Any]) -> Result:
+    """The root of all equations that lies at each stage's own solution."""
+    start = _starts(prepared.stages, given, {})
+    limits = read_parameters(start, *map(options.get, ("names", "bounds", "fixed")))
+    solved, alone = _solve_stages(prepared, given, limits, options)
+    start = _starts(prepared.stages, given, solved)
+    careful = {k for k, own in alone.items() if own._fitted.rows_as_written.program.careful}
+    result = api.fit(_joint(prepared, careful), start, prepared.data, **options)
+    _check_stayed(result, alone)
+    return result
+
+
+def _solve_stages(
     prepared: Prepared, given: Mapping[str, Any], limits: Parameters, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Result]]:
     """Solve up to the last objective, since a root of its gradient need not be its optimum.
