@@ -19,6 +19,7 @@ import mest_jax as mx
 from mest_jax.models.inputs import design
 from mest_jax.models.reader import Reader
 from mest_jax.models.source import Source
+from mest_jax.problem.columns import as_codes
 
 M = mx.models
 # Every fit here has four coefficients, and so shares its compiled code.
@@ -113,6 +114,15 @@ def test_products_of_columns_give_formulaics_matrix(table, terms):
     assert reader.names == list(want.columns)
     new = table[table.h != "z"].astype({"h": str})
     assert_allclose(reader.on(Source(new), None, {}), want.loc[new.index], rtol=1e-15)
+
+
+def test_text_gets_the_same_codes_in_any_table():
+    text = ["b", None, "é", "10", "B", "9", "b"]
+    columns = pl.Series(text), pl.Series(text, dtype=pl.Categorical), pa.chunked_array([text])
+    for column in (*columns, columns[2].dictionary_encode(), pd.Series(text)):
+        assert_array_equal(as_codes(column, "g"), [3, -1, 4, 0, 2, 1, 3])
+    assert_array_equal(as_codes(pa.chunked_array([[10, 9]]).dictionary_encode(), "g"), [1, 0])
+    assert_array_equal(as_codes(pl.Series([None], dtype=pl.String), "g"), [-1])
 
 
 def test_levels_that_are_equal_keep_their_own_names(table):

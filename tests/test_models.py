@@ -293,12 +293,24 @@ def test_curves(table, name):
     )
 
 
+def test_setting_the_response_sets_the_time_of_a_survival_probability(table, X):
+    def psi(share, row, earlier):
+        return earlier.predict("life", "survival", time=2) - share
+
+    life = M.accelerated_failure_time("time ~ x + w", event=None, distribution="exponential")
+    res = mx.fit(mx.stack(life=life, share=(mx.equations(psi), 0.5)), data=table)
+    rate = np.exp(-X @ res.params["life"])
+    assert_allclose(res.params["share"], np.exp(-2 * rate).mean())
+    assert_allclose(res.predict(kind="survival").estimate, np.exp(-table.time * rate))
+
+
 @pytest.mark.parametrize("family", ["poisson", "gamma"])
 def test_exchangeable_gee_with_unequal_clusters_and_gaps(table, X, family):
     y = table["count"] + (family == "gamma")
     model = M.gee("y ~ x + w", family=family, correlation="exchangeable", exposure="time")
+    init = {"alpha": 0.1} if family == "gamma" else None
     res = mx.fit(
-        model, data=table.assign(y=y.where(table.index > 9)), cluster="group", missing="drop"
+        model, init, table.assign(y=y.where(table.index > 9)), cluster="group", missing="drop"
     )
     kind = (
         sm.families.Poisson() if family == "poisson" else sm.families.Gamma(sm.families.links.Log())

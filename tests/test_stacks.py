@@ -13,6 +13,7 @@ import mest_jax as mx
 
 M = mx.models
 N = 400
+SWAPPED = np.tile([1, 0], (N, 1)), np.ones((N, 2))
 
 
 def make_table(seed=0):
@@ -247,6 +248,7 @@ def reads_ahead(t, row, earlier):
         (lambda: M.aipw("y ~ d + x", M.linear("d ~ x")), "propensity must be"),
         (lambda: M.aipw(M.quantile("y ~ a"), "a ~ x"), "must predict a mean"),
         (lambda: M.g_formula("y ~ d + x", "d"), "must be 0 or 1"),
+        (lambda: M.g_formula((["one", "a"], "y"), "a", designs=SWAPPED), "swapped"),
         (lambda: M.ipw("y", "one ~ x"), "the same in every row"),
         (lambda: M.two_stage_least_squares("y ~ d + x | z1"), "include the exogenous"),
         (lambda: M.horvitz_thompson("y", "one / 2", observed="one"), "Every row is observed"),

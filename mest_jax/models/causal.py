@@ -38,6 +38,8 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
     if isinstance(outcome, str) and "~" in outcome:
         raise InputError("ipw has no outcome model: pass the outcome's name, or use aipw.")
 
+    inputs = {"y": Input(outcome, "The outcome")}
+
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
             def psi(mean: Any, row: Any) -> Any:
@@ -46,7 +48,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
 
             return _linear(psi, seen.mean(seen["y"]), notes=_overlap(seen, target))
 
-        return Stage({"y": Input(outcome, "The outcome")}, plan)
+        return Stage(inputs, plan)
 
     title = f"inverse probability weighting ({'Hajek' if normalized else 'Horvitz-Thompson'})"
     return _effect({"propensity": _stage(treatment, logistic)}, arm, target, title)
@@ -67,18 +69,19 @@ def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str 
     """
     if isinstance(treatment, str) and "~" in treatment:
         raise InputError("g_formula has no propensity: pass the treatment's name, or use aipw.")
+    treated = Input(treatment, "The treatment")
 
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
             _check_treatment(seen, "a")
-            predict, settings = _counterfactual(seen, seen.readers["a"].column_name, value)
+            predict, settings = _counterfactual(seen, (seen, "a"), value)
 
             def psi(mean: Any, row: Any) -> Any:
                 return (predict(row) - mean) * (row.a if target == "treated" else 1.0)
 
             return _arm_plan(seen, psi, settings, None)
 
-        return Stage({"a": Input(treatment, "The treatment"), **_design(designs, value)}, plan)
+        return Stage({"a": treated, **_design(designs, value)}, plan)
 
     return _effect({"outcome": _stage(outcome, linear)}, arm, target, "g-formula")
 
@@ -94,8 +97,7 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
             notes = _overlap(seen, target)
-            column = seen.earlier["propensity"].readers["y"].column_name
-            predict, settings = _counterfactual(seen, column, value)
+            predict, settings = _counterfactual(seen, (seen.earlier["propensity"], "y"), value)
             is_counted = "trials" in seen.earlier["outcome"]
 
             def psi(mean: Any, row: Any) -> Any:
@@ -202,13 +204,17 @@ def _arm_plan(seen: Seen, psi: Callable[..., Any], settings: dict[str, int], ove
 
 
 def _counterfactual(
-    seen: Seen, column: str | None, value: int
+    seen: Seen, treatment: tuple[Seen, str], value: int
 ) -> tuple[Callable[[Any], Any], dict[str, int]]:
     """The outcome's prediction for a row had its treatment been `value`, and what that sets."""
-    outcome = seen.earlier["outcome"]
+    (owner, name), outcome = treatment, seen.earlier["outcome"]
+    column = owner.readers[name].column_name
     if "x" in seen:
         if seen["x"].shape != outcome["x"].shape:
             raise InputError("Each of designs must have the columns of the outcome's design.")
+        is_own, matches = owner[name] == value, (seen["x"] == outcome["x"]).all(1)
+        if matches[~is_own].all() and not matches[is_own].any():
+            raise InputError("designs are swapped. Pass first the design with everyone treated.")
 
         def predict(row: Any) -> Any:
             return row.earlier.row("outcome").replacing(x=row.x).predict(row.earlier["outcome"])

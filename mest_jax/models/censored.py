@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -109,13 +110,15 @@ def accelerated_failure_time(
             f"accelerated failure time ({distribution})",
             start,
             more={"log_sigma": spread} if has_sigma else {},
-            columns={"event": events, "time": seen["y"]},
+            columns={"event": events},
             quantities=quantities,
             notes=lambda *_: [f"{note} exp(coefficient) is a ratio of times.".strip()],
         )
 
     events = None if event is None else Input(event, "The event indicator")
-    return regression(formula, plan, offset, ridge, event=events)
+    stage = regression(formula, plan, offset, ridge, event=events).stage
+    # The time at which survival is predicted is the response, unless the caller gives another.
+    return Single(replace(stage, inputs={**stage.inputs, "time": stage.inputs["y"]}))
 
 
 def tobit(

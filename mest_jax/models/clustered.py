@@ -1,6 +1,6 @@
 """Generalised estimating equations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from mest_jax.models.plan import Plan, Seen, choice
 from mest_jax.models.prepare import prepare
 from mest_jax.models.result import Context, ModelResult
 from mest_jax.models.row import Reading, row_for
-from mest_jax.models.single import Single, advised, check_order, with_defaults
+from mest_jax.models.single import Single, advised, check_order, start_of, with_defaults
 from mest_jax.problem.model import Recipe, equations
 from mest_jax.problem.sample import DESIGN
 
@@ -118,14 +118,14 @@ class Gee(Recipe):
             score = (d * (e - shared)) @ x / (1 - alpha)
             return score, squares - size * scale, products - pairs * scale * alpha
 
-        if init is None:
+        whole = replace(plan, names=[*(plan.names or ()), "scale", "alpha"])
+        if init is None or isinstance(init, Mapping):
             sampling = {k: options.get(k) for k in ("weights", "cluster")}
             beta = self.independent.fit(None, data, missing=options["missing"], **sampling).estimate
             every = Reading(None, lambda key: prepared.data.column(key)[prepared.sample.positions])
             row = row_for("", prepared.stages, {}, every)
             scale = np.mean(np.square(self.terms(np, row.y, np.asarray(eta(beta, row)))[0]))
-            init = np.r_[beta, scale, 0.0]
-        whole = replace(plan, names=[*(plan.names or ()), "scale", "alpha"])
+            init = start_of(replace(whole, start=np.r_[beta, scale, 0.0]), init)
         rest = {k: v for k, v in with_defaults(options, whole, init).items() if k not in DESIGN}
         largest = grouped.present.shape[1]
         advice = (

@@ -6,12 +6,14 @@ come from those rows alone. Derived columns are NaN in the others, so `fit` leav
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError
+from mest_jax.models.inputs import Input
 from mest_jax.models.plan import Seen, Stage
 from mest_jax.models.reader import Reader
 from mest_jax.models.row import Joined, Key, Planned
@@ -39,32 +41,36 @@ def prepare(
     """`also_read` names further columns of `data` whose missing values cost their row."""
     source, missing = Source(data), options.get("missing", "raise")
     readers: dict[str, dict[str, Reader]] = {}
+    shared: dict[Input, Reader] = {}
     for name, stage in stages.items():
         inputs = dict(stage.inputs)
         if stage.is_users and missing == "pass" and "y" in inputs:
             inputs["y"] = replace(inputs["y"], may_be_missing=True)
-        readers[name] = {field: Reader(wanted, source) for field, wanted in inputs.items()}
+        for wanted in inputs.values():
+            shared[wanted] = shared.get(wanted) or Reader(wanted, source)
+        readers[name] = {field: shared[wanted] for field, wanted in inputs.items()}
     if (n_rows := source.n_rows) is None:
         raise InputError("There are no data. Pass them by keyword: mx.fit(model, data=...).")
 
-    gaps = {k: v for own in readers.values() for r in own.values() for k, v in r.gaps().items()}
+    gaps = {label: rows for reader in shared.values() for label, rows in reader.gaps().items()}
     marks = Joined(
         source.data, lambda key: np.where(gaps[key.stage], np.nan, 0.0), n_rows, [], source.indexes
     )
     # Labels are slow to read, and cost a row only if it may be dropped.
-    wanted = DESIGN if with_clusters or missing == "drop" else DESIGN[:2]
+    design = DESIGN if with_clusters or missing == "drop" else DESIGN[:2]
     sample, _ = read_sample(
         marks,
         dict.fromkeys([*(Key(label, "") for label in gaps), *also_read], FLOAT),
         missing="raise" if missing == "pass" else missing,
-        **{name: options.get(name) if name in wanted else None for name in DESIGN},
+        **{name: options.get(name) if name in design else None for name in DESIGN},
     )
 
     seen: dict[str, Seen] = {}
     planned: dict[str, Planned] = {}
     columns: dict[Key, np.ndarray] = {}
+    learnt = cache(lambda reader: reader.learn(sample.positions))
     for name, stage in stages.items():
-        values = {field: reader.learn(sample.positions) for field, reader in readers[name].items()}
+        values = {field: learnt(reader) for field, reader in readers[name].items()}
         plans = {key: earlier.plan for key, earlier in planned.items()}
         seen[name] = Seen(values, readers[name], sample, dict(seen), plans)
         with serial_if_small(max((own[0].size for own in values.values()), default=0)):

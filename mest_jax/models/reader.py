@@ -101,7 +101,9 @@ class Reader:
     def at(self, settings: Mapping[str, Any]) -> np.ndarray:
         """The values in the fit's rows, had some columns been set to constants."""
         if self.is_array:
-            raise InputError(f"{self.what} was not read by the model, so no copy of it was kept.")
+            raise InputError(
+                f"{self.what} is an array that the fit did not keep. Pass it by keyword."
+            )
         return self._again(self.columns, self._positions, settings)
 
     def on(self, source: Source, array: Any, settings: Mapping[str, Any]) -> np.ndarray:

@@ -167,7 +167,8 @@ class ModelResult(Result):
 
         index: Any
         if data is None:
-            joined, index = self._own_rows(given), self._context.index
+            changes = {(chosen.name, field): value for field, value in given.items()}
+            joined, index = self._own_rows(changes), self._context.index
         else:
             joined = self._new_rows(chosen, Source(broadcast(data, given.values())), given)
             index = joined.index
@@ -249,12 +250,13 @@ class ModelResult(Result):
     def _columns_used(self) -> list[np.ndarray]:
         return self._fitted.rows_as_written.columns
 
-    def _own_rows(self, given: Mapping[str, Any]) -> Joined:
+    def _own_rows(self, given: Mapping[tuple[str, str], Any]) -> Joined:
+        """The rows that the fit used, with other values for some stages' fields."""
         copied = self._copied()
 
         def derive(key: Key) -> np.ndarray:
-            if key.field in given:
-                return _per_row(given[key.field], key.field, self._context.index)
+            if (key.stage, key.field) in given:
+                return _per_row(given[key.stage, key.field], key.field, self._context.index)
             if key in copied.keys:
                 return copied.column(key)
             return self._reader(key).at(dict(key.settings))

@@ -83,9 +83,9 @@ def tukey(
         own = _located(eta, loss, "", np.zeros(len(eta.names)), "location")
         return replace(own, start=lambda earlier: earlier["huber"][: len(eta.names)])
 
-    first = huber(formula, scale=scale, offset=offset, ridge=ridge)
-    stages = {"huber": first.stage, "tukey": regression(formula, plan, offset, ridge).stage}
-    return Stack(stages, "Tukey's biweight regression", "tukey")
+    first = huber(formula, scale=scale, offset=offset, ridge=ridge).stage
+    second = replace(regression(formula, plan, offset, ridge).stage, inputs=first.inputs)
+    return Stack({"huber": first, "tukey": second}, "Tukey's biweight regression", "tukey")
 
 
 def quantile(

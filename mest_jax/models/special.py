@@ -59,9 +59,10 @@ def _log_rising(y: Any, theta: Any) -> Any:
 
 
 def _stirling(x: Any) -> Any:
-    inverse, total = 1 / x, 0.0
-    for coefficient in reversed(_STIRLING):
-        total = total * inverse**2 + coefficient
+    inverse, total = 1 / x, _STIRLING[-1]
+    square = inverse * inverse
+    for coefficient in _STIRLING[-2::-1]:
+        total = total * square + coefficient
     return total * inverse
 
 

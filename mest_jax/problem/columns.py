@@ -68,6 +68,8 @@ def as_codes(value: Any, name: str) -> np.ndarray:
         # pandas finds the distinct labels far faster than a loop over them does.
         places, distinct = value.factorize()
         return np.append(as_codes(np.array(distinct, dtype=object), name), -1)[places]
+    if (codes := _codes_of_text(value)) is not None:
+        return codes
     labels = as_array(value, name)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
@@ -93,6 +95,27 @@ def compact(codes: np.ndarray) -> np.ndarray:
     is_used = np.zeros(codes.max() + 1, bool)
     is_used[codes] = True
     return codes if is_used.all() else (np.cumsum(is_used) - 1)[codes]
+
+
+def _codes_of_text(value: Any) -> np.ndarray | None:
+    """For a Polars or Arrow column, which is slow to turn into Python strings."""
+    if isinstance(value, np.ndarray | jax.Array | list | tuple):
+        return None
+
+    import narwhals as nw
+
+    series = nw.from_native(value, series_only=True, pass_through=True)
+    if not isinstance(series, nw.Series) or series.implementation.is_pandas_like():
+        return None
+    if series.dtype not in (nw.String, nw.Categorical, nw.Enum):
+        return None
+    # An Arrow dictionary may hold numbers, whose order is not that of their text.
+    if not all(isinstance(label, str) for label in series.drop_nulls().head(1).to_list() or [None]):
+        return None
+    series = series.cast(nw.String)
+    distinct = sorted(series.drop_nulls().unique().to_list())
+    codes = series.replace_strict(distinct, range(len(distinct)), return_dtype=nw.Int64)
+    return np.array(codes.fill_null(-1).to_numpy())
 
 
 def _from_sequence(values: Any, name: str) -> np.ndarray:

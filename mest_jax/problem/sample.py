@@ -200,7 +200,8 @@ def columns_for(
         raise InputError(
             f"data must have the {sample.n_rows + sample.n_left_out:,} rows passed to fit."
         )
-    columns = [data.column(key)[sample.positions] for key in dtypes]
+    rows = sample.positions if sample.n_left_out else slice(None)
+    columns = [data.column(key)[rows] for key in dtypes]
     for key, column in zip(dtypes, columns, strict=True):
         if may_have_gaps(column):
             gaps = np.isnan(column).reshape(len(column), -1).any(1)
