@@ -8,10 +8,11 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 
 from mest_jax.models.plan import Plan, Seen
-from mest_jax.models.regression import Predictor, level, offsets, regression
+from mest_jax.models.regression import Predictor, regression, with_constant, without_likelihood
 from mest_jax.models.single import Single
 from mest_jax.models.special import is_whole, log_factorial, softplus
-from mest_jax.problem.model import Model, loglik
+from mest_jax.models.starts import level, offsets
+from mest_jax.problem.model import loglik
 
 
 def logistic(
@@ -63,20 +64,6 @@ def probit(
         return _binomial(seen, eta.plan(loglik(kernel), "probit regression", start, "normal"))
 
     return regression(formula, plan, offset, ridge, trials=trials)
-
-
-def without_likelihood(plan: Plan, prefix: str) -> Plan:
-    """The same fit as a loss, for a response to which the likelihood gives no probability."""
-    function = plan.model.function
-    model = Model(lambda params, row: -function(params, row), "loss")
-    return replace(plan, model=model, title=prefix + plan.title)
-
-
-def with_constant(plan: Plan, constant: np.ndarray) -> Plan:
-    """Add to each row's log-likelihood a term that has no parameter."""
-    function = plan.model.function
-    model = loglik(lambda params, row: function(params, row) + row.constant)
-    return replace(plan, model=model, columns={**plan.columns, "constant": constant})
 
 
 def _share(seen: Seen) -> float:

@@ -11,10 +11,12 @@ import numpy as np
 from jax.scipy.special import log_ndtr, logsumexp
 
 from mest_jax.errors import InputError, listing
-from mest_jax.models.plan import Plan, Quantity, Seen, choice
-from mest_jax.models.regression import Predictor, level, offsets, regression
+from mest_jax.models.plan import Plan, Quantity, Seen
+from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.special import log_expit
+from mest_jax.models.starts import level, offsets
 from mest_jax.problem.model import loglik
 
 _MAX_LEVELS = 500

@@ -14,7 +14,8 @@ from mest_jax.models.binary import logistic
 from mest_jax.models.continuous import linear
 from mest_jax.models.inputs import Input
 from mest_jax.models.links import INVERSES
-from mest_jax.models.plan import Plan, Seen, Stage, choice
+from mest_jax.models.plan import Plan, Seen, Stage
+from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
 from mest_jax.problem.model import equations

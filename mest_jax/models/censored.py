@@ -11,10 +11,12 @@ from jax.scipy.special import gammaln, log_ndtr, ndtr
 
 from mest_jax.errors import InputError
 from mest_jax.models.inputs import Input
-from mest_jax.models.plan import Plan, Quantity, Seen, choice, number
-from mest_jax.models.regression import Predictor, location_and_spread, regression
+from mest_jax.models.plan import Plan, Quantity, Seen
+from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.settings import choice, constants, number, unpack
 from mest_jax.models.single import Single
-from mest_jax.models.special import constants, log_expit, log_normal_density, unpack
+from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.models.starts import location_and_spread
 from mest_jax.problem.model import loglik
 
 

@@ -10,15 +10,19 @@ import numpy as np
 from mest_jax import api
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.models.binary import logistic, without_likelihood
+from mest_jax.models.arguments import advised, check_order, start_of, with_defaults
+from mest_jax.models.binary import logistic
+from mest_jax.models.context import Context
 from mest_jax.models.continuous import linear, tweedie
 from mest_jax.models.counts import poisson
 from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult, counting_members
-from mest_jax.models.plan import Plan, Seen, choice
+from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.prepare import prepare
-from mest_jax.models.result import Context, ModelResult
+from mest_jax.models.regression import without_likelihood
+from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Reading, row_for
-from mest_jax.models.single import Single, advised, check_order, start_of, with_defaults
+from mest_jax.models.settings import choice
+from mest_jax.models.single import Single
 from mest_jax.problem.model import Recipe, equations
 from mest_jax.problem.sample import DESIGN
 

@@ -6,18 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
 
-from mest_jax.models.plan import Plan, Seen, number
-from mest_jax.models.regression import (
-    Predictor,
-    least_squares,
-    level,
-    location_and_spread,
-    log_level,
-    offsets,
-    regression,
-)
+from mest_jax.models.plan import Plan, Seen
+from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.settings import number
 from mest_jax.models.single import Single
 from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.models.starts import least_squares, level, location_and_spread, log_level, offsets
 from mest_jax.problem.model import Model, loglik
 
 

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError
-from mest_jax.models.binary import with_constant, without_likelihood
 from mest_jax.models.inputs import design
-from mest_jax.models.plan import Plan, Quantity, Seen, choice
-from mest_jax.models.regression import Predictor, level, log_level, regression
+from mest_jax.models.plan import Plan, Quantity, Seen
+from mest_jax.models.regression import Predictor, regression, with_constant, without_likelihood
+from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.special import (
     is_whole,
@@ -18,6 +18,7 @@ from mest_jax.models.special import (
     poisson_kernel,
     softplus,
 )
+from mest_jax.models.starts import level, log_level
 from mest_jax.problem.model import loglik
 
 _NO_OVERDISPERSION = (

@@ -11,8 +11,8 @@ import numpy as np
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.inputs import sides
 from mest_jax.models.plan import Plan, Quantity, Seen, Stage
-from mest_jax.models.regression import START_ROWS, varying
 from mest_jax.models.single import Single
+from mest_jax.models.starts import START_ROWS, varying
 from mest_jax.problem.model import Model
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.models.inputs import FromData, Input
 from mest_jax.models.peaks import highest_peak
-from mest_jax.models.plan import Plan, Seen, Stage, number
+from mest_jax.models.plan import Plan, Seen, Stage
+from mest_jax.models.settings import constants, number, unpack
 from mest_jax.models.single import Single
-from mest_jax.models.special import constants, log_normal_density, unpack
+from mest_jax.models.special import log_normal_density
 from mest_jax.problem.model import Model, equations, loglik
 
 

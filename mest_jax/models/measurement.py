@@ -8,10 +8,12 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.models.continuous import linear
 from mest_jax.models.inputs import Input, sides
-from mest_jax.models.plan import Plan, Seen, Stage, number
-from mest_jax.models.regression import Predictor, least_squares
+from mest_jax.models.plan import Plan, Seen, Stage
+from mest_jax.models.regression import Predictor
+from mest_jax.models.settings import number
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
+from mest_jax.models.starts import least_squares
 from mest_jax.problem.model import Model, equations
 
 

@@ -119,17 +119,3 @@ class Stage:
     inputs: Mapping[str, Input]
     plan: Callable[[Seen], Plan]
     is_users: bool = False
-
-
-def number(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> float:
-    """A setting that must lie strictly between `low` and `high`."""
-    if not isinstance(value, int | float | np.number) or not low < value < high:
-        span = f"above {low:g}" if np.isinf(high) else f"between {low:g} and {high:g}"
-        raise InputError(f"{name} must be a number {span}, not {value!r}.")
-    return float(value)
-
-
-def choice(value: Any, name: str, options: Any) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
-    return value

@@ -10,6 +10,7 @@ from mest_jax.inference.predictions import Pointwise
 from mest_jax.inference.wald import critical_value
 from mest_jax.models.links import INVERSES
 from mest_jax.problem.parameters import read_only
+from mest_jax.report.figures import figure, interval_labels
 from mest_jax.report.summary import Printable, Summary, summary
 
 _SHOWN = 20
@@ -77,9 +78,9 @@ class Prediction(Printable):
         n_rows, columns = len(self._found.values), self._columns(level)
         rows = range(min(n_rows, _SHOWN)) if self._index is None else self._index[:_SHOWN]
         labels = [f"{row} {name}".strip() for row in rows for name in self._names or [""]]
-        table = [["", "estimate", "se", f"[{50 * (1 - level):g}%", f"{50 * (1 + level):g}%]"]]
+        table = [["", "estimate", "se", *interval_labels(level)]]
         table += [
-            [label, *(f"{values[k]:.5g}".replace("nan", "NaN") for values in columns.values())]
+            [label, *(figure(values[k], 5) for values in columns.values())]
             for k, label in enumerate(labels)
         ]
         more = [f"The first {_SHOWN} of {n_rows:,} rows are shown."] * (n_rows > _SHOWN)

@@ -4,7 +4,7 @@ The rows that the fit will use are found first, by `fit`'s own rules. Categories
 come from those rows alone. Derived columns are NaN in the others, so `fit` leaves out the same.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.program import trace
 from mest_jax.errors import InputError
 from mest_jax.models.inputs import Input
 from mest_jax.models.plan import Seen, Stage
 from mest_jax.models.reader import Reader
 from mest_jax.models.row import Joined, Key, Planned
 from mest_jax.models.source import Source, scattered
-from mest_jax.problem.function import FLOAT
+from mest_jax.problem.function import FLOAT, RowFunction
+from mest_jax.problem.model import Model
+from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import DESIGN, Sample, read_sample
 
 
@@ -87,3 +90,22 @@ def prepare(
         return scattered(columns[key] if values is None else values, sample.positions, n_rows)
 
     return Prepared(planned, Joined(source.data, derive, n_rows, [*keys], source.indexes), sample)
+
+
+def prepare_fully(
+    stages: Mapping[str, Stage],
+    data: Any,
+    options: Mapping[str, Any],
+    problem: Callable[[Prepared], tuple[Model, Any]],
+) -> Prepared:
+    """`prepare`, allowing for rows that are dropped for columns that only a trace reveals."""
+    prepared = prepare(stages, data, options)
+    if options.get("missing") != "drop" or not any(stage.is_users for stage in stages.values()):
+        return prepared
+    model, start = problem(prepared)
+    layout = read_parameters(start).layout
+    read = trace(RowFunction(model, layout, prepared.data)).dtypes
+    own = [key for key in read if not isinstance(key, Key)]
+    if not any(np.isnan(prepared.data.column(key)).any() for key in own):
+        return prepared
+    return prepare(stages, data, options, own)

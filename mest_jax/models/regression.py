@@ -1,4 +1,4 @@
-"""What all regressions share: the linear predictor, offsets, starts and the ridge penalty."""
+"""What all regressions share: the linear predictor, and changes to a likelihood."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,14 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.errors import InputError
 from mest_jax.models.inputs import Input, sides
-from mest_jax.models.plan import Plan, Quantity, Seen, Stage, number
+from mest_jax.models.plan import Plan, Quantity, Seen, Stage
+from mest_jax.models.settings import number
 from mest_jax.models.single import Single
-from mest_jax.problem.model import Model, sign_of
-
-# Starts come from about this many of the rows.
-START_ROWS = 2000
+from mest_jax.models.starts import varying
+from mest_jax.problem.model import Model, loglik, sign_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,53 +83,18 @@ def regression(
     return Single(Stage(inputs, planned))
 
 
-def varying(x: np.ndarray) -> np.ndarray:
-    """Which columns are not constant."""
-    result = (x[:: len(x) // 64 + 1] != x[0]).any(0)
-    for j in np.flatnonzero(~result):
-        result[j] = (x[:, j] != x[0, j]).any()
-    return result
+def without_likelihood(plan: Plan, prefix: str) -> Plan:
+    """The same fit as a loss, for a response to which the likelihood gives no probability."""
+    function = plan.model.function
+    model = Model(lambda params, row: -function(params, row), "loss")
+    return replace(plan, model=model, title=prefix + plan.title)
 
 
-def offsets(seen: Seen) -> Any:
-    """What the linear predictor adds to `x @ beta` in each row, or 0 for all."""
-    total = seen["offset"] if "offset" in seen else np.zeros(())
-    return total + np.log(seen["exposure"]) if "exposure" in seen else total
-
-
-def least_squares(x: np.ndarray, target: Any) -> np.ndarray:
-    """Rough coefficients for a start, from some of the rows."""
-    step = len(x) // max(START_ROWS, 4 * x.shape[1]) + 1
-    x, target = x[::step], np.broadcast_to(target, len(x))[::step]
-    scale = np.abs(x).max(0)
-    scale[scale == 0] = 1.0
-    return np.linalg.lstsq(x / scale, target, rcond=1e-7)[0] / scale
-
-
-def level(x: np.ndarray, value: float) -> np.ndarray:
-    """Coefficients that give about `value` in every row."""
-    for j in np.flatnonzero(~varying(x[:: len(x) // START_ROWS + 1]) & (x[0] != 0))[:1]:
-        return np.eye(1, x.shape[1], j)[0] * value / x[0, j]
-    return least_squares(x, value)
-
-
-def log_level(seen: Seen) -> np.ndarray:
-    """The start for a log link: the overall rate."""
-    if not seen["y"].any():
-        raise InputError(f"{seen.readers['y'].what} is zero in every row, so it has no log mean.")
-    shift = offsets(seen)
-    exposure = np.log(seen.mean(np.exp(shift - shift.max()))) + shift.max()
-    return level(seen["x"], np.log(seen.mean(seen["y"])) - exposure)
-
-
-def location_and_spread(seen: Seen, y: np.ndarray) -> tuple[np.ndarray, float]:
-    """Least-squares coefficients, and the log of the residuals' root mean square."""
-    target = y - offsets(seen) if "offset" in seen or "exposure" in seen else y
-    beta = least_squares(seen["x"], target)
-    residuals = seen["x"] @ beta
-    residuals -= target
-    spread = np.sqrt(seen.mean(np.square(residuals, out=residuals)))
-    return beta, float(np.log(spread or 1.0))
+def with_constant(plan: Plan, constant: np.ndarray) -> Plan:
+    """Add to each row's log-likelihood a term that has no parameter."""
+    function = plan.model.function
+    model = loglik(lambda params, row: function(params, row) + row.constant)
+    return replace(plan, model=model, columns={**plan.columns, "constant": constant})
 
 
 def _penalised(plan: Plan, strength: float, n_obs: int) -> Plan:

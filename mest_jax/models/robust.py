@@ -7,17 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.models.plan import Plan, Quantity, Seen, number
-from mest_jax.models.regression import (
-    Predictor,
-    level,
-    location_and_spread,
-    offsets,
-    regression,
-)
+from mest_jax.models.plan import Plan, Quantity, Seen
+from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.settings import constants, number, unpack
 from mest_jax.models.single import Single
-from mest_jax.models.special import constants, unpack
 from mest_jax.models.stacking import Stack
+from mest_jax.models.starts import level, location_and_spread, offsets
 from mest_jax.problem.model import Model
 
 

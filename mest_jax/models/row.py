@@ -12,8 +12,9 @@ import numpy as np
 
 from mest_jax.errors import InputError, listing
 from mest_jax.models.links import INVERSES
-from mest_jax.models.plan import Plan, Quantity, choice
+from mest_jax.models.plan import Plan, Quantity
 from mest_jax.models.reader import Reader
+from mest_jax.models.settings import choice
 from mest_jax.problem.data import Data, Ready
 from mest_jax.problem.tree import Flat
 

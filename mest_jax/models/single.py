@@ -1,24 +1,17 @@
 """Fitting a model of one stage."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mest_jax import api
-from mest_jax.engine.program import trace
 from mest_jax.engine.runtime import float64
-from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.models.plan import Plan, Stage
-from mest_jax.models.prepare import Prepared, prepare
-from mest_jax.models.result import Context, ModelResult
-from mest_jax.models.row import Key, Reading, row_for
-from mest_jax.problem.function import RowFunction
+from mest_jax.models.arguments import advised, check_order, start_of, with_defaults
+from mest_jax.models.context import Context
+from mest_jax.models.plan import Stage
+from mest_jax.models.prepare import Prepared, prepare_fully
+from mest_jax.models.result import ModelResult
+from mest_jax.models.row import Reading, row_for
 from mest_jax.problem.model import Model, Recipe
-from mest_jax.problem.parameters import read_fixed, read_parameters
-from mest_jax.problem.tree import in_order_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,76 +37,3 @@ class Single(Recipe):
         with advised(plan):
             result = api.fit(model, start, prepared.data, **with_defaults(options, plan, start))
         return ModelResult.of_model(result, Context.of(prepared, ""), plan.title)
-
-
-def prepare_fully(
-    stages: Mapping[str, Stage],
-    data: Any,
-    options: Mapping[str, Any],
-    problem: Callable[[Prepared], tuple[Model, Any]],
-) -> Prepared:
-    """`prepare`, allowing for rows that are dropped for columns that only a trace reveals."""
-    prepared = prepare(stages, data, options)
-    if options.get("missing") != "drop" or not any(stage.is_users for stage in stages.values()):
-        return prepared
-    model, start = problem(prepared)
-    layout = read_parameters(start).layout
-    read = trace(RowFunction(model, layout, prepared.data)).dtypes
-    own = [key for key in read if not isinstance(key, Key)]
-    if not any(np.isnan(prepared.data.column(key)).any() for key in own):
-        return prepared
-    return prepare(stages, data, options, own)
-
-
-def start_of(plan: Plan, init: Any) -> Any:
-    """The caller's start in the plan's form and order, which its names and equations follow."""
-    if init is None or callable(plan.start):
-        return plan.start if init is None else init
-    own = read_parameters(plan.start, plan.names, None, None)
-    if not isinstance(init, Mapping):
-        is_named = isinstance(plan.start, dict)
-        return own.layout.unflatten(own.layout.flatten(init, "init")) if is_named else init
-    if init.keys() <= set(own.layout.names):
-        for place, value in read_fixed(own.layout, init).items():
-            own.start[place] = value
-        return own.layout.unflatten(own.start)
-    if not isinstance(plan.start, dict):
-        return init
-    if unknown := init.keys() - plan.start.keys():
-        raise InputError(f"init names {listing(unknown)}, which is not in {listing(plan.start)}.")
-    return in_order_of({**plan.start, **init}, plan.start)
-
-
-def with_defaults(options: Mapping[str, Any], plan: Plan, start: Any) -> dict[str, Any]:
-    """The caller's options, with the plan's names and bounds where they give none."""
-    names, bounds = options.get("names"), options.get("bounds")
-    if names is None and plan.names is not None:
-        size = read_parameters(start).layout.size
-        if size != len(plan.names):
-            raise InputError(
-                f"init has {size} values for the {len(plan.names)} parameters "
-                f"{listing(plan.names)}. It is optional for this model."
-            )
-    if plan.bounds and (bounds is None or isinstance(bounds, Mapping)):
-        # Renamed parameters are still found by their place.
-        renamed = {}
-        if plan.names is not None and names is not None and not isinstance(names, Mapping):
-            renamed = dict(zip(plan.names, names, strict=False))
-        bounds = {**{renamed.get(k, k): pair for k, pair in plan.bounds.items()}, **(bounds or {})}
-    return {**options, "names": plan.names if names is None else names, "bounds": bounds}
-
-
-def check_order(init: Any, data: Any) -> None:
-    is_data = hasattr(init, "columns") or (isinstance(init, tuple) and np.ndim(init[0]) == 2)
-    if data is None and is_data:
-        raise InputError("The second argument is init. Pass data by keyword: fit(model, data=...).")
-
-
-@contextmanager
-def advised(plan: Plan, prefix: str = "") -> Iterator[None]:
-    """Add what the model knows to the solver's account of a failure."""
-    try:
-        yield
-    except EstimationError as error:
-        error.args = (f"{prefix}{error} {plan.advice}".strip(),)
-        raise

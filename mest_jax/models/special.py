@@ -64,12 +64,3 @@ def _stirling(x: Any) -> Any:
     for coefficient in _STIRLING[-2::-1]:
         total = total * square + coefficient
     return total * inverse
-
-
-def constants(*values: float) -> np.ndarray:
-    """Settings as an array, so that other values reuse the compiled code. See `unpack`."""
-    return np.array(values, float)
-
-
-def unpack(settings: np.ndarray) -> list[Any]:
-    return list(jnp.asarray(settings))

@@ -12,19 +12,14 @@ import numpy as np
 from mest_jax import api
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
+from mest_jax.models.arguments import advised, check_order, start_of, with_defaults
+from mest_jax.models.context import Context
 from mest_jax.models.custom import users_stage
 from mest_jax.models.plan import Plan, Stage
-from mest_jax.models.prepare import Prepared
-from mest_jax.models.result import Context, ModelResult
+from mest_jax.models.prepare import Prepared, prepare_fully
+from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Planned, Reading, row_for
-from mest_jax.models.single import (
-    Single,
-    advised,
-    check_order,
-    prepare_fully,
-    start_of,
-    with_defaults,
-)
+from mest_jax.models.single import Single
 from mest_jax.models.source import scattered
 from mest_jax.problem.model import Model, Recipe
 from mest_jax.problem.parameters import Parameters, read_parameters

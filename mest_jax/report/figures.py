@@ -22,6 +22,10 @@ def with_error(value: float, error: float) -> str:
     return f"{value:.{digits}g} ({error:.2g})"
 
 
+def interval_labels(level: float) -> tuple[str, str]:
+    return f"[{50 * (1 - level):g}%", f"{50 * (1 + level):g}%]"
+
+
 def columns_table(
     names: Iterable[Any], columns: Mapping[str, Sequence[Any] | Any], corner: str = ""
 ) -> list[list[str]]:

@@ -12,6 +12,7 @@ from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.diagnostics import Diagnostics
 from mest_jax.inference.estimates import Target, flat_directions
 from mest_jax.inference.fitted import Fitted
+from mest_jax.report.figures import interval_labels
 from mest_jax.report.summary import Summary, summary
 from mest_jax.resample.draws import Draws
 from mest_jax.resample.records import Subject
@@ -140,8 +141,7 @@ def coefficients(
     labels = {
         "statistic": "z" if np.isinf(df).all() else "t",
         "pvalue": "p-value",
-        "lower": f"[{50 * (1 - level):g}%",
-        "upper": f"{50 * (1 + level):g}%]",
+        **dict(zip(("lower", "upper"), interval_labels(level), strict=True)),
     }
     table = [["", *(labels.get(key, key) for key in columns)]]
     for j, name in enumerate(target.layout.names):
