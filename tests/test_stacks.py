@@ -226,6 +226,14 @@ def test_convex_stages_are_solved_at_once_to_the_same_root(table, monkeypatch):
     assert_cov(at_once.cov, in_turn.cov, 1e-7)
 
 
+def test_a_weight_keeps_its_digits_where_the_propensity_is_nearly_one(table):
+    table.loc[0, ["a", "z1"]] = 0, 28
+    model = M.ipw("y", M.logistic("a ~ x", offset="z1"), normalized=False)
+    res = mx.fit(model, data=table)
+    weights = 1 + np.exp(columns(table, "one", "x") @ res.params["propensity"] + table.z1)
+    assert_allclose(res.params["mean0"], np.mean((1 - table.a) * table.y * weights), rtol=1e-9)
+
+
 def test_a_failure_names_its_stage(table):
     with pytest.raises(mx.EstimationError, match=r"Stage 'propensity' failed.*propensity\.x"):
         mx.fit(M.ipw("y", "a ~ x"), data=table.assign(a=table.x > 0))

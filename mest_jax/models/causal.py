@@ -44,7 +44,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
             def psi(mean: Any, row: Any) -> Any:
-                weight, counted = _weight(row, value, target)
+                weight, counted = _weight(seen, row, value, target)
                 return weight * (row.y - mean) if normalized else weight * row.y - counted * mean
 
             return _linear(psi, seen.mean(seen["y"]), notes=_overlap(seen, target))
@@ -102,7 +102,10 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
             is_counted = "trials" in seen.earlier["outcome"]
 
             def psi(mean: Any, row: Any) -> Any:
-                (weight, counted), own = _weight(row, value, target), row.earlier.row("outcome")
+                (weight, counted), own = (
+                    _weight(seen, row, value, target),
+                    row.earlier.row("outcome"),
+                )
                 y, expected = own.y / own.trials if is_counted else own.y, predict(row)
                 return weight * (y - expected) + counted * (expected - mean)
 
@@ -229,11 +232,19 @@ def _counterfactual(
     return lambda row: row.earlier.predict("outcome", **{column: value}), {column: value}
 
 
-def _weight(row: Any, value: int, target: str) -> tuple[Any, Any]:
+def _weight(seen: Seen, row: Any, value: int, target: str) -> tuple[Any, Any]:
     """A row's weight in the arm `value`, and whether it is in the target population."""
-    a, p = row.earlier.row("propensity").y, row.earlier.predict("propensity")
-    weight = (a == value) / jnp.where(a == 1, p, 1 - p)
-    return (weight * p, a) if target == "treated" else (weight, 1.0)
+    a = row.earlier.row("propensity").y
+    if (chance := seen.plans["propensity"].quantities.get("mean")) is None:
+        p = row.earlier.predict("propensity")
+        received = jnp.where(a == 1, p, 1 - p)
+    else:
+        # By the link's symmetry, because 1 - p has no digits left just where the weight is large.
+        linear = row.earlier.predict("propensity", "link")
+        received = INVERSES[chance.inverse].traced((2 * a - 1) * linear)
+    if target == "all":
+        return (a == value) / received, 1.0
+    return a if value else (1 - a) * (1 / received - 1), a
 
 
 def _check_treatment(seen: Seen, name: str) -> None:
@@ -255,8 +266,9 @@ def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
     def notes(_: Any, params: Any) -> list[str]:
         with serial_if_small(own["x"].shape[1]):
             linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
-        p = INVERSES[chance.inverse].value(np.asarray(linear))
-        weights = (p if target == "treated" else 1) / np.where(own["y"] == 1, p, 1 - p)
+        inverse, linear = INVERSES[chance.inverse].value, np.asarray(linear)
+        p = inverse(linear)
+        weights = (p if target == "treated" else 1) / inverse((2 * own["y"] - 1) * linear)
         weights = weights[own["y"] == 1] if target == "observed" else weights
         return [
             f"The propensities run from {p.min():.3g} to {p.max():.4g}. "
