@@ -8,7 +8,7 @@ from helpers import assert_cov, assert_within_se, irls, linear_data, logit, logi
 from numpy.testing import assert_allclose
 
 import mest_jax as mx
-from mest_jax.engine import indexes, kernels, sparse, special
+from mest_jax.engine import indexes, kernels, sparse, special, unframed
 from mest_jax.engine.runtime import float64
 from mest_jax.solvers import search
 from mest_jax.solvers.system import System
@@ -47,7 +47,11 @@ def test_group_effects_are_summed_sparsely(loss, init):
     point = res.estimate + 0.01, solution.left, solution.right
     with float64():
         pairs = [
-            *zip(sparse.local(rows, *point), rows.sum(kernels.local, *point), strict=True),
+            *zip(
+                unframed.carried(sparse.local(rows, point[0]), *point[1:]),
+                rows.sum(kernels.local, *point),
+                strict=True,
+            ),
             (sparse.absolute_score(rows, point[0]), rows.sum(kernels.absolute_score, point[0])),
             (
                 sparse.unit_totals(rows, *point[:2]),
@@ -144,9 +148,9 @@ def test_functions_that_differ_do_not_share_a_program(variants):
 @pytest.mark.parametrize("n", [1000, 2000], ids=["whole", "subsampled"])
 def test_many_parameters_need_few_hessians(n, monkeypatch):
     X, y = logit_data(n, 70)
-    sizes, local = [], System.local
+    sizes, local = [], unframed.local
     monkeypatch.setattr(
-        System, "local", lambda s, *a: sizes.append(s.rows.sample.n_rows) or local(s, *a)
+        unframed, "local", lambda rows, at: sizes.append(rows.sample.n_rows) or local(rows, at)
     )
     res = mx.fit(logit, np.zeros(70), (X, y))
     assert_within_se(res.estimate, irls(X, y), res.se, 1e-8)

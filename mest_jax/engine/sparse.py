@@ -19,8 +19,6 @@ from mest_jax.engine.tile import Tile
 
 _FEWEST_PARAMETERS = 40
 _MAX_LOOKUPS = 8
-# Sums taken outside the frame lose this factor in accuracy when they are carried into it.
-_MAX_CANCELLATION = 1e6
 
 
 class Pattern(NamedTuple):
@@ -31,35 +29,39 @@ class Pattern(NamedTuple):
 
     shared: np.ndarray
     tables: dict[Any, np.ndarray]
+    n_lookups: int
 
 
 class _Derivatives(NamedTuple):
     """With rows on the last axis: what each looks up, its score, and its Hessian's last rows."""
 
-    shared: np.ndarray
-    places: np.ndarray
-    scores: np.ndarray
-    bending: np.ndarray
+    places: Any
+    scores: Any
+    bending: Any
 
 
-def local(rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray) -> Local | None:
-    """The sum of `kernels.local`; None without such lookups, or if this would lose its digits."""
-    if (found := _derivatives(rows, theta)) is None:
+def is_sparse(program: Program) -> bool:
+    return program.derived(find_pattern) is not None
+
+
+def local(rows: Rows, theta: np.ndarray) -> Local | None:
+    """The sum of `kernels.local` without a frame; None if a row reads a parameter both ways."""
+    size, pattern = len(theta), rows.program.derived(find_pattern)
+    slope, among_shared, by_place, is_read_twice = rows.sum(_sums, theta)
+    if is_read_twice:
         return None
-    size, (shared, _, scores, bending), sample = len(theta), found, rows.sample
-    weights, basis = sample.row_weights, np.eye(size)[shared]
-    squares = scores * weights * sample.unit_weights
-    among_shared = rows.sum(kernels.score_and_jacobian, theta, basis, basis.T)[1]
-    hessian = _assemble(size, found, among_shared, bending * weights)
-    own = squares[: len(shared)] @ scores[: len(shared)].T
-    meat = _assemble(size, found, own, squares[len(shared) :, None] * scores)
-    framed = [left @ matrix @ right for matrix in (hessian, meat)]
-    for raw, matrix in zip((hessian, meat), framed, strict=True):
-        if not (
-            left**2 @ np.abs(np.diag(raw)) <= _MAX_CANCELLATION * np.abs(np.diag(matrix))
-        ).all():
-            return None
-    return Local._make([*rows.sum(kernels.slope, theta), *framed, np.zeros(size)])
+    shared, everything = pattern.shared, np.arange(size + 1)
+    matrices = np.zeros((2, size + 1, size + 1))
+    matrices[:, shared] = by_place[:, :, :-1].transpose(1, 2, 0)
+    matrices[:, :, shared] = by_place[:, :, :-1].transpose(1, 0, 2)
+    matrices[:, everything, everything] = by_place[:, :, -1].T
+    matrices[:, shared[:, None], shared] = among_shared
+    if pattern.n_lookups > 1:
+        places, *products = rows.by_column(_crossings, theta)
+        for matrix, values in zip(matrices, products, strict=True):
+            crossed = np.bincount(places.astype(np.int64).ravel(), values.ravel(), matrix.size)
+            matrix += crossed.reshape(matrix.shape) + crossed.reshape(matrix.shape).T
+    return Local._make([*slope, *matrices[:, :-1, :-1], np.zeros(size)])
 
 
 def absolute_score(rows: Rows, theta: np.ndarray) -> np.ndarray:
@@ -79,16 +81,15 @@ def unit_totals(rows: Rows, theta: np.ndarray, left: np.ndarray) -> np.ndarray:
 
 def _scores(rows: Rows, theta: np.ndarray) -> Any:
     """Each row's score times its weight, as a sparse matrix; None without such lookups."""
-    if (found := _derivatives(rows, theta)) is None:
+    if (pattern := rows.program.derived(find_pattern)) is None:
         return None
     from scipy.sparse import csr_array
 
-    count, n_rows = found.scores.shape
-    shared = np.broadcast_to(found.shared[:, None], (len(found.shared), n_rows))
-    entries = (
-        (found.scores * rows.sample.row_weights).T.ravel(),
-        np.r_[shared, found.places].T.ravel(),
-    )
+    places, scores = rows.by_column(_placed_scores, theta)
+    if np.isin(places[len(pattern.shared) :], pattern.shared).any():
+        return None
+    count, n_rows = scores.shape
+    entries = (scores * rows.sample.row_weights).T.ravel(), places.T.astype(np.int64).ravel()
     matrix = csr_array((*entries, count * np.arange(n_rows + 1)), (n_rows, len(theta) + 1))
     return matrix[:, :-1]
 
@@ -116,28 +117,50 @@ def find_pattern(program: Program) -> Pattern | None:
             for variable in jaxprs.among(moving, places):
                 is_shared[places[variable].astype(int)] = True
     shared, count = np.flatnonzero(is_shared[:-1]), sum(math.prod(v.aval.shape) for v in tables)
-    return (
-        Pattern(shared, tables) if 0 < count <= _MAX_LOOKUPS and 4 * len(shared) <= size else None
-    )
+    is_worthwhile = 0 < count <= _MAX_LOOKUPS and 4 * len(shared) <= size
+    return Pattern(shared, tables, count) if is_worthwhile else None
 
 
-def _derivatives(rows: Rows, theta: np.ndarray) -> _Derivatives | None:
-    if (pattern := rows.program.derived(find_pattern)) is None:
-        return None
-    table = rows.by_column(_row_derivatives, theta)
-    places = np.nan_to_num(table[0, len(pattern.shared) :], nan=len(theta)).astype(np.int64)
-    is_read_twice = np.isin(places, pattern.shared).any()
-    return None if is_read_twice else _Derivatives(pattern.shared, places, table[1], table[2:])
+def _sums(tile: Tile, theta: jax.Array) -> tuple[Any, ...]:
+    """The Hessian and the meat among the shared parameters; and by place, with those and itself."""
+    shared, size = tile.program.derived(find_pattern).shared, len(theta)
+    places, scores, bending = _derivatives(tile, theta)
+    first, basis = len(shared), 1.0 * (shared[:, None] == np.arange(size))
+    squares = scores * tile.unit_weight
+    by_place = jnp.zeros((size + 1, 2, first + 1))
+    for k, own in enumerate(places):
+        entries = np.r_[:first, first + k]
+        products = jnp.stack([bending[k, entries], squares[first + k] * scores[entries]])
+        by_place = by_place.at[own].add(jnp.moveaxis(products * tile.weight, -1, 0))
+    meat = (squares[:first] * tile.weight) @ scores[:first].T
+    among_shared = jnp.stack([kernels.jacobian(tile, theta, basis, basis), meat])
+    is_read_twice = jnp.asarray(np.append(basis.any(0), False))[places].sum()
+    return kernels.slope(tile, theta), among_shared, by_place, is_read_twice
 
 
-def _row_derivatives(tile: Tile, theta: jax.Array) -> jax.Array:
-    shared, tables = tile.program.derived(find_pattern)
+def _crossings(tile: Tile, theta: jax.Array) -> jax.Array:
+    """For each pair of a row's lookups: its place in a flat matrix, and its two terms there."""
+    places, scores, bending = _derivatives(tile, theta)
+    i, j = np.triu_indices(len(places), 1)
+    scores, bending = scores[-len(places) :], bending[:, -len(places) :]
+    terms = jnp.stack([bending[i, j], scores[i] * scores[j] * tile.unit_weight]) * tile.weight
+    return jnp.concatenate([(places[i] * (len(theta) + 1) + places[j])[None], terms])
+
+
+def _placed_scores(tile: Tile, theta: jax.Array) -> jax.Array:
+    shared = tile.program.derived(find_pattern).shared
+    places, scores, _ = _derivatives(tile, theta)
+    return jnp.stack([jnp.vstack([jnp.tile(shared[:, None], len(tile.count)), places]), scores])
+
+
+def _derivatives(tile: Tile, theta: jax.Array) -> _Derivatives:
+    shared, tables, _ = tile.program.derived(find_pattern)
     ends = len(shared) + np.cumsum([0, *(math.prod(v.aval.shape) for v in tables)])
     spans = {v: slice(*ends[k : k + 2]) for k, v in enumerate(tables)}
 
-    def of_row(*row: jax.Array) -> jax.Array:
+    def of_row(*row: jax.Array) -> _Derivatives:
         def moved(change: jax.Array) -> tuple[jax.Array, jax.Array]:
-            places = [jnp.zeros(len(shared))]
+            places = []
 
             def rule(eqn: Any, operands: list[Any]) -> list[Any]:
                 outputs = jaxprs.bind(eqn, operands)
@@ -155,21 +178,8 @@ def _row_derivatives(tile: Tile, theta: jax.Array) -> jax.Array:
 
         zero = jnp.zeros(ends[-1])
         score, bending, places = jax.vmap(along)(jnp.eye(ends[-1])[len(shared) :])
-        return jnp.vstack([places[0], score[0], bending])
+        return _Derivatives(
+            jnp.nan_to_num(places[0], nan=len(theta)).astype(int), score[0], bending
+        )
 
     return tile.each_row(of_row)
-
-
-def _assemble(size: int, found: _Derivatives, among_shared: Any, by_lookup: Any) -> np.ndarray:
-    """A symmetric matrix, from its block of shared parameters and the rows' other entries."""
-    shared, places = found.shared, found.places
-    matrix = np.zeros((size + 1, size + 1))
-    matrix[np.ix_(shared, shared)] = among_shared
-    for own, entries in zip(places, by_lookup, strict=True):
-        for j, values in zip(shared, entries, strict=False):
-            sums = np.bincount(own, values, size + 1)
-            matrix[j] += sums
-            matrix[:, j] += sums
-        for other, values in zip(places, entries[len(shared) :], strict=True):
-            np.add.at(matrix.reshape(-1), own * (size + 1) + other, values)
-    return matrix[:-1, :-1]

@@ -200,7 +200,7 @@ def chunk_shape(n_rows: int, size: int, width: int, device: Any) -> tuple[int, i
     elif device.platform == "cpu":
         tile_rows = min(max(power_of_two(2**14 / width), 512), 1024)
         tiles = power_of_two(n_rows / tile_rows)
-        tiles = min(max(tiles // 16, 16), 64, tiles)
+        tiles = min(max(tiles // 16, 16), max(power_of_two(2**9 / width), 64), tiles)
     else:
         tile_rows = min(max(power_of_two(2**21 / width), 512), 2**15)
         tiles = min(power_of_two(n_rows / tile_rows), 64)

@@ -215,8 +215,8 @@ def untrusted(
     if fitted.kind == "equations":
         # Their frame gives every direction that varies at all a like variance.
         noise = noise + 1e-12 * np.trace(solution.meat)
-    sizes = np.abs(right)
-    floor = np.vecdot(sizes @ (1e-14 * np.abs(solution.meat) + np.diag(noise)), sizes)
+    floor = 1e-14 * (np.abs(right) @ np.sqrt(np.abs(solution.meat.diagonal()))) ** 2
+    floor += right**2 @ noise
     degenerate = ~(variances > floor) & regular & ~target.constant
     return degenerate, covariance.is_blind_to(right) & regular & ~degenerate
 

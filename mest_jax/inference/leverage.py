@@ -13,6 +13,7 @@ from mest_jax.engine import kernels
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
+from mest_jax.solvers.arrays import exceeds
 
 _MAX_TERMS = 60
 _BLOCK_ENTRIES = 2**22
@@ -88,6 +89,8 @@ def within_one_cluster(fitted: Fitted) -> np.ndarray:
 def within_one_row(fitted: Fitted) -> np.ndarray | None:
     """Directions, as rows, that a single observation determines, and so fits exactly."""
     solution, sample, rows = fitted.solution, fitted.sample, fitted.curved.system.rows
+    if exceeds(solution.meat, 1e-12 * np.trace(solution.meat)):
+        return None
     variances, axes = np.linalg.eigh(np.nan_to_num(solution.meat))
     still = axes[:, variances < 1e-12 * variances.max()]
     if not still.size:

@@ -31,6 +31,13 @@ def lower_inverse(matrix: Any) -> Any:
     return solve_triangular(matrix, jnp.eye(len(matrix)), lower=True)
 
 
+def exceeds(matrix: np.ndarray, least: float) -> bool:
+    """Whether all eigenvalues of a symmetric matrix do, at a tenth of the cost of finding them."""
+    shifted = matrix.copy()
+    shifted.flat[:: len(matrix) + 1] -= least
+    return bool(np.isfinite(_NUMPY.linalg.cholesky(shifted)[-1, -1]))
+
+
 def settle(refine: Callable[[Any], Any], positive: Any, rounds: int) -> Any:
     """Repeat a contraction for so many rounds, or in NumPy until it hardly moves."""
     if namespace(positive) is jnp:

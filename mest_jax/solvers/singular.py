@@ -89,6 +89,8 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
     points = [system.full(system.clip(point)) for point in (start, nudged(start, 0.01))]
+    if system.rows.sum(kernels.score, points[1])[system.free].all():
+        return system.free[:0]
     response = np.add(*(sparse.absolute_score(system.rows, point) for point in points))
     return system.free[response[system.free] == 0]
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import kernels, sparse
+from mest_jax.engine import kernels, sparse, unframed
 from mest_jax.engine.kernels import Local, Slope
 from mest_jax.engine.passes import Kernel
 from mest_jax.engine.rows import Rows
 from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.loop import Progress, Trace
 
 EPS = float(np.finfo(np.float64).eps)
@@ -61,7 +62,7 @@ class System:
     @property
     def is_sparse(self) -> bool:
         """Whether a Hessian costs little more than a gradient, however many the parameters."""
-        return self.rows.program.derived(sparse.find_pattern) is not None
+        return sparse.is_sparse(self.rows.program)
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -114,15 +115,24 @@ class System:
         return self.sum(kernels.score, theta)[..., self.equations]
 
     def local(self, theta: Any, left: Any, right: Any) -> Local:
-        frame, result = self.frame(left, right), None
-        if theta.ndim == 1 and self.second_order is kernels.local:
-            result = sparse.local(self.rows, self.full(theta), *frame)
-        result = result or self.sum(self.second_order, theta, *frame)
-        if self._is_whole:
+        raw = self.unframed(theta, right) if theta.ndim == 1 else None
+        if result := raw and unframed.carried(raw, left, right):
             return result
-        return result._replace(
-            score=result.score[..., self.equations], spread=result.spread[..., self.equations]
-        )
+        return self._of_free(self.sum(self.second_order, theta, *self.frame(left, right)))
+
+    def unframed(self, theta: np.ndarray, right: np.ndarray, inverse: Any = None) -> Local | None:
+        """`local` without a frame, if that is cheaper and the frame `right` says it is accurate."""
+        is_cheaper = self.is_sparse or unframed.is_wide(self.rows.program)
+        if not is_cheaper or self.second_order is not kernels.local:
+            return None
+        inverse = namespace(right).linalg.inv(right) if inverse is None else inverse
+        if not unframed.inflation(right, inverse) <= unframed.MAX_CANCELLATION:
+            return None
+        raw = unframed.local(self.rows, self.full(theta))
+        if raw is None or self._is_whole:
+            return raw
+        block = np.ix_(self.free, self.free)
+        return self._of_free(raw._replace(jacobian=raw.jacobian[block], meat=raw.meat[block]))
 
     def badness(self, here: Slope | Local) -> Any:
         """The objective; for equations, their sum of squares on a fixed scale."""
@@ -139,6 +149,13 @@ class System:
         """The path through `points`, each of which is evaluated now."""
         values, _, scores = map(np.array, zip(*map(self.slope, points), strict=True))
         return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), None))
+
+    def _of_free(self, local: Local) -> Local:
+        if self._is_whole:
+            return local
+        return local._replace(
+            score=local.score[..., self.equations], spread=local.spread[..., self.equations]
+        )
 
     @cached_property
     def _typical_spread(self) -> np.ndarray:

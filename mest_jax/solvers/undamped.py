@@ -1,123 +1,138 @@
 """Full Newton steps on an objective, for as long as the safeguards would have nothing to do.
 
-They take the same path as the trust region at a fraction of its algebra, which is most of the
-cost with few rows. With many parameters a Hessian costs hundreds of gradients, so BFGS takes the
-steps between the first and the last. The safeguarded method then checks where they end.
+They take the same path as the trust region with a Cholesky factor for all of their algebra, which
+is most of the cost with few rows or many parameters. With many parameters a Hessian costs many
+gradients, so BFGS takes the steps between. The last point faces the same test as any other.
 """
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mest_jax.engine import unframed
 from mest_jax.engine.kernels import Local
-from mest_jax.solvers import newton
-from mest_jax.solvers.arrays import lower_inverse
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.loop import Trace
+from mest_jax.solvers import bfgs, newton
+from mest_jax.solvers.arrays import exceeds, lower_inverse
+from mest_jax.solvers.attempt import Attempt, attempt, unconfirmed
+from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 12
 _MAX_GRADIENTS = 100
+# Where a Hessian is cheap, it is renewed after this many.
+_SPARSE_GRADIENTS = 7
 _MANY_PARAMETERS = 64
 _ROWS_PER_PARAMETER = 6
 # Of a direction's curvature, the share that the others must leave unexplained.
 _LEAST_PIVOT = 1e-8
+# Past these, the safeguarded method judges the rank: the variance inflation factors, and the
+# mean variance of a direction over the least.
+_MAX_INFLATION = 1e10
+_MAX_UNEVENNESS = 1e10
+
+
+class _Model(NamedTuple):
+    """An evaluation, and the frame `right` in which its Hessian is the identity.
+
+    Attributes:
+        whiten: W with `W H W'` the identity, for H as it was evaluated; `root` is its inverse.
+        variance: Roughly that of a coordinate of the frame.
+    """
+
+    local: Local
+    whiten: np.ndarray
+    root: np.ndarray
+    right: np.ndarray
+    inverse: np.ndarray
+    variance: float
 
 
 def undamped_attempt(system: System, start: np.ndarray, max_steps: int) -> Attempt | None:
     """A verified solution; or None, as soon as the problem looks anything but convex and tame."""
     if not system.is_objective or max_steps < 2 * _MAX_STEPS:
         return None
-    theta, frame, is_wide = start, newton.init(start).diagonal, len(start) >= _MANY_PARAMETERS
-    right, promised, highest = frame.right, np.inf, np.inf
+    scale = np.where(start == 0, 1.0, np.abs(start))
+    theta, frame = start, (np.diag(scale), np.diag(1 / scale))
+    promised, highest, is_wide = np.inf, np.inf, len(start) >= _MANY_PARAMETERS
     path: list[Any] = []
+
+    def by_gradients(here: Any, right: np.ndarray, variance: float) -> np.ndarray:
+        points = bfgs.descend(system, theta, here, right, 1e-19 * variance)
+        path.extend(islice(points, _SPARSE_GRADIENTS if system.is_sparse else _MAX_GRADIENTS))
+        return path[-1][0]
+
     n_rows, n_chosen = system.rows.sample.n_rows, _ROWS_PER_PARAMETER * len(start)
     if is_wide and 3 * n_chosen < n_rows and not system.is_sparse:
         rough = replace(system, rows=system.rows.subsample(n_chosen, system.rows.shape))
-        if (model := _whitened(rough.local(theta, right.T, right))) is not None:
-            right = right @ model[0].T
-            theta = _by_gradients(system, theta, right, model[1] * n_chosen / n_rows, path)
+        if (model := _evaluate(rough, theta, *frame)) is not None:
+            path.append((theta, system.slope(theta)))
+            frame = model.right, model.inverse
+            theta = by_gradients(path[0][1], model.right, model.variance * n_chosen / n_rows)
     for _ in range(_MAX_STEPS):
-        local = system.local(theta, right.T, right)
-        if (model := _whitened(local)) is None or not local.value <= highest + 1e-12 * local.size:
+        model = _evaluate(system, theta, *frame)
+        if model is None or not model.local.value <= highest + 1e-12 * model.local.size:
             return None
-        whiten, variance = model
-        step = whiten @ (local.score @ right)
-        length, is_stuck = step @ step, not step @ step < promised
-        _record(path, system, theta, local)
-        if len(path) > 1 and length <= (1e-6 if is_stuck else 1e-13) * variance:
-            like = frame._replace(left=right.T, right=right)
-            found = attempt(system, theta, _MAX_STEPS, like=like, evaluated=local)
-            return found.after(partial(_trace, path)) if found.regular else None
-        right, promised = right @ whiten.T, length
+        step, frame = model.local.score @ model.right, (model.right, model.inverse)
+        length = step @ step
+        is_stuck = not length < promised
+        path.append((theta, model.local._replace(jacobian=None, meat=None)))
+        if length <= (1e-6 if is_stuck else newton.TOLERANCE**2) * model.variance:
+            return _verified(system, model, path)
+        promised = length
         if is_wide:
-            theta, highest = _by_gradients(system, theta, right, variance, path), local.value
+            highest = model.local.value
+            theta = by_gradients(model.local, model.right, model.variance)
         else:
-            theta, highest = theta - right @ step, local.value - length / 8
+            theta, highest = theta - model.right @ step, model.local.value - length / 8
         if is_stuck or (system.clip(theta) != theta).any():
             return None
     return None
 
 
-def _whitened(local: Local) -> tuple[np.ndarray, float] | None:
-    """W with `W H W'` the identity, and the mean variance of those coordinates."""
+def _evaluate(
+    system: System, theta: np.ndarray, right: np.ndarray, inverse: np.ndarray
+) -> _Model | None:
+    """None unless the Hessian is clearly positive definite."""
+    raw = system.unframed(theta, right, inverse)
+    local = raw or system.local(theta, right.T, right)
     try:
         root = np.linalg.cholesky(local.jacobian)
     except np.linalg.LinAlgError:
         return None
-    if not (root.diagonal() ** 2 > _LEAST_PIVOT * local.jacobian.diagonal()).all():
+    bending = local.jacobian.diagonal()
+    if not (root.diagonal() ** 2 > _LEAST_PIVOT * bending).all():
         return None
     whiten = lower_inverse(root)
-    return whiten, np.vdot(whiten @ local.meat, whiten) / len(root)
+    right, inverse = (whiten.T, root.T) if raw else (right @ whiten.T, root.T @ inverse)
+    variance = local.meat.diagonal() @ (1 / bending) / len(root)
+    return _Model(local, whiten, root, right, inverse, variance)
 
 
-def _by_gradients(
-    system: System, theta: np.ndarray, right: np.ndarray, variance: float, path: list[Any]
-) -> np.ndarray:
-    """BFGS in a frame where the Hessian is roughly the identity, until it stops being convex."""
-    here, pairs, share = system.slope(theta), [], 1.0  # type: ignore[var-annotated]
-    gradient = here.score @ right
-    for _ in range(_MAX_GRADIENTS):
-        step = -share * _times_inverse(gradient, pairs)
-        if not step @ step > 1e-19 * variance:
-            break
-        trial = theta + right @ step
-        there = system.slope(trial) if (system.clip(trial) == trial).all() else None
-        if (
-            there is None
-            or not there.value <= here.value + 1e-4 * step @ gradient + 1e-13 * here.size
-        ):
-            share /= 4
-            if share < 1e-3:
-                break
-            continue
-        change = there.score @ right - gradient
-        if not change @ step > 0:
-            break
-        _record(path, system, theta, here)
-        pairs.append((step, change / (change @ step), change @ step))
-        theta, here, gradient, share = trial, there, gradient + change, 1.0
-    return theta
-
-
-def _times_inverse(vector: np.ndarray, pairs: list[Any]) -> np.ndarray:
-    """The two-loop recursion, over each step s, its change of gradient y over s'y, and s'y."""
-    shares = []
-    for step, change, _ in pairs[::-1]:
-        shares.append(step @ vector)
-        vector = vector - shares[-1] * change
-    if pairs:
-        vector = vector / (pairs[-1][2] * pairs[-1][1] @ pairs[-1][1])
-    for (step, change, curvature), share in zip(pairs, shares[::-1], strict=True):
-        vector = vector + (share / curvature - change @ vector) * step
-    return vector
-
-
-def _record(path: list[Any], system: System, theta: np.ndarray, here: Any) -> None:
-    path.append((system.full(theta), here.value, np.sqrt(here.score @ here.score)))
-
-
-def _trace(path: list[Any]) -> Trace:
-    return Trace(*map(np.array, zip(*path, strict=True)))
+def _verified(system: System, model: _Model, path: list[Any]) -> Attempt | None:
+    theta, right = path[-1][0], model.right
+    ones, no = np.ones(len(theta)), np.zeros(len(theta), bool)
+    meat = model.whiten @ model.local.meat @ model.whiten.T
+    score = model.local.score @ right
+    diagonal = Diagonal(right.T, right, model.inverse, ones, score, meat, no, no, 0 * ones)
+    local = model.local._replace(jacobian=np.eye(len(theta)), meat=meat)
+    gap = newton.measure_gap(theta, diagonal)
+    rows = [(point, at.value, np.sqrt(at.score @ at.score), Stop.RUNNING) for point, at in path]
+    history = Progress(*map(np.array, zip(*rows, strict=True)))
+    is_exact = unframed.inflation(model.whiten.T, model.root.T) <= unframed.MAX_CANCELLATION
+    is_plain = (
+        is_exact
+        and gap.distance <= newton.TOLERANCE
+        and unframed.inflation(right, model.inverse) <= _MAX_INFLATION
+        and exceeds(meat, model.variance / _MAX_UNEVENNESS)
+        and (system.bounds is None or (theta != system.bounds).all())
+    )
+    if is_plain and not unconfirmed(system, theta, diagonal, gap, np.True_).any():
+        watch = newton.Watch(len(path), 0, 0.0, 0, 0 * ones, np.False_, np.False_)
+        stop = np.int64(Stop.CONVERGED)
+        return Attempt(system, theta, local, stop, np.True_, no, diagonal, gap, watch, history)
+    known = local if is_exact else None
+    found = attempt(system, theta, _MAX_STEPS, like=diagonal, evaluated=known)
+    return found.after(lambda: system.trace(history)) if found.regular else None

@@ -14,7 +14,9 @@ from mest_jax.solvers.system import System
 
 _SHARE = 16
 _ROWS_PER_PARAMETER = 100
-_WORTHWHILE = 4e6  # In rows times parameters squared: the cost of one Hessian.
+# A Hessian costs, for each row, the parameters squared and about this much for the function itself.
+_ROW_COST = 40
+_WORTHWHILE = 4e6
 # The Hessian is taken just short of the solution; it may differ from the one there by this much.
 _CURVATURE_ERROR = 2e-7
 # A subsample's solution is several standard errors off anyway.
@@ -31,7 +33,7 @@ def warm_attempt(
     """Solve the full problem by way of `search` on a subsample, or decline."""
     n_rows, size = system.rows.sample.n_rows, len(system.free)
     n_chosen = max(n_rows // _SHARE, _ROWS_PER_PARAMETER * size // (3 if is_pilot else 1), 2000)
-    if n_rows * size**2 < _WORTHWHILE or 4 * n_chosen > n_rows or system.is_sparse:
+    if n_rows * (size**2 + _ROW_COST) < _WORTHWHILE or 4 * n_chosen > n_rows or system.is_sparse:
         return None
     pilot = search(replace(system, rows=system.rows.subsample(n_chosen, system.rows.shape)))
     if not pilot.regular or pilot.diagonal.pinned.all():
