@@ -9,6 +9,7 @@ from scipy import optimize
 from scipy.linalg import toeplitz
 
 import mest_jax as mx
+from mest_jax.solvers import moments
 
 RNG = np.random.default_rng(0)
 Z = np.column_stack([np.ones(300), RNG.normal(size=(300, 3))])
@@ -138,3 +139,25 @@ def test_the_rest_of_the_toolbox():
 def test_refusals(run, message):
     with pytest.raises(mx.InputError, match=message):
         run()
+
+
+@pytest.mark.parametrize("fixed", [None, {"theta[0]": 0.5}])
+def test_the_conditions_from_sums_are_those_from_rows(fixed, monkeypatch):
+    options = {"weights": 1 + Z[:, 1] ** 2, "freq_weights": 1 + GROUPS % 3, "fixed": fixed}
+    with monkeypatch.context() as patch:
+        patch.delattr(moments, "solve")
+        composed = fit(np.eye(4), **options)
+    monkeypatch.setattr(moments, "_keeps_its_digits", lambda *_: False)
+    summed = fit(np.eye(4), **options)
+    assert_allclose(composed.estimate, summed.estimate, rtol=1e-12)
+    assert_allclose(composed.cov, summed.cov, rtol=1e-10)
+    assert_allclose(composed.influence(), summed.influence(), atol=1e-10)
+
+
+@pytest.mark.parametrize("offset", [1e2, 1e5])
+def test_uncentred_columns_keep_their_digits(offset):
+    data = X + np.array([0, offset]), Z + np.array([0, offset, 0, 0]), Y
+    change = np.eye(4)
+    change[1, 0] = -offset
+    plain, shifted = fit(np.eye(4)), mx.fit(mx.moments(iv, change.T @ change), [0, 0], data)
+    assert_allclose(shifted.se[1], plain.se[1], rtol=1e-9 if offset < 1e3 else 1e-5)

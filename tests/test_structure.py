@@ -11,7 +11,6 @@ import mest_jax as mx
 from mest_jax.engine import indexes, kernels, sparse, special, unframed
 from mest_jax.engine.runtime import float64
 from mest_jax.solvers import search
-from mest_jax.solvers.system import System
 
 RNG = np.random.default_rng(0)
 X, y = logit_data(1000, 3)

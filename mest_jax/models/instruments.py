@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.runtime import default_device, in_parallel
 from mest_jax.errors import InputError, listing
 from mest_jax.models import syntax
 from mest_jax.models.inputs import design, sides
@@ -18,6 +20,7 @@ from mest_jax.problem.model import equations, moments
 _TITLE = "two-stage least squares"
 _NEGLIGIBLE = 1e-10
 _WEAK_F = 10
+_BLOCK_ROWS = 4096
 
 
 def two_stage_least_squares(
@@ -64,8 +67,8 @@ class _Projection:
 
     @classmethod
     def of(cls, seen: Seen) -> "_Projection":
-        width, root = seen["z"].shape[1], np.sqrt(seen.sample.row_weights)[:, None]
-        r = np.linalg.qr(np.column_stack([seen["z"], seen["x"], seen["y"]]) * root, mode="r")
+        width = seen["z"].shape[1]
+        r = _triangular_factor([seen["z"], seen["x"], seen["y"][:, None]], seen.sample.row_weights)
         scales = np.linalg.norm(r, axis=0)
         scales[scales == 0] = 1.0
         z, x, y = np.split(r / scales, [width, -1], axis=1)
@@ -89,6 +92,20 @@ class _Projection:
         f = gain * (seen.sample.n_obs - kept.sum()) / max(kept.sum() - (~endogenous).sum(), 1)
         beta = np.linalg.lstsq(fitted, basis.T @ y)[0][:, 0] * scales[-1] / scales[width:-1]
         return cls(whitening, fitted * scales[width:-1], beta, endogenous, _strength(names, f))
+
+
+def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """R in the weighted QR of the parts side by side, from that of blocks which fit the cache."""
+
+    def of_block(begin: int) -> np.ndarray:
+        span = slice(begin, begin + _BLOCK_ROWS)
+        block = np.hstack([part[span] for part in parts]) * np.sqrt(weights[span, None])
+        return np.linalg.qr(block, mode="r")
+
+    with serial_if_small(sum(part.shape[1] for part in parts)):
+        starts = range(0, len(weights), _BLOCK_ROWS)
+        factors = list(in_parallel(of_block, starts, (default_device(),)))
+        return np.linalg.qr(np.vstack(factors), mode="r")
 
 
 def _strength(names: list[str], f: np.ndarray) -> str:

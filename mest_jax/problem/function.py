@@ -85,17 +85,19 @@ class RowFunction:
         def narrowest(key: Hashable) -> np.dtype:
             column = self.data.column(key)
             if column.dtype.kind == "f":
-                return FLOAT if ((column > np.floor(column)) | np.isinf(column)).any() else INT
+                return INT if _holds(lambda x: ~(x > np.floor(x)) & ~np.isinf(x), column) else FLOAT
             return boolean if column.dtype.kind == "b" else INT
 
         def logical(key: Hashable) -> np.dtype:
             # On integers, ~ would give -1 and -2. So 0/1 columns are boolean where that traces.
-            column = self.data.column(key)
-            return BOOL if ((column == 0) | (column == 1) | (column != column)).all() else INT
+            is_binary = _holds(lambda x: (x == 0) | (x == 1) | (x != x), self.data.column(key))
+            return BOOL if is_binary else INT
 
         jaxpr, dtypes = self._trace_as(narrowest)
         for key in [key for key, dtype in dtypes.items() if dtype != FLOAT]:
             for better in (FLOAT, logical(key)):
+                if better == dtypes[key]:
+                    break
                 try:
                     jaxpr, dtypes = self._trace_as({**dtypes, key: better}.__getitem__)
                     break
@@ -156,6 +158,11 @@ class RowFunction:
             f"The function failed on one row, with {type(error).__name__}: {error}\n"
             f"It is called as f(params, row), where params is {params} and row is {row}."
         )
+
+
+def _holds(test: Callable[[np.ndarray], np.ndarray], column: np.ndarray) -> bool:
+    """Whether every entry passes. Most columns that do not fail in their first rows."""
+    return bool(test(column[:256]).all() and test(column).all())
 
 
 def explain(error: Exception) -> str | None:

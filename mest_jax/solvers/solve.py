@@ -41,7 +41,7 @@ def solve(
     judge = Judge(parameters, Searcher(max_steps, is_loss))
 
     def survey(theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
-        return kinks.find_surfaces(rows, [nudged(theta, share) for share in (1e-2, 1e-6)])
+        return kinks.find_surfaces(rows, theta)
 
     def solve_with(surfaces: tuple[Surface, ...], system: System) -> Solution:
         if not surfaces:

@@ -1,7 +1,7 @@
 """The equations that a solver sees: the free parameters only, within their bounds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -54,6 +54,11 @@ class System:
         return System(
             rows, parameters.start, free, free, lower + margin(lower), upper - margin(upper)
         )
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """Its fields, from which to make a system of another kind."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def is_objective(self) -> bool:

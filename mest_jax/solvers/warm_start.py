@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from mest_jax.engine import kernels
 from mest_jax.solvers import secant
 from mest_jax.solvers.attempt import Attempt, attempt, prediction_error
 from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.newton import TOLERANCE
 from mest_jax.solvers.solution import unit_frame
 from mest_jax.solvers.system import System
 
@@ -21,6 +23,7 @@ _WORTHWHILE = 4e6
 _CURVATURE_ERROR = 2e-7
 # A subsample's solution is several standard errors off anyway.
 PILOT_TOLERANCE = 0.1
+_SAMPLING_ERRORS = 2.0
 
 
 def warm_attempt(
@@ -41,26 +44,31 @@ def warm_attempt(
 
     # Over one standard error, curvature typically changes by about 1 / sqrt(n).
     tolerance = PILOT_TOLERANCE if is_pilot else _CURVATURE_ERROR * np.sqrt(n_rows)
-    points, score = _approach(system, pilot, tolerance)
-    found = attempt(
-        system, points[-1], max_steps, tolerance=2 * tolerance, like=pilot.diagonal, confirm=False
-    )
-    if not is_pilot and found.stop == Stop.CONVERGED and not _is_exact(found, points, score):
+    points, score = _approach(system, pilot, start, tolerance)
+    # From a start that is the solution already, the approach has made no probe.
+    options: Any = {"like": pilot.diagonal, "confirm": len(points) == 2 and not is_pilot}
+    found = attempt(system, points[-1], max_steps, tolerance=2 * tolerance, **options)
+    is_verified = options["confirm"] and found.regular and found.gap.distance <= TOLERANCE
+    is_open = found.stop == Stop.CONVERGED and not is_pilot and not is_verified
+    if is_open and not _is_exact(found, points, score):
         found = attempt(system, found.estimate, max_steps, like=found.diagonal).after(found)
     return found.after(lambda: system.trace_through([start, *points]))
 
 
 def _approach(
-    system: System, pilot: Attempt, tolerance: float
+    system: System, pilot: Attempt, start: np.ndarray, tolerance: float
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Points that close in on the solution, and the score at the last but one."""
     left, right, meat = unit_frame(pilot)
-    origin = system.full(pilot.estimate)
+    # A start that the pilot cannot tell from its own solution is most likely the better one.
+    offset = pilot.diagonal.right_inverse @ (start - pilot.estimate)
+    is_close = offset @ offset <= _SAMPLING_ERRORS**2 * pilot.gap.se @ pilot.gap.se
+    points = [start if is_close and not pilot.diagonal.pinned.any() else pilot.estimate]
+    origin = system.full(points[0])
     meat *= pilot.system.rows.sample.n_obs / system.rows.sample.n_obs
     gauge = secant.gauge(right, meat, np.abs(origin) * 1e-9)
     chart = secant.Chart(origin, left, right, gauge, system.lower, system.upper)
     state = secant.at_origin(chart)
-    points = [pilot.estimate]
     while state.stop == Stop.RUNNING and len(points) < secant.MAX_PASSES:
         score = system.rows.sum(kernels.score, np.asarray(state.theta))
         state = secant.step(state, score, chart, tolerance, 0.05)

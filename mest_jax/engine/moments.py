@@ -1,8 +1,9 @@
-"""Recognising moments of the form instruments times a residual."""
+"""The sums that GMM needs of its moments, and the instruments in them if there are any."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs
@@ -12,14 +13,40 @@ from mest_jax.engine.tile import Tile
 _CANDIDATES = 8
 
 
-def find_instruments(rows: Rows, theta: np.ndarray) -> np.ndarray | None:
-    """z, with rows on the last axis, if the moments are `z(row) * r(theta, row)` for a scalar r."""
+class Sums(NamedTuple):
+    """The moments' mean and Jacobian; and with squared weights, the sums of g g', of g and of 1."""
+
+    mean: Any
+    jacobian: Any
+    meat: Any
+    total: Any
+    total_weight: Any
+
+    def meat_about(self, centre: np.ndarray) -> np.ndarray:
+        shift = np.outer(centre, self.total - centre * self.total_weight / 2)
+        return self.meat - shift - shift.T
+
+
+def sums(tile: Tile, theta: jax.Array) -> Sums:
+    values, squares = tile.masked(tile.outputs(theta)), tile.weight * tile.unit_weight
+    jacobian = tile.derivatives(tile.score, theta, jnp.eye(len(theta))).T
+    meat = (values * squares) @ values.T
+    return Sums(values @ tile.weight, jacobian, meat, values @ squares, squares.sum())
+
+
+def instrument_products(rows: Rows, theta: np.ndarray) -> np.ndarray | None:
+    """The mean of z z', if the moments are `z(row) * r(theta, row)` for a scalar r."""
     if _residual(rows.program) is None:
         return None
     some = rows.take(rows.typical_positions, (1, 64))
     at_zero, at_one, at_three = (some.by_column(_with_residual, theta, r) for r in (0.0, 1.0, 3.0))
     is_linear = not at_zero.any() and np.allclose(at_three, 3 * at_one, rtol=1e-12, atol=0)
-    return rows.by_column(_with_residual, theta, 1.0) if is_linear else None
+    return rows.sum(_instrument_products, theta) if is_linear else None
+
+
+def _instrument_products(tile: Tile, theta: jax.Array) -> jax.Array:
+    z = tile.masked(_with_residual(tile, theta, jnp.ones(())))
+    return (z * tile.weight) @ z.T
 
 
 def _residual(program: Any) -> Any:
