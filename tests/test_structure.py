@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import assert_cov, assert_within_se, irls, linear_data, logit, logit_data
 from numpy.testing import assert_allclose
+from scipy.special import polygamma
 
 import mest_jax as mx
 from mest_jax.engine import indexes, kernels, sparse, special, unframed
@@ -180,3 +181,15 @@ def test_many_parameters_are_still_found_to_diverge_or_to_be_collinear():
         mx.fit(logit, np.zeros(70), (X, y))
     X[:, 5] = X[:, 1] - X[:, 2]
     assert np.flatnonzero(np.isnan(mx.fit(logit, np.zeros(70), (X, y)).se)).tolist() == [1, 2, 5]
+
+
+@pytest.mark.parametrize("order", range(4))
+def test_derivatives_of_the_log_gamma_function(order):
+    x = np.r_[np.geomspace(1e-12, 1e18, 91), -np.arange(0.07, 9, 0.4)]
+    derivative = special.lgamma
+    for _ in range(order + 1):
+        derivative = jax.grad(derivative)
+    with float64():
+        got = np.asarray(jax.jit(jax.vmap(derivative))(x))
+    assert_allclose(got[x > 0], polygamma(order, x[x > 0]), rtol=2e-14)
+    assert_allclose(got[x < 0], polygamma(order, x[x < 0]), rtol=1e-12)

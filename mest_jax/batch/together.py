@@ -25,7 +25,6 @@ from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import DESIGN, Sample, read_sample
 from mest_jax.solvers import stacked
-from mest_jax.solvers.attempt import irregular_pattern
 from mest_jax.solvers.stacked import Found, StackedSystem
 from mest_jax.solvers.system import System
 
@@ -133,8 +132,7 @@ def _placed(members: Members, sample: Sample) -> tuple[np.ndarray | None, np.nda
 def _is_smooth(stack: Stack, thetas: np.ndarray) -> np.ndarray:
     if not stack.program.switches.count:
         return np.ones(len(thetas), bool)
-    pattern = np.broadcast_to(irregular_pattern(thetas.shape[1]), thetas.shape)
-    return smoothness.is_smooth(stack.sum_batch(smoothness.census, None, thetas, pattern))
+    return smoothness.is_smooth(stack.sum_batch(smoothness.census, None, thetas))
 
 
 def _conclude(system: StackedSystem, found: Found, kind: str) -> tuple[Any, Any, Any]:

@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 
+SURVEY_OFFSET = 1e-2
 _SURVEYED_ROWS = 512
 _PROJECTION_STEPS = 12
 
@@ -46,20 +48,19 @@ class Surface(NamedTuple):
         return self.kind >= Break.WALL_BELOW
 
 
-def find_surfaces(rows: Rows, points: list[np.ndarray]) -> tuple[tuple[Surface, ...], bool]:
+def find_surfaces(rows: Rows, theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
     """The surfaces where the function breaks, and whether some switch could not be judged.
 
-    Each switch is judged from the first of `points` from which its surface can be reached.
+    Each switch is judged from beside `theta`; if its surface is out of reach, from nearer still.
     """
     count = rows.program.switches.count
     if not count:
         return (), rows.program.switches.has_others
     sample = some_of(rows, np.arange(rows.sample.n_rows))
-    findings = sample.map(row_verdicts, points[0])
-    for point in points[1:]:
-        unreached = (findings[:, :, 0] <= Break.UNDEFINED).all(0)
-        if unreached.any():
-            findings[:, unreached] = sample.map(row_verdicts, point)[:, unreached]
+    findings = sample.map(row_verdicts, nudged(theta, SURVEY_OFFSET))
+    unreached = (findings[:, :, 0] <= Break.UNDEFINED).all(0)
+    if unreached.any():
+        findings[:, unreached] = sample.map(row_verdicts, nudged(theta, 1e-6))[:, unreached]
     verdicts, shared = findings[:, :, 0], findings[:, :, 1:]
     surfaces, seen, undecided = [], np.zeros(count, bool), rows.program.switches.has_others
     for k in range(count):

@@ -85,6 +85,9 @@ class _Rewriter:
         operands = [_promoted(value) for value in operands]
         if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
             return [special.logaddexp(jnp.zeros_like(argument[0]), argument[0])]
+        if name in ("lgamma", "digamma"):
+            x = jnp.asarray(operands[0])
+            return [special.lgamma(x) if name == "lgamma" else special.polygamma(0, x)]
         if name == "sqrt" and (base := self._made_by(operands[0], "square")):
             return [jnp.abs(base[0])]
         if name == "reduce_sum" and (factors := self._made_by(operands[0], "mul")):

@@ -8,17 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine.kinks import Break, row_arguments, row_verdicts
+from mest_jax.engine.kinks import SURVEY_OFFSET, Break, row_arguments, row_verdicts
+from mest_jax.engine.nudges import nudged
 from mest_jax.engine.tile import Tile
 
 
-def census(tile: Tile, theta: jax.Array, pattern: jax.Array) -> jax.Array:
-    """For each switch, the rows that find each `Break` there, and then the rows on each side.
-
-    The survey starts beside `theta`, along `pattern`, where nothing is equal by accident.
-    """
-    beside = theta + 1e-2 * jnp.where(theta == 0, 0.1, jnp.abs(theta)) * pattern
-    verdicts, u = row_verdicts(tile, beside)[:, 0], row_arguments(tile, theta)
+def census(tile: Tile, theta: jax.Array) -> jax.Array:
+    """For each switch, the rows that find each `Break` there, and then the rows on each side."""
+    verdicts = row_verdicts(tile, nudged(theta, SURVEY_OFFSET))[:, 0]
+    u = row_arguments(tile, theta)
     found = jnp.stack([*(verdicts == int(kind) for kind in Break), u >= 0, u <= 0])
     return found.astype(float) @ tile.count
 

@@ -1,13 +1,16 @@
 """JAX's own functions, with derivatives that are cheaper and keep their digits in the tails."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpy.polynomial import Polynomial
 
 _FAR_TAIL = -30.0
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_RECURRENCE_STEPS = 10
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
@@ -69,6 +72,51 @@ def _hazard_rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
     # Where x is infinite the hazard is 0, and so is its slope.
     slope = -jnp.where(hazard == 0, 0.0, hazard * excess)
     return (hazard, excess), (slope * tangents[0], (1 + slope) * tangents[0])
+
+
+@jax.custom_jvp
+def lgamma(x: jax.Array) -> jax.Array:
+    return jax.lax.lgamma(x)
+
+
+@lgamma.defjvp
+def _lgamma_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return lgamma(*operands), polygamma(0, *operands) * tangents[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def polygamma(order: int, x: jax.Array) -> jax.Array:
+    """By reflection of negative x, recurrence past 10, and there the asymptotic series."""
+    is_reflected, factorial = x < 0, math.factorial
+    positive = jnp.where(is_reflected, 1 - x, x)
+    near = sum((1 / (positive + k)) ** (order + 1) for k in range(_RECURRENCE_STEPS))
+    inverse = 1 / (positive + _RECURRENCE_STEPS)
+    series = [
+        number * factorial(2 * k + order - 1) / factorial(2 * k)
+        for k, number in enumerate(_BERNOULLI, 1)
+    ]
+    far = inverse * (factorial(order) / 2 + inverse * _polynomial(series[::-1], inverse**2))
+    leading = factorial(order - 1) if order else jnp.log(inverse)
+    size = factorial(order) * near + inverse**order * (leading + far)
+    return jnp.where(is_reflected, -size - _cot_derivative(order, x), (-1) ** (order + 1) * size)
+
+
+@polygamma.defjvp
+def _polygamma_rule(order: int, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return polygamma(order, *operands), polygamma(order + 1, *operands) * tangents[0]
+
+
+def _cot_derivative(order: int, x: jax.Array) -> jax.Array:
+    """Of `pi cot(pi x)`. Series for the sine and cosine vectorise, where XLA's own do not."""
+    angle = math.pi * (x - jnp.round(x))
+    sine, cosine = (
+        _polynomial([(-1) ** k / math.factorial(2 * k + odd) for k in range(11, -1, -1)], angle**2)
+        for odd in (1, 0)
+    )
+    in_cot = Polynomial([0, math.pi])
+    for _ in range(order):
+        in_cot = -math.pi * Polynomial([1, 0, 1]) * in_cot.deriv()
+    return _polynomial(in_cot.coef[::-1].tolist(), cosine / (angle * sine))
 
 
 def _tail(x: jax.Array) -> jax.Array:

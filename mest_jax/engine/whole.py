@@ -42,11 +42,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_sound(tile: Tile, theta: jax.Array, pattern: Any) -> jax.Array:
+def is_sound(tile: Tile, theta: jax.Array) -> jax.Array:
     """Whether the rows pass the checks that `fit` makes of values, which a trace cannot raise."""
     holds = [(tile.unit_weight >= 0).all(), *(~jnp.isnan(c).any() for c in tile.columns)]
     if tile.program.primitives & lookups.PRIMITIVES:
         holds.append(~faults.row_reads_out_of_range(tile, theta).any())
     if tile.program.switches.count:
-        holds.append(smoothness.is_smooth(smoothness.census(tile, theta, pattern)))
+        holds.append(smoothness.is_smooth(smoothness.census(tile, theta)))
     return jnp.stack(holds).all()

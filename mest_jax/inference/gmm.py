@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mest_jax.engine import faults, kernels, kinks, moments
+from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import meat
@@ -21,7 +22,7 @@ from mest_jax.problem.data import Copied
 from mest_jax.problem.model import Weighting
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers import failure
-from mest_jax.solvers.attempt import Attempt, attempt, nudged
+from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.moments import Criterion, restated
 from mest_jax.solvers.system import System

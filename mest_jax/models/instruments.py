@@ -100,12 +100,12 @@ def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarr
     def of_block(begin: int) -> np.ndarray:
         span = slice(begin, begin + _BLOCK_ROWS)
         block = np.hstack([part[span] for part in parts]) * np.sqrt(weights[span, None])
-        return np.linalg.qr(block, mode="r")
+        return np.asarray(np.linalg.qr(block, mode="r"))
 
     with serial_if_small(sum(part.shape[1] for part in parts)):
         starts = range(0, len(weights), _BLOCK_ROWS)
         factors = list(in_parallel(of_block, starts, (default_device(),)))
-        return np.linalg.qr(np.vstack(factors), mode="r")
+        return np.asarray(np.linalg.qr(np.vstack(factors), mode="r"))
 
 
 def _strength(names: list[str], f: np.ndarray) -> str:

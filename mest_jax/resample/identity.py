@@ -10,12 +10,12 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.engine.jaxprs import digest
+from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample.given import Given
 from mest_jax.resample.parametric import Parametric
 from mest_jax.resample.schemes import Scheme
-from mest_jax.solvers.attempt import irregular_pattern
 from mest_jax.solvers.solution import standard_errors
 
 # Probes lie this many standard errors from the estimate, around the region that replicates fill.

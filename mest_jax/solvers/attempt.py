@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mest_jax.engine.kernels import Local
+from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.solvers import loop, newton
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.loop import Progress, Stop, Trace
@@ -117,18 +118,6 @@ def inspect(system: System, theta: np.ndarray, confirm: bool = True) -> Attempt:
     """Judge `theta` as Newton's method would, without moving."""
     tolerance = newton.PROMISED_TOLERANCE / 2
     return attempt(system, theta, 4, tolerance=tolerance, boldness=0.0, confirm=confirm)
-
-
-def irregular_pattern(size: int) -> np.ndarray:
-    """Fixed numbers of either sign and size near 1, aligned with no structure of a problem."""
-    wave = np.cos(2.4 * np.arange(size) + 0.3)
-    return np.sign(wave) + wave / 2
-
-
-def nudged(theta: np.ndarray, share: float) -> np.ndarray:
-    """A point beside `theta` at which nothing is zero or equal by accident."""
-    scale = np.where(theta == 0, np.sqrt(share), np.abs(theta))
-    return theta + share * scale * irregular_pattern(len(theta))
 
 
 def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) -> np.ndarray:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.engine import kinks
+from mest_jax.engine.nudges import nudged
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.attempt import Attempt, attempt, nudged
+from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.bandwidth import bandwidth
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.loop import Trace

@@ -7,9 +7,10 @@ import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.engine.kinks import Surface
+from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.smoothing import Kernel, Tuning, smoothed
-from mest_jax.solvers.attempt import Attempt, attempt, nudged
+from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.bandwidth import typical_size
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.loop import Stop

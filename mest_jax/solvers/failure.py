@@ -3,9 +3,10 @@
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.errors import EstimationError, listing
 from mest_jax.solvers import divergence
-from mest_jax.solvers.attempt import Attempt, irregular_pattern
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.solution import Solution
 

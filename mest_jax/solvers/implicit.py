@@ -15,11 +15,12 @@ from jax.custom_batching import sequential_vmap
 
 from mest_jax.engine import kernels, whole
 from mest_jax.engine.lapack import one_matrix_at_a_time
+from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.engine.program import Program
 from mest_jax.engine.tile import Tile
 from mest_jax.engine.whole import Inputs
 from mest_jax.solvers import newton
-from mest_jax.solvers.attempt import PROBE_ERROR, PROBE_LENGTHS, irregular_pattern
+from mest_jax.solvers.attempt import PROBE_ERROR, PROBE_LENGTHS
 from mest_jax.solvers.loop import Stop
 
 _MAX_STEPS = 500
@@ -78,7 +79,7 @@ def _solve(program: Program, inputs: Inputs, start: jax.Array) -> tuple[Any, Any
     diagonal = state.diagonal
     theta = state.point.theta + diagonal.right @ state.gap.step
     verified = (state.progress.stop == Stop.CONVERGED) & _is_confirmed(tile, state)
-    verified &= whole.is_sound(tile, theta, irregular_pattern(program.size))
+    verified &= whole.is_sound(tile, theta)
     results = theta, diagonal.left / diagonal.curvature[:, None], diagonal.right
     return jax.tree.map(lambda x: jnp.where(verified, x, jnp.nan), results)
 

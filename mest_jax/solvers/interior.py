@@ -18,9 +18,9 @@ import numpy as np
 
 from mest_jax.engine import kernels, kinks
 from mest_jax.engine.lapack import one_matrix_at_a_time
+from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import rounded_up
-from mest_jax.solvers.attempt import irregular_pattern
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.system import System

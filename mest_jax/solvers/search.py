@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from mest_jax.engine import faults, kernels
+from mest_jax.engine.nudges import nudged
 from mest_jax.errors import InputError, rows_named
-from mest_jax.solvers.attempt import Attempt, attempt, nudged
+from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.flow import follow_flow
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System

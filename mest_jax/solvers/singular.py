@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mest_jax.engine import kernels, sparse
-from mest_jax.solvers.attempt import Attempt, attempt, inspect, irregular_pattern, nudged
+from mest_jax.engine.nudges import irregular_pattern, nudged
+from mest_jax.solvers.attempt import Attempt, attempt, inspect
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.newton import PROMISED_TOLERANCE
 from mest_jax.solvers.solution import Ridge, unit_frame

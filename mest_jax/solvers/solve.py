@@ -13,7 +13,6 @@ from mest_jax.engine.rows import Rows
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers import failure, first_order, nonsmooth, singular
-from mest_jax.solvers.attempt import nudged
 from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.search import Searcher
 from mest_jax.solvers.solution import Solution
@@ -40,8 +39,7 @@ def solve(
     max_steps = (solver if isinstance(solver, Newton) else _NEWTON).max_steps
     judge = Judge(parameters, Searcher(max_steps, is_loss))
 
-    def survey(theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
-        return kinks.find_surfaces(rows, theta)
+    survey = partial(kinks.find_surfaces, rows)
 
     def solve_with(surfaces: tuple[Surface, ...], system: System) -> Solution:
         if not surfaces:
