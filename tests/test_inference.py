@@ -11,6 +11,7 @@ from helpers import (
     Y4,
     assert_cov,
     coin,
+    compilations,
     design,
     least_squares,
     linear_data,
@@ -142,6 +143,16 @@ def test_delta_method_on_a_pytree():
             res.transform(g)
     with pytest.raises(mx.InputError, match=r"jax\.numpy"):
         res.transform(np.log)
+
+
+def test_a_transform_compiles_once_and_reads_its_closure_afresh():
+    res, factors = mx.fit(lambda m, y: (y - m) ** 2, 0.0, [1, 2, 4, 9]), np.array([2.0, 3.0])
+    first = res.transform(lambda m: factors * m**2)
+    factors += 1
+    with compilations() as compiled:
+        second = res.transform(lambda m: factors * m**2)
+    assert not compiled
+    assert_allclose([first.se, second.se], 8 * res.se * np.array([[2, 3], [3, 4]]))
 
 
 def test_profile_of_a_quadratic_loss_is_the_wald_interval():

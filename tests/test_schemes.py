@@ -1,6 +1,7 @@
 """Each scheme draws what it should, and its replicates are refits on those draws."""
 
 from itertools import product
+from operator import call
 
 import jax
 import numpy as np
@@ -24,7 +25,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 
 import mest_jax as mx
-from mest_jax.resample import blocks, intervals
+from mest_jax.engine import reuse, stack, threefry
+from mest_jax.resample import blocks, intervals, smooth
 
 X, y = linear_data()
 RNG = np.random.default_rng(1)
@@ -365,3 +367,44 @@ def test_the_levels_beside_a_change_point_converge_as_means_do():
     assert_array_equal(boot.rate, [1, 0.5, 0.5])
     assert_allclose(boot.se[1:], 0.3 / 500**0.5, rtol=0.2)
     assert boot.transform(lambda params: params[2] - params[1]).rate == 0.5
+
+
+@pytest.mark.parametrize(
+    ("design", "scheme"),
+    [("weighted", "m-out-of-n"), ("counted", "subsampling"), ("clustered", "m-out-of-n")],
+)
+def test_smaller_resamples_are_refits_of_their_own_rows(design, scheme, monkeypatch):
+    monkeypatch.setattr(stack, "_MAX_TILES", 2)  # So that each is cut into pieces.
+    monkeypatch.setattr(smooth, "attempt", None)  # So that the fast path must solve them all.
+    data = logit_data()
+    res = mx.fit(logit, np.zeros(3), data, **DESIGNS[design])
+    boot = res.bootstrap(6, scheme=scheme, m=20 if design == "clustered" else 150)
+    assert_within_se(boot.replicates, [irls(*data, w) for w in all_weights(boot)], res.se, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"scheme": "subsampling", "m": 4}, [1, 1, 0, 1, 0, 0, 1, 0, 0, 0]),
+        ({"block_length": 3}, [1, 1, 2, 1, 1, 1, 1, 0, 1, 1]),
+        ({"block_length": 3, "scheme": "moving-block"}, [3, 0, 1, 1, 1, 0, 0, 0, 2, 2]),
+        ({"block_length": 1}, [1, 3, 2, 0, 1, 1, 1, 0, 1, 0]),
+    ],
+)
+def test_the_draws_are_those_that_stored_jobs_made(options, counts):
+    boot = mx.fit(squared, 0, np.arange(10.0)).bootstrap(11, seed=7, **options)
+    assert_array_equal(boot.weights(10), counts)
+
+
+def test_the_written_out_generator_is_jaxs():
+    def draw(key):
+        first, second = jax.random.split(key)
+        return [jax.random.bits(first, (2, 3), t) for t in ("u1", "u4", "u8")] + [
+            jax.random.randint(second, (4,), 0, 9),
+            jax.random.bits(jax.random.key(1, impl="rbg"), (2,)),
+        ]
+
+    with jax.enable_x64(True):
+        key = jax.random.key(2**40 + 3)
+        ours = reuse.compiled(jax.make_jaxpr(draw)(key), call, threefry.rule)(key)
+        jax.tree.map(assert_array_equal, ours, jax.jit(draw)(key))

@@ -19,7 +19,7 @@ def loop(samples):
 def many_fits(members, n, p, target=""):
     X, y = simulate("logit", members * n, p)
     X, y = X.reshape(members, n, p), y.reshape(members, n)
-    ours = measured(lambda: mx.fit_many(logit, np.zeros(p), (X, y)), repeats=9)
+    ours = measured(lambda: mx.fit_many(logit, np.zeros(p), (X, y)), 9)
     (estimate, se), seconds = timed_peer(lambda: loop(zip(X, y, strict=True)))
     gap = np.maximum(np.abs(ours[0].estimate - estimate), np.abs(ours[0].se - se)) / se
     work = f"`fit_many`, {members:,} logits, n = {n:,}, p = {p}"

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mest_jax.engine.stack import side_by_side
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, compact
 from mest_jax.problem.data import is_column, read_data, row_labels
@@ -106,8 +107,8 @@ def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]
     codes = np.zeros(len(present), np.int64)
     for more in each[:, present]:
         codes = compact(codes * (more.max() + 1) + more)
-    order = present[np.argsort(codes, kind="stable")]
-    edges = np.r_[0, np.bincount(codes).cumsum()]
+    order, edges = side_by_side(codes)
+    order = present[order]
     parts = [as_array(key, "by").ravel()[order[edges[:-1]]] for key in keys]
     if len(parts) > 1:
         parts = [np.fromiter(zip(*(part.tolist() for part in parts), strict=True), object)]

@@ -60,7 +60,9 @@ def solve(
         or program.switches.count > _MAX_SWITCHES
     ):
         return
-    pool = Pool(traced, columns, sample, *_placed(members, sample), default_device())
+    pool = Pool(
+        program, traced.consts, columns, sample, *_placed(members, sample), default_device()
+    )
     if program.primitives & lookups.PRIMITIVES:
         try:
             rows = Rows(program, traced.consts, columns, sample, pool.device)

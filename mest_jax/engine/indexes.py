@@ -5,6 +5,7 @@ Z is the same for every member of a batch, so their sums are one matrix product.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -80,27 +81,69 @@ def outer_derivatives(tile: Tile, theta: jax.Array, *row: jax.Array) -> tuple[An
     return jax.jacfwd(h)(eta), jax.jacfwd(jax.jacfwd(h))(eta)
 
 
+def triangle(size: int) -> np.ndarray:
+    """Where each entry of a symmetric matrix stands in its upper triangle, read row by row."""
+    entry, upper = np.zeros((size, size), np.int64), np.triu_indices(size)
+    entry[upper] = entry.T[upper] = np.arange(len(upper[0]))
+    return entry
+
+
+def slopes(tile: Tile, directions: jax.Array) -> jax.Array:
+    """Z along each row of `directions`: directions by indexes by rows."""
+
+    def all_etas(theta: jax.Array) -> jax.Array:
+        return tile.each_row(lambda *row: etas(tile, theta, *row))
+
+    return tile.derivatives(all_etas, jnp.zeros(tile.program.size), directions)
+
+
 def sandwich(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """`kernels.sandwich`, for a batch whose members share the frame and the data."""
-    size = len(left)
-    if indexes_of(tile.program) is None or size**2 * len(tile.count) > _MAX_TABLE_ENTRIES:
+    if not _can_tabulate(tile, len(left)):
         return kernels.sandwich(tile, theta, left, right)
+    slope, bending = tile.each_row(partial(outer_derivatives, tile, theta))
+    squares = slope[:, None] * slope * tile.unit_weight
+    table, entry = _products(slopes(tile, left)), triangle(len(left))
+    jacobian, meat = (((own * tile.weight).ravel() @ table)[entry] for own in (bending, squares))
+    return jacobian, meat
 
-    def coefficients(*row: jax.Array) -> jax.Array:
-        slope, bending = outer_derivatives(tile, theta, *row)
-        return jnp.stack([bending, jnp.outer(slope, slope)])
 
-    def all_etas(t: jax.Array) -> jax.Array:
-        return tile.each_row(lambda *row: etas(tile, t, *row))
+def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    """The first of `sandwich`; the compiler drops the other."""
+    return sandwich(tile, theta, left, right)[0]
 
-    i, j = np.triu_indices(size)
-    slopes = tile.derivatives(all_etas, jnp.zeros(theta.shape), left).transpose(1, 2, 0)
-    table = jax.lax.optimization_barrier(
-        (slopes[:, None, :, i] * slopes[..., j]).reshape(-1, len(i))
-    )
-    bending, squares = tile.each_row(coefficients) * tile.weight
-    entry = np.zeros((size, size), int)
-    entry[i, j] = entry[j, i] = np.arange(len(i))
-    return (bending.ravel() @ table)[entry], ((squares * tile.unit_weight).ravel() @ table)[entry]
+
+def jacobian_derivatives(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, directions: jax.Array
+) -> jax.Array:
+    """`kernels.jacobian_derivatives`, with one matrix product for all the directions."""
+    if not _can_tabulate(tile, len(left)):
+        return kernels.jacobian_derivatives(tile, theta, left, right, directions)
+    return tile.derivatives(lambda t: jacobian(tile, t, left, right), theta, directions)
+
+
+def row_leveraged_scores(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, power: jax.Array
+) -> jax.Array:
+    """`kernels.row_leveraged_scores` for a power of 1/2 or 1. One index gives a closed form."""
+    indexes = indexes_of(tile.program)
+    if indexes is None or sum(math.prod(v.aval.shape) for v in indexes) > 1:
+        return kernels.row_leveraged_scores(tile, theta, left, right, power)
+    slope, bending = tile.each_row(partial(outer_derivatives, tile, theta))
+    framed = slopes(tile, left)[:, 0]
+    rest = 1 - bending[0, 0] * tile.unit_weight * (jnp.ones(len(left)) @ framed**2)
+    adjusted = slope[0] / jnp.where(power == 1, rest, jnp.sqrt(rest))
+    return framed * jnp.where(rest < 0.5, jnp.nan, adjusted)
+
+
+def _can_tabulate(tile: Tile, size: int) -> bool:
+    return indexes_of(tile.program) is not None and size**2 * len(tile.count) <= _MAX_TABLE_ENTRIES
+
+
+def _products(slopes: jax.Array) -> jax.Array:
+    """For each pair of indexes and each row, the upper triangle of the slopes' outer product."""
+    (i, j), slopes = np.triu_indices(len(slopes)), slopes.transpose(1, 2, 0)
+    products = slopes[:, None, :, i] * slopes[..., j]
+    return jax.lax.optimization_barrier(products.reshape(-1, len(i)))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, lapack, lookups, rewrite
+from mest_jax.engine import jaxprs, lapack, lookups, reuse, rewrite
 from mest_jax.engine.runtime import OVER_ROWS, QUICK_TO_COMPILE
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
@@ -137,7 +137,7 @@ def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callabl
     has_lookups = any(
         eqn.primitive.name in lookups.PRIMITIVES for eqn in jaxprs.equations(flat.jaxpr)
     )
-    if has_lookups and jax.jit(lambda x: lookups.reads_out_of_range(flat, [x]))(example):
+    if has_lookups and reuse.jit(lambda x: lookups.reads_out_of_range(flat, [x]))(example):
         raise InputError(f"The function indexes past the end of an array. {lookups.ADVICE}")
     return lambda x: jaxprs.evaluate(flat, [x])[0]
 

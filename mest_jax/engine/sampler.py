@@ -1,13 +1,14 @@
 """Simulating new values of some columns, row by row, with the caller's sampler."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine import reuse, threefry
 from mest_jax.engine.passes import Simulated
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
@@ -33,23 +34,24 @@ class Sampler:
                 raise InputError(f"The sampler failed. {advice}") from error
             return _placed(_changes(new, row, data), data.keys, columns)
 
-        closed, outputs = jax.make_jaxpr(simulate, return_shape=True)(jax.random.key(0), *shapes)
+        key = jax.random.key(0, impl=threefry.IMPLEMENTATION)
+        closed, outputs = jax.make_jaxpr(simulate, return_shape=True)(key, *shapes)
         if not outputs:
             raise InputError("The sampler changes nothing that the model reads.")
-        consts = [rewrite.snapshot(value) for value in closed.consts]
+        self._changed, self._draw = sorted(outputs), reuse.compiled(closed, _each, threefry.rule)
         padding = np.zeros(rows.padded_rows - rows.sample.n_rows, int)
         self.order = np.r_[np.arange(rows.sample.n_rows), padding]
         self.columns = [column[self.order] for column in rows.columns[: len(shapes)]]
 
-        def one_row(key: jax.Array, number: jax.Array, *row: jax.Array) -> list[jax.Array]:
-            return jaxprs.evaluate(closed, [jax.random.fold_in(key, number), *row], consts=consts)
+    def draw(self, keys: jax.Array, order: Any, *columns: Any) -> Simulated:
+        return Simulated(dict(zip(self._changed, self._draw(keys, order, *columns), strict=True)))
 
-        @jax.jit
-        def draw(keys: jax.Array, *columns: Any) -> Simulated:
-            drawn = jax.lax.map(lambda key: jax.vmap(lambda *r: one_row(key, *r))(*columns), keys)
-            return Simulated(dict(zip(sorted(outputs), drawn, strict=True)))
 
-        self.draw = draw
+def _each(simulate: Callable[..., Any], keys: jax.Array, *columns: Any) -> Any:
+    def one_row(key: jax.Array, number: jax.Array, *row: jax.Array) -> list[jax.Array]:
+        return simulate(threefry.fold_in(key, number), *row)
+
+    return threefry.each(lambda key: jax.vmap(partial(one_row, key))(*columns), keys)
 
 
 def _changes(new: Any, row: Any, data: Copied) -> dict[Hashable, Any]:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.passes import Kernel
-from mest_jax.engine.program import Program, Traced
+from mest_jax.engine.program import Program
 from mest_jax.engine.runtime import workers
 from mest_jax.engine.store import aligned, gathered
 from mest_jax.engine.tile import Tile
@@ -48,19 +48,26 @@ class Pool(NamedTuple):
 
     Attributes:
         order: None if the rows are in order already.
+        tile_rows: By default, what suits the program.
+        counts: The observations at each place of `order`, in place of the sample's.
+        total: The weight by which to divide every sum; by default, each member's own.
     """
 
-    traced: Traced
+    program: Program
+    consts: Sequence[Any]
     columns: Sequence[np.ndarray]
     sample: Sample
     order: np.ndarray | None
     edges: np.ndarray
     device: Any
+    tile_rows: int | None = None
+    counts: np.ndarray | None = None
+    total: float | None = None
 
     @property
     def room(self) -> Room:
-        program = self.traced.program
-        size, tile_rows = program.size, 64 if program.size <= 12 else 256
+        program, size = self.program, self.program.size
+        tile_rows = self.tile_rows or (64 if size <= 12 else 256)
         row_size = 1 + sum(math.prod(row.shape) for row in program.row_shapes)
         tiles = min(_at_most(_STACK_SIZE / (tile_rows * row_size)), _MAX_TILES)
         width = size * program.width * (size if program.careful else 1) + program.switches.count**2
@@ -93,7 +100,7 @@ class Stack:
     """
 
     def __init__(self, pool: Pool, members: np.ndarray) -> None:
-        self.program, self.consts = pool.traced.program, pool.traced.consts
+        self.program, self.consts = pool.program, pool.consts
         self.room = room = pool.room
         begin, end = pool.edges[members], pool.edges[members + 1]
         needs = -(-(end - begin) // room.tile_rows)
@@ -105,10 +112,11 @@ class Stack:
         rows = (begin[owner] + place * room.tile_rows)[:, None] + np.arange(room.tile_rows)
         count = rows < end[owner, None]
         np.minimum(rows, end[owner, None] - 1, out=rows)
-        rows = rows if pool.order is None else pool.order[rows]
-
-        sample = pool.sample
-        count = count if sample.counts is None else count * sample.counts[rows]
+        places, rows, sample = rows, rows if pool.order is None else pool.order[rows], pool.sample
+        if pool.counts is not None:
+            count = count * pool.counts[places]
+        elif sample.counts is not None:
+            count = count * sample.counts[rows]
         totals = self.n_obs = np.bincount(owner, count.sum(1))
         weight = np.ones((len(owner), 1))
         if sample.weights is not None:
@@ -118,25 +126,38 @@ class Stack:
             _by_tile(room, column, rows, row.dtype)
             for column, row in zip(pool.columns, self.program.row_shapes, strict=True)
         ]
-        tiles = columns, _in_blocks(room, weight / totals[owner, None]), _in_blocks(room, count)
+        tiles = (
+            columns,
+            _in_blocks(room, weight / (pool.total or totals[owner, None])),
+            _in_blocks(room, count),
+        )
         arrays = blocks, _in_blocks(room, owner), tiles
         self._arrays = jax.device_put(arrays, pool.device, may_alias=True)
 
-    def sum_batch(self, kernel: Kernel, counts: None, *args: Any) -> Any:
+    def sum_batch(self, kernel: Kernel, counts: None, *args: Any, shared: Any = ()) -> Any:
         """Each member's sum of `kernel(tile, *args)`, as `Rows.sum_batch` gives it.
 
         Each argument has a leading axis of members. Any beyond the stack's own get zeros.
         """
-        size = len(args[0])
-        padded = [np.zeros((max(self.room.members, size), *arg.shape[1:])) for arg in args]
+        size = len(args[0]) if args else len(self.n_obs)
+        room = max(self.room.members, size)
+        padded = [np.zeros((room, *arg.shape[1:])) for arg in args]
         for target, arg in zip(padded, args, strict=True):
             target[:size] = arg
-        compiled = self.program.compiled(_sum_members, kernel)
+        compiled = self.program.compiled(_sum_members, kernel, room)
         # The first call goes alone, or every thread would compile the same kernel.
         with nullcontext() if compiled in _called else _first_call:
-            sums = compiled(self.consts, *self._arrays, *padded)
+            sums = compiled(self.consts, *self._arrays, padded, shared)
             _called.add(compiled)
         return jax.tree.map(lambda total: np.asarray(total)[:size], sums)
+
+
+def side_by_side(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order and edges that make a member of each code's rows."""
+    sizes = np.bincount(codes)
+    # NumPy sorts short integers by their digits, which is several times faster.
+    order = np.argsort(codes.astype(np.min_scalar_type(len(sizes))), kind="stable")
+    return order, np.r_[0, sizes.cumsum()]
 
 
 def _in_blocks(room: Room, values: np.ndarray) -> np.ndarray:
@@ -155,12 +176,20 @@ def _by_tile(room: Room, column: np.ndarray, rows: np.ndarray, dtype: Any) -> np
 
 
 def _sum_members(
-    program: Program, kernel: Kernel, consts: Any, blocks: Any, owners: Any, tiles: Any, *args: Any
+    program: Program,
+    kernel: Kernel,
+    members: int,
+    consts: Any,
+    blocks: Any,
+    owners: Any,
+    tiles: Any,
+    args: Any,
+    shared: Any,
 ) -> Any:
     def on_tile(columns: Any, weight: Any, count: Any, *own: Any) -> Any:
         columns = [jnp.moveaxis(column, -1, 0) for column in columns]
         weight = jnp.broadcast_to(weight, count.shape)
-        return kernel(Tile(program, consts, columns, weight, count.astype(float)), *own)
+        return kernel(Tile(program, consts, columns, weight, count.astype(float)), *own, *shared)
 
     @jax.jit  # So that finding the shape and the loop share one trace.
     def on_block(k: Any) -> Any:
@@ -172,7 +201,7 @@ def _sum_members(
         return jax.tree.map(lambda total, part: total.at[owner].add(part), totals, parts)
 
     shapes = jax.eval_shape(on_block, blocks)[1]
-    zeros = jax.tree.map(lambda part: jnp.zeros((len(args[0]), *part.shape[1:])), shapes)
+    zeros = jax.tree.map(lambda part: jnp.zeros((members, *part.shape[1:])), shapes)
     return jax.lax.fori_loop(np.int64(0), blocks, add, zeros)
 
 

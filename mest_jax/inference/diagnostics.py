@@ -7,7 +7,7 @@ import numpy as np
 from mest_jax.engine import kernels
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import estimates, flat_directions, whole_of
-from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.fitted import Fitted, jacobian_derivatives
 
 # Third derivatives and the quadratic are examined along at most this many parameters' paths.
 _MAX_PATHS = 32
@@ -78,9 +78,10 @@ def diagnose(fitted: Fitted, covariance: Covariance) -> Diagnostics:
     room = np.minimum(solution.estimate - parameters.lower, parameters.upper - solution.estimate)
     third, departure = np.full((2, len(se)), np.nan)
     usable = np.flatnonzero(se > 0)
-    for j in usable[:: len(usable) // _MAX_PATHS + 1]:
-        step = meat @ solution.right[j] / se[j]
-        third[j], departure[j] = _along(fitted, step)
+    if len(paths := usable[:: len(usable) // _MAX_PATHS + 1]):
+        third[paths], departure[paths] = _along(
+            fitted, solution.right[paths] @ meat / se[paths, None]
+        )
     return Diagnostics(
         parameters.layout.names,
         np.where(solution.on_bound, 0.0, np.where(parameters.free, room / se, np.nan)),
@@ -95,23 +96,22 @@ def diagnose(fitted: Fitted, covariance: Covariance) -> Diagnostics:
     )
 
 
-def _along(fitted: Fitted, step: np.ndarray) -> tuple[float, float]:
-    """The third derivative and the departure along `step`, given in the solution's frame."""
+def _along(fitted: Fitted, steps: np.ndarray) -> tuple[list[float], np.ndarray]:
+    """The third derivative and the departure along each row of `steps`, in the solution's frame."""
     solution, rows, theta = fitted.solution, fitted.curved.system.rows, fitted.theta
-    move = solution.right @ step
-    frame = solution.left, solution.right
-    change = rows.sum(kernels.jacobian_derivatives, theta, *frame, move[None])[0]
-    here, errors = rows.sum(kernels.slope, theta), []
-    for distance in (-2.0, 2.0):
-        there = rows.sum(kernels.slope, theta + distance * move)
-        if fitted.kind == "equations":
-            miss = np.linalg.norm(solution.left @ (there.score - here.score) - distance * step)
-            errors.append(miss / np.linalg.norm(distance * step))
-        else:
-            rise = there.value - here.value - distance * here.score @ move
-            errors.append(abs(rise / (distance**2 * step @ step / 2) - 1))
-    third = np.linalg.norm(change, 2) if np.isfinite(change).all() else np.inf
-    return float(third), float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+    moves = steps @ solution.right.T
+    changes = jacobian_derivatives(rows, theta, solution.left, solution.right, moves)
+    third = [float(np.linalg.norm(own, 2)) if np.isfinite(own).all() else np.inf for own in changes]
+
+    steps, moves = (np.vstack([-2 * own, 2 * own]) for own in (steps, moves))
+    here, there = rows.sum(kernels.slope, theta), rows.sum_batch(kernels.slope, None, theta + moves)
+    if fitted.kind == "equations":
+        misses = (there.score - here.score) @ solution.left.T - steps
+        errors = np.linalg.norm(misses, axis=1) / np.linalg.norm(steps, axis=1)
+    else:
+        rises = there.value - here.value - moves @ here.score
+        errors = np.abs(2 * rises / np.vecdot(steps, steps) - 1)
+    return third, np.nan_to_num(errors.reshape(2, -1).max(0), nan=np.inf, posinf=np.inf)
 
 
 def _eigenvalues(fitted: Fitted) -> np.ndarray:
@@ -131,9 +131,10 @@ def _eigenvalues(fitted: Fitted) -> np.ndarray:
 
 
 def _dominant_rows(fitted: Fitted, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    squares = fitted.influence(fitted.solution.right[usable]) ** 2
-    counts = fitted.sample.counts
-    totals = squares.sum(0) if counts is None else counts @ squares
-    shares = np.nan_to_num(squares / totals).max(1, initial=0.0)
-    top = np.argsort(-shares, kind="stable")[:_LISTED_ROWS]
+    squares, counts = fitted.influence(fitted.solution.right[usable]).T, fitted.sample.counts
+    squares *= squares
+    squares /= (squares.sum(1) if counts is None else squares @ counts)[:, None]
+    shares = np.fmax.reduce(squares, initial=0.0)
+    top = np.flatnonzero(shares >= np.sort(shares)[-_LISTED_ROWS:][0])
+    top = top[np.argsort(-shares[top], kind="stable")[:_LISTED_ROWS]]
     return fitted.sample.positions[top], shares[top]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
+from mest_jax.engine import reuse
 from mest_jax.engine.program import freeze
 from mest_jax.errors import InputError, listing
 from mest_jax.inference.covariance import Covariance
@@ -57,19 +57,13 @@ class Target:
 
     def at(self, thetas: np.ndarray) -> np.ndarray:
         """The target at each row of `thetas`."""
-        return thetas if self.function is None else on_rows(self._at, thetas)
+        return thetas if self.function is None else on_rows(self.function, thetas)
 
     def slopes(self, thetas: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Its derivatives there, along the columns of `directions`."""
-        return directions if self.function is None else on_rows(self._slopes, thetas) @ directions
-
-    @cached_property
-    def _at(self) -> Any:
-        return jax.jit(jax.vmap(self.function))  # type: ignore[type-var, arg-type]
-
-    @cached_property
-    def _slopes(self) -> Any:
-        return jax.jit(jax.vmap(jax.jacfwd(self.function)))  # type: ignore[arg-type]
+        if self.function is None:
+            return directions
+        return on_rows(jax.jacfwd(self.function), thetas) @ directions
 
     def shifted(self, shift: np.ndarray, label: str) -> "Target":
         """The parameters themselves, moved by a constant."""
@@ -134,8 +128,9 @@ class Estimates:
         return np.sqrt(np.diag(self.cov))
 
 
-def on_rows(compiled: Callable[[Any], Any], vectors: np.ndarray) -> np.ndarray:
-    """A compiled map over rows, padded so that any number of them shares a few programs."""
+def on_rows(function: Callable[[Any], Any], vectors: np.ndarray) -> np.ndarray:
+    """A map over rows, padded so that any number of them shares a few programs."""
+    compiled = reuse.jit(jax.vmap(function))
     padding = (0, 4 ** math.ceil(math.log(max(len(vectors), 64), 4)) - len(vectors))
     return np.asarray(compiled(np.pad(vectors, (padding, (0, 0)))))[: len(vectors)]
 
@@ -179,7 +174,7 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     def function(theta: Any) -> jax.Array:
         return outer(theta if inner.function is None else inner.function(theta))
 
-    evaluate = jax.jit(lambda theta: (function(theta), jax.jacfwd(function)(theta)))
+    evaluate = reuse.jit(lambda theta: (function(theta), jax.jacfwd(function)(theta)))
     estimate, slopes = map(np.array, evaluate(solution.estimate))
     if not np.isfinite(estimate).all():
         raise InputError(f"The function is not finite at the estimate: it gives {estimate}.")

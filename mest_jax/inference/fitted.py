@@ -1,12 +1,12 @@
 """A solved problem, and the derivatives of the user's function on its data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import indexes, kernels
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
@@ -153,18 +153,16 @@ class Fitted:
             self._identities(),
         )
         result = np.empty((len(left), size, size))
-        for k in range(size):
-            result[:, :, k] = rows.sum(
-                kernels.jacobian_derivatives, theta, left, right, right[k : k + 1]
-            )[0]
+        for k, change in enumerate(jacobian_derivatives(rows, theta, left, right, right)):
+            result[:, :, k] = change
         result *= sign_of(self.kind)
         return result
 
     def influence(self, right: np.ndarray) -> np.ndarray:
         """Each row's `-right @ left @ psi`, times its sampling weight."""
-        values = self.rows.map(kernels.row_projected_scores, self.theta, self.solution.left)
-        weights = self.sample.weights
-        return -(values if weights is None else values * weights[:, None]) @ right.T
+        left, weights = -right @ self.solution.left, self.sample.weights
+        values = self.rows.by_column(kernels.row_projected_scores, self.theta, left)
+        return (values if weights is None else values * weights).T
 
     def _point(self, at: Any) -> np.ndarray:
         layout = self.visible_layout
@@ -176,6 +174,14 @@ class Fitted:
     def _identities(self) -> tuple[np.ndarray, np.ndarray]:
         size = self.visible_layout.size
         return np.eye(size if self.moments is None else len(self.moments.centre)), np.eye(size)
+
+
+def jacobian_derivatives(
+    rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray, directions: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Along each row of `directions`: in one pass, unless the matrices are large."""
+    for some in np.split(directions, 1 if len(theta) <= 64 else len(directions)):
+        yield from rows.sum(indexes.jacobian_derivatives, theta, left, right, some)
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:

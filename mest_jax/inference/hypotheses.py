@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine import information as gaps
 from mest_jax.engine import kernels
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import meat
@@ -194,14 +195,14 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
             f"The test compares {len(pairs[0]):,} entries, which takes more independent units than "
             f"that, and at most {MAX_INFORMATION_TEST_PARAMETERS} parameters."
         )
-    arguments = fitted.theta, solution.left, np.ravel_multi_index(pairs, (size, size))
-    gaps = fitted.rows.by_column(kernels.row_information_gaps, *arguments)
-    slopes = fitted.rows.sum(kernels.information_gap_slopes, *arguments)
-    scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
-    mean = gaps @ sample.row_weights
-    cov, _ = meat.variance(
-        gaps - slopes.T @ scores, sample, covariance.estimator._replace(corrected=False)
-    )
+    rows, frame = fitted.rows, (fitted.theta, solution.left)
+    slopes = rows.sum(gaps.gap_slopes, *frame)
+    if sample.ways or sample.is_complex or covariance.is_serial:
+        values = rows.by_column(gaps.row_gaps, *frame, slopes)
+        mean = values @ sample.row_weights
+        cov, _ = meat.variance(values, sample, covariance.estimator._replace(corrected=False))
+    else:
+        mean, cov = rows.sum(gaps.gap_moments, *frame, slopes)
     # In the frame the entries are of order 1, so a variance at rounding level is an identity.
     varies = np.diag(cov) > 1e-14 / sample.n_obs
     if not varies.any():

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import indexes, kernels
+from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
@@ -51,9 +52,10 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
         working = _working_variance(fitted)
         return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments, working)
 
-    totals = np.full((fitted.sample.n_rows, size), np.nan)
     if solution.roughness is None:
-        totals = rows.unit_sums(kernels.row_leveraged_scores, *frame, power)
+        totals = rows.unit_sums(indexes.row_leveraged_scores, *frame, power)
+    else:
+        totals = np.full((fitted.sample.n_rows, size), np.nan)
     pending = np.flatnonzero(~np.isfinite(totals.sum(1)))
     if len(pending):
         totals[pending] = rows.unit_sums(kernels.row_projected_scores, *frame[:2])[pending]
@@ -115,6 +117,8 @@ def cluster_shares(
             f"This needs a matrix for each of {rows.sample.n_units:,} clusters; the limit is "
             f"{_MAX_CLUSTER_ENTRIES:,} for clusters times parameters squared."
         )
+    if (clusters := Groups.of_clusters(rows, is_kept=False)) is not None:
+        return clusters.sum(kernels.score_and_jacobian, shared=(theta, left, right))[1]
     return rows.unit_table(kernels.row_jacobians, None, len(left) ** 2, theta, left, right)
 
 

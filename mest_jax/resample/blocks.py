@@ -11,13 +11,14 @@ from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.meat import in_time_order
 from mest_jax.resample import generators
-from mest_jax.resample.schemes import Multinomial, Scheme, by_row
+from mest_jax.resample.schemes import Multinomial, by_row
 
 
-class Blocks(Scheme):
+class Blocks(Multinomial):
     """Runs of consecutive rows, of one length or of geometric lengths, that wrap around.
 
-    Rows that were left out keep their places in time.
+    Rows that were left out keep their places in time. Without any, runs of one row are the
+    multinomial scheme.
     """
 
     drops_runs = True
@@ -33,7 +34,6 @@ class Blocks(Scheme):
                 f"Blocks of {self.length:,} rows are too long for a series of {self._span:,}; "
                 "block_length can be at most half of it."
             )
-        self._single_rows = Multinomial(fitted.rows, seed)
         self._width = self.width if self._span == len(times) else rounded_up(self._span)
         self._keep(times=None if self._span == len(times) else self._over_rows(times, self._width))
 
@@ -43,15 +43,14 @@ class Blocks(Scheme):
         return f"{kind} block length {self.length:,}"
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
-        if self.length == 1 and self._arrays["times"] is None:
-            return self._single_rows.unit_counts(replicates)
+        times = self._arrays["times"]
+        if self.length == 1 and times is None:
+            return super().unit_counts(replicates)
         needed = self._span / self.length
         blocks = rounded_up(math.ceil(needed + self._is_geometric * (8 * needed**0.5 + 16)))
         shape = blocks, self._is_geometric, self._width
         counts = generators.in_blocks(self.seed, replicates, self._span, self.length, *shape)
-        return (
-            counts if self._arrays["times"] is None else by_row(counts, self._arrays["times"], None)
-        )
+        return counts if times is None else by_row(counts, times, None)
 
 
 def automatic_length(series: np.ndarray, is_geometric: bool) -> int:

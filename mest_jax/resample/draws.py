@@ -100,10 +100,9 @@ class Draws:
             estimate = np.asarray(function(old.estimate))
             blind = (reads & old.blind).any(1)
             subject = Subject(layout, estimate, *masks, old.notes, estimate * np.nan, blind=blind)
-        compiled = jax.jit(jax.vmap(function))
 
         def mapped(part: Replicates) -> Replicates:
-            values = estimates.on_rows(compiled, part.values)
+            values = estimates.on_rows(function, part.values)
             return part._replace(values=values, errors=values[:, :0])
 
         drawn, others = mapped(self.drawn), {m: mapped(p) for m, p in self.other_sizes.items()}

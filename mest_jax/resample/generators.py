@@ -13,14 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine import threefry
 from mest_jax.engine.runtime import OVER_ROWS
+from mest_jax.engine.store import rounded_up
 
 # P(Poisson(1) <= k) in units of 2^-32; larger counts are rarer than one such unit.
 _POISSON_LADDER = np.cumsum([2**32 / math.e / math.factorial(k) for k in range(12)]).astype("u4")
 
 
+@jax.jit
 def keys(seed: Any, replicates: Any) -> jax.Array:
-    root = jax.random.key(seed, impl="threefry2x32")
+    root = jax.random.key(seed, impl=threefry.IMPLEMENTATION)
     return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
 
 
@@ -60,28 +63,32 @@ def with_replacement(
         drawn = _digits(key, jnp.broadcast_to(bases, (digits, words))) + offsets
         drawn = drawn if unit_of is None else unit_of[drawn]
         order = digits * jnp.arange(words) + jnp.arange(digits)[:, None]
-        return _tally(jnp.where(order < size, drawn, width).ravel(), 1, width).astype(dtype)
+        places = jnp.where(order < size, drawn, width).ravel()
+        return _tally(places, jnp.int32(1), width).astype(dtype)
 
-    return _each(one, keys(seed, replicates))
+    return threefry.each(one, keys(seed, replicates))
 
 
-@partial(jax.jit, static_argnums=(5, 6))
 def without_replacement(
-    seed: Any, replicates: Any, n: Any, size: Any, row_of: Any, words: int, width: int
-) -> jax.Array:
-    """The `size` units with the smallest random words."""
+    seed: Any, replicates: np.ndarray, n: int, size: int, unit_of: Any, width: int
+) -> np.ndarray:
+    """The `size` of n units with the smallest random words, which NumPy finds without a sort."""
+    counts = np.zeros((len(replicates), width), np.uint8 if unit_of is None else np.int32)
+    for own, key in zip(
+        counts, np.asarray(jax.random.key_data(keys(seed, replicates))), strict=True
+    ):
+        words = np.asarray(_words(key, rounded_up(n)))[:n]
+        is_drawn = words <= np.partition(words, size - 1)[size - 1]
+        if unit_of is None:
+            own[:n] = is_drawn
+        else:
+            own[:] = np.bincount(np.asarray(unit_of)[is_drawn], minlength=width)
+    return counts
 
-    def one(key: jax.Array) -> jax.Array:
-        units = jnp.arange(words)
-        order = jnp.argsort(
-            jnp.where(units < n, jax.random.bits(key, (words,), jnp.uint64) >> 1, 2**63 - 1)
-        )
-        drawn = order if row_of is None else row_of[order]
-        return (
-            jnp.zeros(width, jnp.int32).at[drawn].add((units < size).astype(jnp.int32), mode="drop")
-        )
 
-    return jax.vmap(one)(keys(seed, replicates))
+@partial(jax.jit, static_argnums=1, compiler_options=OVER_ROWS)
+def _words(key: Any, count: int) -> jax.Array:
+    return threefry.words(jax.random.wrap_key_data(key, impl=threefry.IMPLEMENTATION), count)
 
 
 @partial(jax.jit, static_argnums=4)
@@ -116,7 +123,7 @@ def poisson(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
         counts: Any = sum((uniform > edge).astype(jnp.int32) for edge in _POISSON_LADDER)
         return (counts * (jnp.arange(width) < n)).astype(jnp.uint8)
 
-    return _each(one, keys(seed, replicates))
+    return threefry.each(one, keys(seed, replicates))
 
 
 @partial(jax.jit, static_argnums=3, compiler_options=OVER_ROWS)
@@ -128,7 +135,7 @@ def dirichlet(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
         weights = jax.lax.optimization_barrier(-jnp.log(uniform) * (jnp.arange(width) < n))
         return weights * (n / weights.sum()).astype(jnp.float32)
 
-    return _each(one, keys(seed, replicates))
+    return threefry.each(one, keys(seed, replicates))
 
 
 @partial(jax.jit, static_argnums=4, compiler_options=OVER_ROWS)
@@ -136,10 +143,10 @@ def equally_likely(seed: Any, replicates: Any, values: Any, n: Any, width: int) 
     """One of a few `values` for each unit."""
 
     def one(key: jax.Array) -> jax.Array:
-        chosen = _digits(key, jnp.full((8, width // 8), len(values))).T.ravel()
+        chosen = threefry.once(key, _digits(key, jnp.full((8, width // 8), len(values)))).T.ravel()
         return jax.lax.select_n(chosen, *(value * (jnp.arange(width) < n) for value in values))
 
-    return _each(one, keys(seed, replicates))
+    return threefry.each(one, keys(seed, replicates))
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6), compiler_options=OVER_ROWS)
@@ -148,35 +155,37 @@ def in_blocks(
 ) -> jax.Array:
     """How often each of n times lies in a block. Blocks wrap around, and cover n times in all."""
 
-    def one(key: jax.Array) -> jax.Array:
+    def edges(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         for_starts, for_lengths = jax.random.split(key)
         starts = _digits(for_starts, jnp.full((2, blocks // 2), n)).ravel()
         covered = length * jnp.arange(1, blocks + 1)
         if is_geometric:
-            waits = jnp.log((_halves(for_lengths, blocks) + 0.5) * 2.0**-32) / jnp.log1p(
-                -1 / length
-            )
-            covered = _running_sums(1 + jnp.floor(waits)[None])[0]
+            uniform = (_halves(for_lengths, blocks) + 0.5) * 2.0**-32
+            lengths = 1 + jnp.floor(jnp.log(uniform) / jnp.log1p(-1 / length))
+            covered = _running_sums(lengths.astype(jnp.int64))
         covered = jnp.minimum(covered, n).at[-1].set(n).astype(jnp.int32)
-        ends = starts + jnp.diff(covered, prepend=0)
+        return starts, starts + jnp.diff(covered, prepend=0)
+
+    # Running sums are slow, so eight replicates share one, each in its own byte of a word.
+    shifts = 8 * np.arange(8)[:, None]
+
+    def eight(keys: jax.Array) -> jax.Array:
+        starts, ends = jax.lax.map(edges, keys)
+        ones, wraps = jnp.broadcast_to(1 << shifts, starts.shape), ends >= n
         # Coverage rises where a block starts, and falls where it ends.
-        steps = _tally(
-            jnp.r_[starts, ends - n * (ends >= n)], jnp.repeat(jnp.array([1, -1]), blocks), width
-        )
-        return steps.at[0].add((ends >= n).sum(dtype=jnp.int32))
+        steps = _tally(jnp.r_[starts, ends - n * wraps].ravel(), jnp.r_[ones, -ones].ravel(), width)
+        counts = _running_sums(steps.at[0].add((ones * wraps).sum())) * (jnp.arange(width) < n)
+        return (counts >> shifts).astype(jnp.uint8)
 
-    counts = _running_sums(_each(one, keys(seed, replicates)))
-    return (counts * (jnp.arange(width) < n)).astype(jnp.uint8)
-
-
-def _each(one: Callable[[Any], Any], keys: jax.Array) -> jax.Array:
-    # A CPU does best with one replicate in its cache at a time.
-    return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
+    groups = jnp.resize(replicates, (8 * -(-len(replicates) // 8),))
+    return threefry.each(eight, keys(seed, groups).reshape(-1, 8)).reshape(-1, width)[
+        : len(replicates)
+    ]
 
 
 def _digits(key: jax.Array, bases: jax.Array) -> jax.Array:
     """Each 64-bit word, read as a fraction, gives its first digits in the bases of one column."""
-    fractions, digits = jax.random.bits(key, bases.shape[1:], jnp.uint64), []
+    fractions, digits = threefry.once(key, threefry.words(key, bases.shape[1])), []
     for base in bases.astype(jnp.uint64):
         high, low = fractions >> 32, fractions & 0xFFFFFFFF
         digits.append(((high * base + ((low * base) >> 32)) >> 32).astype(jnp.int32))
@@ -185,21 +194,19 @@ def _digits(key: jax.Array, bases: jax.Array) -> jax.Array:
 
 
 def _halves(key: jax.Array, count: int) -> jax.Array:
-    words = jax.lax.optimization_barrier(jax.random.bits(key, (count // 2,), jnp.uint64))
-    return jax.lax.bitcast_convert_type(words, jnp.uint32).ravel()
-
-
-def _tally(places: jax.Array, amounts: Any, width: int) -> jax.Array:
-    # The barrier keeps the vectorised arithmetic out of the scatter's scalar loop.
-    places = jax.lax.optimization_barrier(places.astype(jnp.int32))
-    zeros, amounts = jnp.zeros(width, jnp.int32), jnp.asarray(amounts, jnp.int32)
-    return zeros.at[places].add(amounts, mode="drop", wrap_negative_indices=False)
+    return jax.lax.bitcast_convert_type(threefry.words(key, count // 2), jnp.uint32).ravel()
 
 
 def _running_sums(steps: jax.Array) -> jax.Array:
-    """`cumsum` along rows of small whole numbers, by a matrix product, which XLA does faster."""
-    runs = steps.astype(jnp.float32).reshape(len(steps), -1, 16)
-    within = jnp.matmul(runs, np.triu(np.ones((16, 16), np.float32)), precision="highest")
-    within = within.astype(jnp.int32)
-    before = jnp.cumsum(within[..., -1], axis=1, dtype=jnp.int32) - within[..., -1]
-    return (within + before[..., None]).reshape(steps.shape)
+    def in_turn(steps: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda total, step: (total + step,) * 2, 0 * steps[0], steps)[1]
+
+    # On a CPU, a plain loop is several times faster than `cumsum`.
+    return jax.lax.platform_dependent(steps, cpu=in_turn, default=jnp.cumsum)
+
+
+def _tally(places: jax.Array, amounts: jax.Array, width: int) -> jax.Array:
+    # The barrier keeps the vectorised arithmetic out of the scatter's scalar loop.
+    places = jax.lax.optimization_barrier(places.astype(jnp.int32))
+    zeros = jnp.zeros(width, amounts.dtype)
+    return zeros.at[places].add(amounts, mode="drop", wrap_negative_indices=False)

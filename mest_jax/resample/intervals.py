@@ -1,6 +1,7 @@
 """Bootstrap intervals, defined as in R's boot package, and the p-values that invert them."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,10 +115,13 @@ def monte_carlo_error(
     count, rng = len(evidence.replicates), np.random.default_rng(0)
     size = min(max(_MONTE_CARLO_SIZE, int(least)), count)
 
+    # NumPy sums and sorts an estimate's replicates fastest when they lie side by side.
+    columns = evidence.replicates.T.copy()
+
     def resampled() -> Evidence:
         chosen = rng.integers(count, size=size)
         return evidence._replace(
-            replicates=evidence.replicates[chosen],
+            replicates=columns.take(chosen, 1).T,
             failed=evidence.failed * size / count,
             errors=None if evidence.errors is None else evidence.errors[chosen],
         )
@@ -130,15 +134,20 @@ def quantiles(replicates: np.ndarray, levels: Any) -> np.ndarray:
     """Order statistics of rank `(R + 1) level`, interpolated on the normal scale."""
     from scipy.special import ndtri
 
-    count = len(replicates)
-    scores = ndtri(np.arange(1, count + 1) / (count + 1))
-    columns = np.sort(replicates, axis=0).T
+    scores, columns = _normal_scores(len(replicates)), np.sort(np.ascontiguousarray(replicates.T))
     return np.array([np.interp(ndtri(a), scores, c) for a, c in zip(levels, columns, strict=True)])
 
 
 def acceleration(squares: np.ndarray, cubes: np.ndarray) -> np.ndarray:
     """`sum L^3 / (6 (sum L^2)^1.5)`, from those sums of the units' influence; or else 0."""
     return np.nan_to_num(cubes / squares / (6 * np.sqrt(squares)))
+
+
+@lru_cache(4)
+def _normal_scores(count: int) -> np.ndarray:
+    from scipy.special import ndtri
+
+    return ndtri(np.arange(1, count + 1) / (count + 1))
 
 
 def _plausible(evidence: Evidence) -> np.ndarray:

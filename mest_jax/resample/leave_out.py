@@ -100,7 +100,10 @@ def leave_out(
                 bar.update(len(batch.numbers))
     else:
         steps = leverage.adjusted(fitted, sample.clusters, 1.0)
-        thetas = fitted.theta + steps.totals @ solution.right.T
+        thetas = (solution.right @ steps.totals.T).T
+        thetas += fitted.theta
         thetas[steps.sole_units] = np.nan
-    replicates = np.where(target.unidentified, np.nan, target.at(thetas))
+    replicates = target.at(thetas)
+    if target.unidentified.any():
+        replicates = np.where(target.unidentified, np.nan, replicates)
     return LeftOut(fitted, target, scheme, replicates, exact)

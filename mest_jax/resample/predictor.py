@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import indexes, kernels
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.inference.fitted import Fitted
@@ -55,12 +55,8 @@ def build(fitted: Fitted, scheme: Scheme, dtype: Any) -> Predictor | None:
     rows, solution, sample = scheme.rows, fitted.solution, scheme.rows.sample
     arguments = fitted.theta, solution.left, solution.right
     size = len(solution.left)
-    if rows.program.is_objective:
-        upper = np.triu_indices(size)
-        entry = np.zeros((size, size), np.int64)
-        entry[upper] = entry.T[upper] = np.arange(len(upper[0]))
-    else:
-        entry = np.arange(size**2).reshape(size, size)
+    is_symmetric = rows.program.is_objective
+    entry = indexes.triangle(size) if is_symmetric else np.arange(size**2).reshape(size, size)
     kept = np.unique(entry, return_index=True)[1]
     limit = _MAX_TABLE_ENTRIES * (1 if rows.device.platform == "cpu" else 4)
     budget = limit if scheme.drops_runs else min(limit, _WORTHWHILE_ENTRIES_PER_ROW * sample.n_rows)
@@ -78,12 +74,18 @@ def build(fitted: Fitted, scheme: Scheme, dtype: Any) -> Predictor | None:
     second = None
     if units is None:
         offset[:size] = 0
-        table = scheme.padded(table)
-        if size <= _MAX_THIRD_ORDER_SIZE:
-            second = rows.sum(kernels.jacobian_derivatives, *arguments, solution.right.T)
+        table, second = scheme.padded(table), second_derivatives(fitted)
     return jax.device_put(
         Predictor(units, table.astype(dtype, copy=False), offset, entry, second), rows.device
     )
+
+
+def second_derivatives(fitted: Fitted) -> np.ndarray | None:
+    """T; None if the parameters are too many for it to pay."""
+    left, right = fitted.solution.left, fitted.solution.right
+    if len(left) > _MAX_THIRD_ORDER_SIZE:
+        return None
+    return fitted.rows.sum(indexes.jacobian_derivatives, fitted.theta, left, right, right.T)
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=OVER_ROWS)
@@ -97,17 +99,29 @@ def predict(
         return jax.vmap(lambda _: first)(unit_counts)
     counts = unit_counts if predictor.units is None else unit_counts[:, predictor.units]
 
-    def one(sums: jax.Array) -> secant.State:
-        score, jacobian = sums[:size], jnp.eye(size) + sums[size:][predictor.entry]
+    sums = product(counts, predictor.table) - predictor.offset
+    scores = sums[:, :size] if predictor.units is None else None
+    jacobians = jnp.eye(size) + sums[:, size:][:, predictor.entry]
+    return _starts(is_objective, predictor.second_derivatives, chart, scores, jacobians)
+
+
+def _starts(
+    is_objective: bool, second: Any, chart: secant.Chart, scores: Any, jacobians: jax.Array
+) -> secant.State:
+    """Start states from each replicate's H, and from g and T unless they are None."""
+
+    def one(score: Any, jacobian: jax.Array) -> secant.State:
         inverse = jnp.linalg.inv(jacobian)
         usable = jnp.abs(inverse).max() < _MAX_INVERSE
         if is_objective:
             usable &= all_finite(jnp.linalg.cholesky(jacobian))
-        z = -inverse @ score if predictor.units is None else jnp.zeros(size)
-        if predictor.second_derivatives is None:
-            known = score if predictor.units is None else score * jnp.nan
-            return secant.init(chart, z, inverse, known, usable)
-        change = jnp.tensordot(z, predictor.second_derivatives, 1)
+        if score is None:
+            zero = jnp.zeros(len(inverse))
+            return secant.init(chart, zero, inverse, zero * jnp.nan, usable)
+        z = -inverse @ score
+        if second is None:
+            return secant.init(chart, z, inverse, score, usable)
+        change = jnp.tensordot(z, second, 1)
         bent = jnp.linalg.inv(jacobian + change)
         correction = -bent @ (change @ z) / 2
         # Far from the estimate the cubic misleads, and the plain Newton step is safer.
@@ -120,8 +134,10 @@ def predict(
             usable,
         )
 
-    sums = product(counts, predictor.table) - predictor.offset
-    return one_matrix_at_a_time(jax.vmap(one))(sums)
+    return one_matrix_at_a_time(jax.vmap(one))(scores, jacobians)
+
+
+starts = jax.jit(_starts, static_argnums=0, compiler_options=OVER_ROWS)
 
 
 def product(counts: jax.Array, table: jax.Array) -> jax.Array:

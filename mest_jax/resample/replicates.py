@@ -12,10 +12,9 @@ from mest_jax.engine.processes import failing_together
 from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import rough, smooth, studentize
+from mest_jax.resample import fast, rough, smooth, studentize, wild
 from mest_jax.resample.outcome import Outcome
 from mest_jax.resample.schemes import Scheme
-from mest_jax.resample.wild import Wild
 from mest_jax.solvers import starts
 
 # Replicates times rows in one tile's temporaries, which a CPU should keep in its cache.
@@ -78,9 +77,9 @@ class Lanes:
         """Every one of the replicates, once and in no fixed order."""
         if not len(numbers):
             return
-        fast, thorough = self._stages(len(numbers), tolerance, dtype)
-        waiting = numbers if fast is None else numbers[:0]
-        for batch in map(Batch._make, fast(numbers) if fast else ()):
+        quick, thorough = self._stages(len(numbers), tolerance, dtype)
+        waiting = numbers if quick is None else numbers[:0]
+        for batch in map(Batch._make, quick(numbers) if quick else ()):
             solved = batch.outcomes == Outcome.SOLVED
             yield self._finished(*(values[solved] for values in batch))
             waiting = np.append(waiting, batch.numbers[~solved])
@@ -96,29 +95,26 @@ class Lanes:
             errors = studentize.standard_errors(fitted, target, scheme)
             return lambda *batch: (errors(*batch),)
 
-        sample = self.scheme.rows.sample
-        has_units = sample.clusters is not None or sample.strata is not None
-        size = self._size(reps, per_row=len(self.fitted.theta) * has_units)
+        size = self._size(reps, studentize.numbers_per_row(self.fitted, self.scheme))
         stage = _Stage(self, self._on_each_device(build), size)
         nothing = np.zeros((0, len(target.estimate)))
         return lambda *inputs: np.vstack([nothing, *(errors for _, errors in stage(*inputs))])
 
     def _stages(self, reps: int, tolerance: float, dtype: Any) -> tuple[_Stage | None, _Stage]:
         def build(fitted: Fitted, scheme: Scheme) -> tuple[Any, Any]:
-            if isinstance(scheme, Wild):
-                return None, smooth.one_step(fitted, scheme)
+            if isinstance(scheme, wild.Wild):
+                return None, wild.one_step(fitted, scheme)
             if fitted.solution.roughness is not None:
                 return rough.solvers(fitted, scheme)
-            fast = smooth.fast_path(fitted, scheme, tolerance, dtype)
-            return fast, smooth.safeguarded(fitted, scheme)
+            return fast.solver(fitted, scheme, tolerance, dtype), smooth.safeguarded(fitted, scheme)
 
-        fast, thorough = map(list, zip(*self._on_each_device(build), strict=True))
+        quick, thorough = map(list, zip(*self._on_each_device(build), strict=True))
         size = newton_size = self._size(reps)
-        if not isinstance(self.scheme, Wild):
+        if not isinstance(self.scheme, wild.Wild):
             most = min(size, 16 if self.devices[0].platform == "cpu" else 256)
             newton_size = starts.batch_size(self.fitted.solution.attempt.system, most)
         size = size if self.fitted.solution.roughness is None else newton_size
-        return _Stage(self, fast, size) if fast[0] else None, _Stage(self, thorough, newton_size)
+        return _Stage(self, quick, size) if quick[0] else None, _Stage(self, thorough, newton_size)
 
     def _on_each_device(self, build: Callable[[Fitted, Scheme], Any]) -> list[Any]:
         built = []
@@ -132,7 +128,7 @@ class Lanes:
     def _finished(self, numbers: np.ndarray, thetas: np.ndarray, outcomes: np.ndarray) -> Batch:
         """Solutions a hair inside a bound are put on it."""
         system, parameters = self.fitted.solution.attempt.system, self.fitted.parameters
-        if system.bounds is not None and not isinstance(self.scheme, Wild):
+        if system.bounds is not None and not isinstance(self.scheme, wild.Wild):
             thetas = np.where(parameters.free & (thetas <= system.lower), parameters.lower, thetas)
             thetas = np.where(parameters.free & (thetas >= system.upper), parameters.upper, thetas)
         solved = outcomes == Outcome.SOLVED

@@ -4,6 +4,7 @@ A unit is a cluster if there are clusters, and otherwise an observation.
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -134,18 +135,20 @@ class Multinomial(Scheme):
 
     @property
     def bytes_per_replicate(self) -> int:
-        if self.replace and not self.has_repeats and self.rows.device.platform == "cpu":
-            return self.rows.padded_rows + self.width
-        return super().bytes_per_replicate + 12 * self.population * (not self._splits)
+        rows, share = self.rows, self.size / self.population
+        # The rows of a smaller resample are copied.
+        row_size = 8 + sum(math.prod(column.shape) for column in rows.program.row_shapes)
+        own = int(8 * row_size * min(share * rows.sample.n_obs, rows.padded_rows)) * (share < 1)
+        if not self.has_repeats and rows.device.platform == "cpu":
+            return own + rows.padded_rows + self.width
+        return own + super().bytes_per_replicate + 12 * self.population * (not self._splits)
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Any:
         job, n, unit_of = (self.seed, replicates), self.population, self._arrays["unit_of"]
         if self._splits:
             return generators.by_halving(*job, self.expected, self.size, self.width)
         if not self.replace:
-            return generators.without_replacement(
-                *job, n, self.size, unit_of, rounded_up(n), self.width
-            )
+            return generators.without_replacement(*job, n, self.size, unit_of, self.width)
         digits = generators.digits_per_word(n)
         shape = -(-rounded_up(self.size) // digits), digits, self.width
         return generators.with_replacement(*job, n, 0, self.size, unit_of, *shape, _dtype(self))

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from mest_jax.engine import indexes, kernels
+from mest_jax.engine.groups import Groups, suits_clusters
+from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
@@ -17,6 +20,13 @@ from mest_jax.resample.schemes import Scheme, Stratified
 Errors = Callable[[np.ndarray | None, np.ndarray], np.ndarray]
 
 
+def numbers_per_row(fitted: Fitted, scheme: Scheme) -> int:
+    """How many are held for each replicate and row, if the rows' own scores are needed."""
+    sample = scheme.rows.sample
+    has_units = sample.clusters is not None or sample.strata is not None
+    return len(fitted.theta) * (has_units and not suits_clusters(scheme.rows))
+
+
 def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
     left, right = frame = fitted.solution.left, fitted.solution.right
     if isinstance(scheme, Stratified) and scheme.sizes.min() < 3:
@@ -25,7 +35,7 @@ def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
         shares = wild.Shares.of(scheme, fitted, fitted.theta, *frame)
     rows, curved = fitted.rows, fitted.curved.system.rows
     is_plain = scheme.rows.sample.clusters is None and not isinstance(scheme, Stratified)
-
+    clusters = None if is_plain or isinstance(scheme, wild.Wild) else Groups.of_clusters(rows)
     sandwich = kernels.sandwich if isinstance(scheme, Parametric) else indexes.sandwich
 
     def parts(numbers: np.ndarray | None, thetas: np.ndarray) -> tuple[Any, Any]:
@@ -34,25 +44,31 @@ def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
         else:
             drawn = scheme.unit_counts(numbers)
         if isinstance(scheme, wild.Wild):
-            return np.eye(len(left)), np.asarray(wild.moves_and_meats(shares, drawn)[1])
+            identity = np.eye(len(left))
+            return identity, np.asarray(wild.moves_and_meats(shares, identity, drawn)[1])
         counts = None if numbers is None else scheme.row_counts(drawn)
+        if not is_plain:
+            jacobians = curved.sum_batch(indexes.jacobian, counts, thetas, shared=frame)
+            return jacobians, unit_meats(drawn, thetas, numbers is not None)
         if fitted.solution.roughness is None:
-            jacobians, meats = rows.sum_batch(sandwich, counts, thetas, shared=frame)
+            return rows.sum_batch(sandwich, counts, thetas, shared=frame)
+        jacobians = curved.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[0]
+        return jacobians, rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[1]
+
+    def unit_meats(drawn: Any, thetas: np.ndarray, is_resample: bool) -> np.ndarray:
+        if clusters is None:
+            scores = rows.unit_sums(kernels.row_scores_at_each, thetas, left).transpose(1, 2, 0)
         else:
-            jacobians = curved.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[0]
-            meats = rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[1]
-        if is_plain:
-            return jacobians, meats
-        scores = rows.unit_sums(kernels.row_scores_at_each, thetas, left).transpose(1, 2, 0)
+            scores = left @ clusters.sum(_scores_at_each, shared=(thetas,)).transpose(1, 2, 0)
         weights = np.asarray(drawn, float)[:, None, : scores.shape[-1]]
         if isinstance(scheme, Stratified):
             # A resample has one unit fewer in each stratum.
-            factors = scheme.sizes / (scheme.sizes - 1 - (numbers is not None))
+            factors = scheme.sizes / (scheme.sizes - 1 - is_resample)
             scores, weights = (
                 scores - scheme.means(scores * weights),
                 weights * factors[scheme.strata],
             )
-        return jacobians, (scores * weights) @ scores.mT
+        return (scores * weights) @ scores.mT
 
     def errors(numbers: np.ndarray | None, thetas: np.ndarray) -> np.ndarray:
         jacobians, meats = parts(numbers, thetas)
@@ -62,3 +78,7 @@ def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
         return np.sqrt(np.vecdot(contrasts @ meats, contrasts))
 
     return errors
+
+
+def _scores_at_each(tile: Tile, thetas: jax.Array) -> jax.Array:
+    return jax.vmap(tile.score)(thetas)

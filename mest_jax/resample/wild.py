@@ -6,6 +6,7 @@ shares of the score and Jacobian, a replicate moves by `z = -sum v_g s_g`, and h
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.errors import InputError
 from mest_jax.inference import estimates, hypotheses
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.leverage import cluster_shares
-from mest_jax.resample import generators
+from mest_jax.resample import generators, predictor
+from mest_jax.resample.outcome import Outcome, Solver
 from mest_jax.resample.schemes import Scheme
 
 MULTIPLIERS = {
@@ -29,6 +32,7 @@ MULTIPLIERS = {
 # With fewer units, signs alone give too few distinct replicates.
 _FEWEST_FOR_SIGNS = 12
 _BATCH_ENTRIES = 2**22
+_product = jax.jit(predictor.product, compiler_options=OVER_ROWS)
 
 
 class Wild(Scheme):
@@ -57,6 +61,19 @@ class Wild(Scheme):
         return generators.equally_likely(*job, self.population, self.width)
 
 
+def one_step(fitted: Fitted, scheme: Wild) -> Solver:
+    """The estimate, moved by its units' influence times the scheme's multipliers."""
+    solution = fitted.solution
+    totals = scheme.rows.unit_sums(kernels.row_projected_scores, fitted.theta, solution.left)
+    table = scheme.rows.put(scheme.padded(totals))
+
+    def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        moves = np.asarray(_product(scheme.unit_counts(numbers), table)) @ solution.right.T
+        return solution.estimate - moves, np.full(len(numbers), Outcome.SOLVED)
+
+    return solve
+
+
 class Shares(NamedTuple):
     """s and M, with units on the last axis; and the observations in each row, if rows repeat."""
 
@@ -74,17 +91,19 @@ class Shares(NamedTuple):
         return scheme.rows.put(Shares(scores.T, jacobians.transpose(2, 1, 0), repeats))
 
 
-@jax.jit
-def moves_and_meats(shares: Shares, multipliers: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each replicate's z, and the sum of its scores' outer products."""
-    v, (own, jacobians, repeats) = multipliers.astype(float), shares
-    z = -v @ own.T
+@partial(jax.jit, compiler_options=OVER_ROWS)
+def moves_and_meats(shares: Shares, contrasts: Any, multipliers: Any) -> tuple[Any, Any]:
+    """Each replicate's `contrasts @ z`, and the sum of its scores' outer products along them."""
+    v, repeats = multipliers.astype(float), shares.repeats
+    z = -v @ shares.scores.T
+    own, jacobians = contrasts @ shares.scores, contrasts @ shares.jacobians
+    moves = z @ contrasts.T
     if repeats is None:
         scores = v[:, None] * own + jnp.tensordot(z, jacobians, 1)
-        return z, scores @ scores.mT
+        return moves, scores @ scores.mT
     mean = v / jnp.maximum(repeats, 1)
     scores = mean[:, None] * own + jnp.tensordot(z, jacobians, 1)
-    return z, (scores * repeats) @ scores.mT + (own * (repeats - v * mean)[:, None]) @ own.T
+    return moves, (scores * repeats) @ scores.mT + (own * (repeats - v * mean)[:, None]) @ own.T
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,8 +132,7 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
     shares = Shares.of(scheme, restricted or fitted, theta, solution.left, solution.right)
 
     def statistics(multipliers: Any) -> np.ndarray:
-        z, meats = map(np.asarray, moves_and_meats(shares, multipliers))
-        gaps, covs = z @ contrasts.T, contrasts @ meats @ contrasts.T
+        gaps, covs = map(np.asarray, moves_and_meats(shares, contrasts, multipliers))
         # A replicate without variation has an infinite statistic.
         is_usable = np.linalg.slogdet(covs).sign > 0
         covs = np.where(is_usable[:, None, None], covs, np.eye(len(tested)))

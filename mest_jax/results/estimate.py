@@ -155,7 +155,9 @@ class Estimate(Printable):
         Leaving a row out subtracts about 1/n of this from the estimate. The mean outer product
         of the rows, over n, is the HC0 covariance.
         """
-        return np.where(self._target.irregular, np.nan, self._fitted.influence(self._target.right))
+        values = self._fitted.influence(self._target.right)
+        values[:, self._target.irregular] = np.nan
+        return values
 
     @float64()
     def bootstrap(

@@ -1,10 +1,11 @@
 """Solving from many start points at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mest_jax.engine.runtime import in_parallel
 from mest_jax.errors import InputError
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.attempt import Attempt, attempt
@@ -12,6 +13,7 @@ from mest_jax.solvers.solution import Optimum, standard_errors, unit_frame
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 500
+_CPU_BATCH = 64
 
 # How many start points there are in all, or those besides `init` as rows.
 Starts = int | np.ndarray
@@ -38,18 +40,33 @@ def batch_size(system: System, at_most: int) -> int:
     return 2 ** int(np.log2(max(min(fits, at_most), 1)))
 
 
+def in_batches(
+    system: System, starts: np.ndarray, solve: Callable[[np.ndarray], Sequence[Any]]
+) -> list[np.ndarray]:
+    """The arrays that `solve` gives for a batch of starts, over all of them."""
+    rows = system.rows
+    # A batch runs until its slowest member ends, and a CPU gains nothing from a large one.
+    most = _CPU_BATCH if rows.device.platform == "cpu" else len(starts) * 2
+    size = batch_size(system, min(2 * len(starts) - 1, most))
+
+    def run(begin: int) -> list[np.ndarray]:
+        own = starts[begin : begin + size]
+        return [array[: len(own)] for array in solve(np.resize(own, (size, *own.shape[1:])))]
+
+    # The first batch compiles. The rest share the threads, unless the rows do.
+    first, rest = run(0), range(size, len(starts), size)
+    others = in_parallel(run, rest, rows.device) if rows.is_whole else map(run, rest)
+    return [np.concatenate(parts) for parts in zip(first, *others, strict=True)]
+
+
 def explore(first: Attempt, starts: Starts, seed: int) -> tuple[np.ndarray, tuple[Optimum, ...]]:
     """The best point reached, and the distinct solutions, best first.
 
     Roots cannot be ranked, so they stand in the order found, with the one from `init` first.
     """
     system, points = first.system, other_points(first, starts, seed)
-    size = batch_size(system, 2 * len(points) - 1)
-    ends = [_End(*_ends(first))]
-    for begin in range(0, len(points), size):
-        group = points[begin : begin + size]
-        found = attempt(system, np.resize(group, (size, group.shape[1])), _MAX_STEPS)
-        ends += [_End(*end) for end in zip(*_ends(found), strict=True)][: len(group)]
+    others = in_batches(system, points, lambda own: _ends(attempt(system, own, _MAX_STEPS)))
+    ends = [_End(*end) for end in (_ends(first), *zip(*others, strict=True))]
 
     # A start that runs off, as a mixture's can to a spike, does not outrank a solution.
     ends = [end for end in ends if end.is_stationary] or ends

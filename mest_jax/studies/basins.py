@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,8 +20,7 @@ from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.first_order import read_solver
 from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.solution import standard_errors
-from mest_jax.solvers.stacked import TRUST_REGION_MEMBERS
-from mest_jax.solvers.starts import batch_size
+from mest_jax.solvers.starts import in_batches
 from mest_jax.studies.common import Frozen, FrozenMap, numbers
 from mest_jax.studies.course import Course
 
@@ -96,12 +96,7 @@ def basins(
     starts[:, list(axes)] = np.reshape(mesh, (len(axes), -1)).T
     starts = system.clip(starts[:, system.free])
 
-    size, parts = batch_size(system, TRUST_REGION_MEMBERS), []
-    for begin in range(0, len(starts), size):
-        own = starts[begin : begin + size]
-        ends = _ends(course, solver, np.resize(own, (size, own.shape[1])))
-        parts.append([array[: len(own)] for array in ends])
-    thetas, reach, values, verified = map(np.concatenate, zip(*parts, strict=True))
+    thetas, reach, values, verified = in_batches(system, starts, partial(_ends, course, solver))
 
     basin, leaders = np.full(len(starts), -1), list[int]()
     while (waiting := np.flatnonzero(verified & (basin < 0))).size:

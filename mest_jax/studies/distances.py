@@ -11,7 +11,7 @@ import numpy as np
 
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError
-from mest_jax.studies.family import Family, log_ratios
+from mest_jax.studies.family import Family
 
 DRAWS = 100_000
 
@@ -83,7 +83,7 @@ class Pair:
 
     def __init__(self, family: Family, p: np.ndarray, q: np.ndarray) -> None:
         self.points = family.points(p), family.points(q, stream=1)
-        self.ratios = log_ratios(self.points[0], p, q), -log_ratios(self.points[1], q, p)
+        self.ratios = self.points[0].log_ratios(q), -self.points[1].log_ratios(p)
         self._is_exact = family.is_exact
         # The integral of q - p is zero only if the density is normalised and matches the sampler.
         excess = self.integral(lambda ratio: np.tanh(ratio / 2))

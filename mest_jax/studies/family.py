@@ -20,16 +20,25 @@ from mest_jax.studies.common import whole_number
 
 
 class Points(NamedTuple):
-    """Outcomes that stand for one distribution, with its weight on each."""
+    """Outcomes that stand for one distribution, with its weight and log-density at each."""
 
     rows: Rows
     weights: np.ndarray
-
-    def log_density(self, theta: np.ndarray) -> np.ndarray:
-        return -self.rows.map(kernels.row_outputs, theta)
+    log_densities: np.ndarray
 
     def scores(self, theta: np.ndarray) -> np.ndarray:
         return -self.rows.map(kernels.row_scores, theta)
+
+    def log_ratios(self, other: np.ndarray) -> np.ndarray:
+        """`log q - log p`, with `other` the parameters of q; 0 where p is."""
+        ratios = _log_densities(self.rows, other) - self.log_densities
+        ratios[self.weights == 0] = 0
+        if not (ratios < np.inf).all():
+            raise OutsideDomain(
+                f"At {other} the log-density is NaN for some outcomes. It should be -inf where "
+                "the density is 0, and the parameters must lie in the model."
+            )
+        return ratios
 
 
 class OutsideDomain(InputError):
@@ -62,23 +71,23 @@ class Family:
     def points(self, theta: np.ndarray, stream: int = 0, size: int | None = None) -> Points:
         """The same `stream` gives the same random numbers at every `theta`."""
         if self._support is not None:
-            weights = np.exp(Points(self._support, np.empty(0)).log_density(theta))
+            weights = np.exp(logs := _log_densities(self._support, theta))
             if not abs(weights.sum() - 1) <= 1e-9:
                 raise OutsideDomain(
                     f"At {theta} the probabilities over the support sum to {weights.sum():.10g}. "
                     "List every outcome once, and keep the log-likelihood's constants."
                 )
-            return Points(self._support, weights)
+            return Points(self._support, weights, logs)
         key, size = jax.random.fold_in(jax.random.PRNGKey(self.seed), stream), size or self.draws
         data = self._sample(key, self.layout.unflatten(theta), size)
         if read_data(data).n_rows != size:
             raise InputError("sample(key, params, n) must return n rows.")
-        points = Points(self._rows(data, theta), np.full(size, 1 / size))
-        if not np.isfinite(points.log_density(theta)).all():
+        rows = self._rows(data, theta)
+        if not np.isfinite(logs := _log_densities(rows, theta)).all():
             raise OutsideDomain(
                 f"At {theta} the log-density of the model's own draws is not finite."
             )
-        return points
+        return Points(rows, np.full(size, 1 / size), logs)
 
     def _rows(self, data: Any, theta: np.ndarray) -> Rows:
         source = read_data(data)
@@ -89,12 +98,5 @@ class Family:
         return rows
 
 
-def log_ratios(points: Points, own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """`log q - log p` at points of p, with `own` the parameters of p; 0 where p is."""
-    ratios = np.where(points.weights > 0, points.log_density(other) - points.log_density(own), 0.0)
-    if np.isnan(ratios).any() or np.isposinf(ratios).any():
-        raise OutsideDomain(
-            f"At {other} the log-density is NaN for some outcomes. It should be -inf where the "
-            "density is 0, and the parameters must lie in the model."
-        )
-    return ratios
+def _log_densities(rows: Rows, theta: np.ndarray) -> np.ndarray:
+    return -rows.map(kernels.row_outputs, theta)

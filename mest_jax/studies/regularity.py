@@ -18,7 +18,7 @@ from mest_jax.report.figures import columns_table
 from mest_jax.report.summary import Summary, summary
 from mest_jax.studies.common import Frozen, numbers, sample_sizes, slope_weights, whole_number
 from mest_jax.studies.distances import DRAWS, Pair
-from mest_jax.studies.family import Family, OutsideDomain, Points, log_ratios
+from mest_jax.studies.family import Family, OutsideDomain, Points
 
 _QMD_LIMIT = 0.05
 _LAN_LIMIT = 0.1
@@ -160,7 +160,7 @@ def check_lan(
         for k, (h, _, information) in enumerate(directions):
             for n in sizes.tolist():
                 with suppress(OutsideDomain):
-                    ratio = add_up(log_ratios(points, theta, theta + h / np.sqrt(n)), n)
+                    ratio = add_up(points.log_ratios(theta + h / np.sqrt(n)), n)
                     limit = add_up(scores @ h, n) / np.sqrt(n) - information / 2
                     totals.setdefault((k, n), []).append(np.stack([ratio, ratio - limit]))
     checks = []

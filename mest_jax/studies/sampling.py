@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.batch.members import Members, is_table, names_columns, read_members
+from mest_jax.engine import reuse, threefry
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
 from mest_jax.problem.data import is_column, read_data
@@ -46,8 +46,8 @@ class Sampler:
         self.n_bytes = sum(8 * array.size for array in _arrays(first))
         if _are_equal(first, second) and all(_are_equal(first, self.one(r)) for r in _SPOT_CHECKS):
             raise InputError("draw returns the same data for every key. Draw from the key.")
-        # Under `vmap`, numbers from any other generator would be shared by all the replicates.
-        self._can_map = not is_table(first) and _are_equal(first, again)
+        # Once traced, numbers from any other generator would be shared by all the replicates.
+        self._many = self._compiled() if not is_table(first) and _are_equal(first, again) else None
 
     def one(self, r: Any) -> Any:
         return self._draw(jax.random.fold_in(self._key, r), self._n)
@@ -57,20 +57,24 @@ class Sampler:
         size = -(-reps // count)
         for begin in range(0, reps, size):
             wanted = min(size, reps - begin)
-            stacked = self._mapped(begin, size, wanted) if self._can_map else None
-            if stacked is not None:
-                yield read_members(stacked, None, self._options)
-            else:
+            if self._many is None:
                 yield self._joined([self.one(r) for r in range(begin, begin + wanted)])
+            else:
+                yield read_members(self._many(begin, size, wanted), None, self._options)
 
-    def _mapped(self, begin: int, size: int, wanted: int) -> Any:
+    def _compiled(self) -> Callable[[int, int, int], Any] | None:
         try:
-            stacked = jax.vmap(self.one)(jnp.arange(begin, begin + size))
+            traced = jax.make_jaxpr(lambda key: self._draw(key, self._n), return_shape=True)
+            closed, shapes = traced(self._key)
         except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
-            # It works on one key, so it is written with NumPy or its shapes vary.
-            self._can_map = False
-            return None
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[:wanted], stacked)
+            return None  # It works on one key, so it is written with NumPy or its shapes vary.
+        draw, form = reuse.compiled(closed, _each, threefry.rule), jax.tree.structure(shapes)
+
+        def many(begin: int, size: int, wanted: int) -> Any:
+            leaves = draw(self._key, np.arange(begin, begin + size))
+            return jax.tree.unflatten(form, [np.asarray(leaf)[:wanted] for leaf in leaves])
+
+        return many
 
     def _joined(self, samples: list[Any]) -> Members:
         by = np.repeat(np.arange(len(samples)), [read_data(sample).n_rows for sample in samples])
@@ -82,6 +86,10 @@ class Sampler:
         columns = map(np.concatenate, zip(*map(_arrays, samples), strict=True))
         data = flatten(samples[0], "data", is_column).rebuild(columns)
         return read_members(data, by, self._options)
+
+
+def _each(draw: Callable[..., Any], key: jax.Array, numbers: jax.Array) -> Any:
+    return threefry.each(draw, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
 
 
 def _arrays(data: Any) -> list[np.ndarray]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.runtime import float64
+from mest_jax.engine.runtime import float64, in_parallel
 from mest_jax.errors import InputError
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table
@@ -20,7 +21,7 @@ from mest_jax.solvers.optax_optimiser import Optax
 from mest_jax.studies.common import Frozen, numbers
 from mest_jax.studies.course import Course
 
-_BATCH = 32
+_BATCH = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,23 +94,27 @@ def sweep_steps(
     steps = usual if steps is None else numbers(steps, "steps")
     method, rest = _method(course, optimiser, steps[0])
     predicted = np.array([np.nan if optimiser else constants.rate(step) for step in steps])
-    rows = []
-    for begin in range(0, len(steps), _BATCH):
+
+    def sweep(begin: int) -> list[tuple[Any, ...]]:
         own = np.resize(steps[begin : begin + _BATCH], _BATCH)
-        start, others = repeated((course.start, rest), _BATCH)
+        start, others = _repeated((course.start, rest), _BATCH)
         runs = course.descend(method, (own, others) if optimiser else own, start, max_steps)
         parts = [(course.errors(run.theta), run.value, run.stop) for run in runs]
         errors, values, stops = map(np.concatenate, zip(*parts, strict=True))
+        rows = []
         for k, limit in enumerate(predicted[begin : begin + _BATCH]):
             path = errors[: int(np.argmax(stops[:, k] != 0)) + 1, k]
             path = path[: course.until_arrival(path)]
             status = course.status(path, values[:, k], stops[-1, k], limit)
             rows.append((status, len(path) - 1, path[-1], course.rate_and_order(path)[0]))
-    statuses, iterations, error, rate = map(np.array, zip(*rows, strict=True))
+        return rows
+
+    batches = in_parallel(sweep, range(0, len(steps), _BATCH), course.system.rows.device)
+    statuses, iterations, error, rate = map(np.array, zip(*chain(*batches), strict=True))
     return Sweep(steps, statuses, iterations, error, rate, predicted, constants)
 
 
-def repeated(tree: Any, count: int) -> Any:
+def _repeated(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], count, axis=0), tree)
 
 
