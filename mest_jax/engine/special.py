@@ -17,7 +17,7 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 @jax.custom_jvp
 def logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
     """JAX's own rule evaluates the logarithm in every derivative, and loses curvature by 40."""
-    return jnp.logaddexp(a, b)
+    return jnp.maximum(a, b) + jnp.log1p(_smaller_over_larger(a, b))
 
 
 @logaddexp.defjvp
@@ -29,7 +29,7 @@ def _logaddexp_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
 @jax.custom_jvp
 def _shares(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """expit(a - b) and expit(b - a), each to full relative precision, from one exponential."""
-    small = jnp.exp(jnp.where(a == b, 0.0, -jnp.abs(a - b)))
+    small = _smaller_over_larger(a, b)
     large = 1 / (1 + small)
     return jnp.where(a < b, small, 1.0) * large, jnp.where(a < b, 1.0, small) * large
 
@@ -117,6 +117,10 @@ def _cot_derivative(order: int, x: jax.Array) -> jax.Array:
     for _ in range(order):
         in_cot = -math.pi * Polynomial([1, 0, 1]) * in_cot.deriv()
     return _polynomial(in_cot.coef[::-1].tolist(), cosine / (angle * sine))
+
+
+def _smaller_over_larger(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.where(a == b, 0.0, -jnp.abs(a - b)))
 
 
 def _tail(x: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from mest_jax.solvers.system import System
 # Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
 PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
 PROBE_ERROR = 0.05
+_INSPECTED = newton.PROMISED_TOLERANCE / 2
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,13 @@ def attempt(
 
 def inspect(system: System, theta: np.ndarray, confirm: bool = True) -> Attempt:
     """Judge `theta` as Newton's method would, without moving."""
-    tolerance = newton.PROMISED_TOLERANCE / 2
-    return attempt(system, theta, 4, tolerance=tolerance, boldness=0.0, confirm=confirm)
+    return attempt(system, theta, 4, tolerance=_INSPECTED, boldness=0.0, confirm=confirm)
+
+
+def glance(system: System, theta: np.ndarray, like: Diagonal | None = None) -> Attempt:
+    """`inspect` in one evaluation, if that shows a solution or a point far from one."""
+    found = attempt(system, theta, 1, tolerance=_INSPECTED, boldness=0.0, like=like)
+    return found if found.regular or found.gap.distance > 1e-2 else inspect(system, theta)
 
 
 def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) -> np.ndarray:

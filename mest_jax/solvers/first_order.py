@@ -17,7 +17,7 @@ from mest_jax.engine import descent, faults, kernels
 from mest_jax.engine.program import Program
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.solvers import loop, secant
-from mest_jax.solvers.attempt import Attempt, inspect
+from mest_jax.solvers.attempt import Attempt, glance
 from mest_jax.solvers.gradient_descent import GradientDescent
 from mest_jax.solvers.lbfgs import LBFGS
 from mest_jax.solvers.loop import Progress, Stop, Trace, all_finite, choose, first_reason
@@ -75,11 +75,11 @@ def read_solver(solver: Any) -> Any:
 
 def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
     """Run `solver` until Newton's check passes, or finds the point stationary but singular."""
-    found = inspect(system, start)
+    found = glance(system, start)
     if found.stop == Stop.NOT_FINITE:
         faults.check_finite(system.rows, system.full(start))
         system = replace(system, rows=system.rows.carefully())
-        found = inspect(system, start)
+        found = glance(system, start)
     method, memory = solver.init(start, scales_at(found))
     rows = system.rows.in_one_chunk()
     burst = rows.program.compiled(run_burst, method)
@@ -95,7 +95,7 @@ def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
         state = state._replace(progress=state.progress._replace(stop=np.int64(Stop.RUNNING)))
         state, history = loop.run(partial(advance, setting), state, bursts)
         path.append(system.trace(history))
-        found, bursts = inspect(system, history.theta[-1]), min(2 * bursts, 64)
+        found, bursts = glance(system, history.theta[-1], found.diagonal), min(2 * bursts, 64)
         gave_up = history.stop[-1] in (Stop.STALLED, Stop.NOT_FINITE)
         if gave_up and not found.is_stationary:
             raise _failure(found, Trace.join(path), history.stop[-1], int(state.steps_left))

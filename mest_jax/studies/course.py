@@ -12,7 +12,7 @@ from mest_jax.errors import InputError
 from mest_jax.inference.convergence import positive
 from mest_jax.results.convergence import Convergence
 from mest_jax.solvers import paths
-from mest_jax.solvers.attempt import inspect
+from mest_jax.solvers.attempt import glance
 from mest_jax.solvers.first_order import scales_at
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.method import Method
@@ -58,7 +58,7 @@ class Course:
     @cached_property
     def scale(self) -> np.ndarray:
         """The parameters' scales at the start, as a fit gives them to a first-order solver."""
-        return scales_at(inspect(self.system, self.start))
+        return scales_at(glance(self.system, self.start))
 
     def require_distance(self) -> None:
         if self.distance <= self.target:
