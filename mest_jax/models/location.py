@@ -74,7 +74,8 @@ def correlation(x: Any = None, y: Any = None) -> Single:
             if not np.ptp(seen[name]):
                 raise InputError(f"{seen.readers[name].what} is constant.")
         (mx, vx), (my, vy) = _moments(seen, "x"), _moments(seen, "y")
-        start = {"correlation": 0.0, "mean_x": mx, "mean_y": my, "variance_x": vx, "variance_y": vy}
+        r = seen.mean((seen["x"] - mx) * (seen["y"] - my)) / np.sqrt(vx * vy)
+        start = {"correlation": r, "mean_x": mx, "mean_y": my, "variance_x": vx, "variance_y": vy}
         return Plan(equations(psi), start, "correlation")
 
     return _of(plan, x=x, y=y)

@@ -61,7 +61,7 @@ def misclassification(
 
     def corrected(seen: Seen) -> Plan:
         starts = known | {name: plan.start for name, plan in seen.plans.items()}
-        if starts["sensitivity"] + starts["specificity"] <= 1:
+        if (skill := starts["sensitivity"] + starts["specificity"] - 1) <= 0:
             raise InputError("The test is no better than chance: sensitivity + specificity <= 1.")
 
         def psi(prevalence: Any, row: Any) -> Any:
@@ -72,7 +72,8 @@ def misclassification(
             return rates["apparent"] - expected
 
         note = "The prevalence lies outside 0 to 1: the test's error rates do not fit its results."
-        return Plan(equations(psi), 0.5, "", notes=lambda own, _: [note] * (not 0 <= own <= 1))
+        start = (starts["apparent"] + starts["specificity"] - 1) / skill
+        return Plan(equations(psi), start, "", notes=lambda own, _: [note] * (not 0 <= own <= 1))
 
     stages = {"sensitivity": share(1, 1, "1"), "specificity": share(0, 0, "0")}
     stages = {**({} if truth is None else stages), "apparent": share(np.nan, 1, "missing")}
