@@ -19,12 +19,12 @@ from mest_jax.inference.covariance import covariance, read_kind
 from mest_jax.inference.estimates import parameters_of
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.gmm import fit_moments
+from mest_jax.problem.arguments import read_seed
 from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Recipe, as_model, sign_of
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import DESIGN
-from mest_jax.resample.schemes import read_seed
 from mest_jax.results.result import Result
 from mest_jax.solvers.first_order import read_solver
 from mest_jax.solvers.newton import Newton

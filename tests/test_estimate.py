@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Y4, linear_data, squared
+from helpers import Y4, least_squares, linear_data, squared
+from numpy.testing import assert_allclose
 
 import mest_jax as mx
 
@@ -60,3 +61,11 @@ def test_a_kink_gives_no_number():
     np.testing.assert_allclose(got, [4.25, np.nan])
     with pytest.raises(mx.InputError, match="smooth"):
         mx.estimate(lambda m, y: jnp.floor(m - y) ** 2, 0.0, Y4)
+
+
+def test_many_rows_and_an_exact_fit_at_zero():
+    X, y = linear_data(2500)
+    with jax.enable_x64(True):
+        solve = jax.jit(lambda y: mx.estimate(least_squares, [1.0, 2.0, 3.0], (X, y)))
+        assert_allclose(solve(y), np.linalg.lstsq(X, y)[0], rtol=1e-10)
+        assert not solve(0 * y).any()

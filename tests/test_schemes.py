@@ -408,3 +408,26 @@ def test_the_written_out_generator_is_jaxs():
         key = jax.random.key(2**40 + 3)
         ours = reuse.compiled(jax.make_jaxpr(draw)(key), call, threefry.rule)(key)
         jax.tree.map(assert_array_equal, ours, jax.jit(draw)(key))
+
+
+def test_replicates_that_tie_with_the_null_count_against_rejecting():
+    res = mx.fit(lambda t, y: jax.numpy.logaddexp(0, t) - y * t, 0.0, np.arange(40) < 25)
+    boot = res.bootstrap(499)
+    successes = all_weights(boot)[:, :25].sum(1)
+    assert (successes == 20).sum() > 10
+    assert boot.pvalues(0.0) == 2 * (1 + (successes <= 20).sum()) / 500
+
+
+@pytest.mark.parametrize(("value", "cause"), [(1.5, "whole number"), (3, "past the end")])
+def test_a_simulated_index_must_be_a_real_one(value, cause):
+    res = mx.fit(lambda t, k: squared(t, jax.numpy.arange(3.0)[k]), 0, [0, 1, 2, 2])
+    with pytest.raises(mx.InputError, match=cause):
+        res.bootstrap(2, sampler=lambda key, t, k: value + 0 * k)
+
+
+def test_weights_that_change_after_the_bootstrap_are_noticed():
+    weights = np.random.default_rng(0).exponential(size=(39, 200))
+    boot = regression().bootstrap(weights=weights)
+    weights[:] = weights[:, ::-1]
+    with pytest.raises(mx.InputError, match="has changed"):
+        boot.conf_int(0.9, "studentized")

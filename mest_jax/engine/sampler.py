@@ -8,19 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import reuse, threefry
+from mest_jax.engine import faults, lookups, reuse, threefry
 from mest_jax.engine.passes import Simulated
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.problem.data import Copied
 from mest_jax.problem.function import explain
+from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import Flat, flatten
 
 
 class Sampler:
     """`sampler(key, params, row)` as it is now, for every row and each of a batch of keys."""
 
-    def __init__(self, sampler: Callable[..., Any], params: Any, rows: Rows, data: Copied) -> None:
+    def __init__(
+        self,
+        sampler: Callable[..., Any],
+        layout: Layout,
+        theta: np.ndarray,
+        rows: Rows,
+        data: Copied,
+    ) -> None:
+        self._theta, params = theta, layout.unflatten(theta)
         rows.require_whole("The parametric bootstrap")
         shapes = rows.program.row_shapes[: len(data.keys)]
 
@@ -43,8 +53,22 @@ class Sampler:
         self.order = np.r_[np.arange(rows.sample.n_rows), padding]
         self.columns = [column[self.order] for column in rows.columns[: len(shapes)]]
 
-    def draw(self, keys: jax.Array, order: Any, *columns: Any) -> Simulated:
-        return Simulated(dict(zip(self._changed, self._draw(keys, order, *columns), strict=True)))
+    def draw(self, rows: Rows, keys: jax.Array, order: Any, *columns: Any) -> Simulated:
+        drawn = dict(zip(self._changed, self._draw(keys, order, *columns), strict=True))
+        for k, values in drawn.items():
+            if values.dtype != columns[k].dtype:
+                drawn[k] = values.astype(columns[k].dtype)
+                if not jnp.array_equal(drawn[k], values):
+                    kind = "true or false" if columns[k].dtype == bool else "a whole number"
+                    raise InputError(f"The model needs {kind} where the sampler gave other values.")
+        has_indexes = any(jnp.issubdtype(values.dtype, jnp.integer) for values in drawn.values())
+        if has_indexes and rows.sum_batch(_misreads, Simulated(drawn), shared=(self._theta,)).any():
+            raise InputError(f"A simulated row indexes past the end of an array. {lookups.ADVICE}")
+        return Simulated(drawn)
+
+
+def _misreads(tile: Tile, theta: jax.Array) -> jax.Array:
+    return tile.count @ faults.row_reads_out_of_range(tile, theta)
 
 
 def _each(simulate: Callable[..., Any], keys: jax.Array, *columns: Any) -> Any:
@@ -79,11 +103,12 @@ def _placed(changes: dict[Hashable, Any], keys: list[Hashable], columns: Any) ->
         parts = enumerate(key) if isinstance(key, tuple) else [(..., key)]
         for index, name in parts:
             if name in changes:
-                value = jnp.asarray(changes[name]).astype(column.dtype)
+                value = jnp.asarray(changes[name])
                 if value.shape != column[index].shape:
                     raise InputError(
                         f"The sampler returned shape {value.shape} where one row has "
                         f"{column[index].shape}. It simulates one observation."
                     )
-                placed[position] = column = column.at[index].set(value)
+                wider = jnp.promote_types(column.dtype, value.dtype)
+                placed[position] = column = column.astype(wider).at[index].set(value)
     return placed

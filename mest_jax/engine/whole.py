@@ -1,5 +1,6 @@
 """The function on all rows at once, under the caller's own transformations."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from mest_jax.engine import faults, lookups, smoothness
+from mest_jax.engine.passes import Kernel
 from mest_jax.engine.program import Program, Traced, program_of, trace
+from mest_jax.engine.runtime import default_device
+from mest_jax.engine.store import chunk_shape
 from mest_jax.engine.tile import Tile
 from mest_jax.problem.function import RowFunction
 
@@ -23,6 +27,28 @@ class Inputs(NamedTuple):
     def tile(self, program: Program) -> Tile:
         weights = self.weights / self.weights.sum()
         return Tile(program, self.consts, self.columns, weights, jnp.ones(len(weights)))
+
+    def summer(self, program: Program) -> Callable[..., Any]:
+        """Like `Rows.sum`, in tiles that fit a cache."""
+        whole, n_rows = self.tile(program), len(self.weights)
+        width = max(program.size, program.width)
+        size = min(chunk_shape(n_rows, program.size, width, default_device())[1], n_rows)
+
+        def add_up(kernel: Kernel, *args: Any) -> Any:
+            def on_tile(k: Any) -> Any:
+                # The last tile ends with the last row, and does not count those that it repeats.
+                start = jnp.minimum(k * size, n_rows - size)
+                arrays = (whole.unit_weight, *self.columns)
+                weights, *columns = (jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays)
+                count = (start + jnp.arange(size) >= k * size).astype(float)
+                return kernel(Tile(program, self.consts, columns, weights, count), *args)
+
+            if size == n_rows:
+                return kernel(whole, *args)
+            parts = jax.lax.map(on_tile, np.arange(-(-n_rows // size)))
+            return jax.tree.map(lambda part: part.sum(0), parts)
+
+        return add_up
 
 
 def trace_open(function: RowFunction) -> Traced:

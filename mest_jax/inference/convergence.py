@@ -10,6 +10,7 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.suprema import Landscape
+from mest_jax.problem.arguments import positive
 from mest_jax.solvers.solution import standard_errors
 
 # The default step, as a share of gamma0, which the bound's step must stay below.
@@ -129,13 +130,6 @@ class Constants:
 
     def _log_gain(self, tol: Any, distance: Any) -> float:
         return math.log(max(self._distance(distance) / positive(tol, "tol"), 1.0))
-
-
-def positive(value: Any, name: str) -> float:
-    is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
-    if not is_number or not 0 < value < np.inf:
-        raise InputError(f"{name} must be a positive number, not {value!r}.")
-    return float(value)
 
 
 def constants(fitted: Fitted) -> Constants:

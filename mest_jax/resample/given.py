@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import aligned
 from mest_jax.errors import InputError, listing
@@ -32,7 +33,9 @@ class Given(Scheme):
                 f"{sample.n_rows:,} rows of data; its shape is {matrix.shape}.{hint}"
             )
         matrix = matrix if matrix.shape[1] == sample.n_rows else matrix[:, sample.positions]
-        self._totals = matrix @ np.ones(sample.n_rows)
+        # The matrix may be too large to copy, so a second sum of each row shows later changes.
+        self._pattern = 2 + irregular_pattern(sample.n_rows)
+        self._totals, self._checks = matrix @ np.ones(sample.n_rows), matrix @ self._pattern
         is_bad = ~((matrix.min(1) >= 0) & (self._totals > 0) & np.isfinite(self._totals))
         if is_bad.any():
             raise InputError(
@@ -54,6 +57,8 @@ class Given(Scheme):
         counts, n_rows = aligned((len(replicates), self.width), float), self.matrix.shape[1]
         counts[:, n_rows:] = 0
         for own, b in zip(counts[:, :n_rows], replicates, strict=True):
+            if not abs(self.matrix[b] @ self._pattern / self._checks[b] - 1) < 1e-11:
+                raise InputError("weights has changed since the bootstrap read it. Run it again.")
             np.multiply(self.matrix[b], self.population / self._totals[b], out=own)
             if self.rows.sample.weights is not None:
                 own *= self._per_count

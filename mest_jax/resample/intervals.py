@@ -9,6 +9,8 @@ import numpy as np
 from mest_jax.errors import InputError, listing
 
 _METHODS = ("percentile", "basic", "normal", "bca", "studentized", "sup-t")
+# In standard errors: replicates this close are equal, to the accuracy of a refit.
+_TIE = 2e-5
 _MONTE_CARLO_DRAWS = 200
 _MONTE_CARLO_SIZE = 4000
 
@@ -72,7 +74,7 @@ def check_reach(evidence: Evidence, tail: float, matters: np.ndarray) -> None:
     levels, ordered = _bca_levels(evidence, tail), np.sort(evidence.replicates, axis=0)
     # Where the last replicates tie, further ones would most likely tie with them.
     gaps = np.column_stack([ordered[1] - ordered[0], ordered[-1] - ordered[-2]])
-    is_open = (gaps > (2e-5 * ordered.std(0))[:, None]) & matters[:, None]
+    is_open = (gaps > (_TIE * ordered.std(0))[:, None]) & matters[:, None]
     smallest = np.minimum(levels, 1 - levels)[is_open].min(initial=0.5)
     if smallest * (len(ordered) + 1) < 1:
         raise InputError(
@@ -84,7 +86,8 @@ def check_reach(evidence: Evidence, tail: float, matters: np.ndarray) -> None:
 def pvalues(evidence: Evidence, null: np.ndarray) -> np.ndarray:
     """Two-sided: the level at which the interval just reaches `null`.
 
-    A tail's probability is `(1 + replicates in it + failed ones) / (R + 1)`.
+    A tail's probability is `(1 + replicates in it + failed ones) / (R + 1)`. Those that tie
+    with `null`, as many do with discrete data, lie in both tails.
     """
     from scipy.special import ndtr, ndtri
 
@@ -98,9 +101,9 @@ def pvalues(evidence: Evidence, null: np.ndarray) -> np.ndarray:
 
     if method == "sup-t":
         largest, spread = _largest_deviations(evidence)
-        return share(largest >= np.abs(estimate - null) / spread)
-    values = _plausible(evidence)
-    tails = np.array([share(values <= null), share(values >= null)])
+        return share(largest >= np.abs(estimate - null) / spread - _TIE)
+    values, width = _plausible(evidence), _TIE * replicates.std(0)
+    tails = np.array([share(values <= null + width), share(values >= null - width)])
     if method == "bca":
         side, bias = np.array([[1], [-1]]), _median_bias(evidence)
         z = side * ndtri(np.minimum(tails, 1 - 1e-9)) - bias
@@ -170,9 +173,9 @@ def _bca_levels(evidence: Evidence, tail: float) -> np.ndarray:
 def _median_bias(evidence: Evidence) -> np.ndarray:
     from scipy.special import ndtri
 
-    # Ties, to the accuracy of a refit, count half; discrete data would otherwise skew z0.
+    # Ties count half; discrete data would otherwise skew z0.
     _, estimate, replicates = evidence[:3]
-    width = 2e-5 * replicates.std(0)
+    width = _TIE * replicates.std(0)
     below = (replicates < estimate - width).mean(0) + (replicates <= estimate + width).mean(0)
     return ndtri(np.clip(below / 2, 1e-9, 1 - 1e-9))
 

@@ -17,6 +17,7 @@ from mest_jax.inference.covariance import Covariance, read_kind
 from mest_jax.inference.covariance import covariance as covariance_of
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
+from mest_jax.problem.arguments import read_seed, whole_number
 from mest_jax.resample import rates, wild
 from mest_jax.resample.checkpoint import Checkpoint, read_subject
 from mest_jax.resample.choice import Request, choose
@@ -25,10 +26,12 @@ from mest_jax.resample.given import Given
 from mest_jax.resample.ledger import Ledger
 from mest_jax.resample.records import Plan, Replicates
 from mest_jax.resample.replicates import Batch, Lanes
-from mest_jax.resample.schemes import Multinomial, Scheme, read_seed
+from mest_jax.resample.schemes import Multinomial, Scheme
 
 SECONDS_BETWEEN_SAVES = 2.0
 _REPLICATES_FOR_A_RATE = 200
+# With eight ways of clusters, the numbers of a replicate's draws must still fit in 32 bits.
+_COUNT_BITS = 29
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-3}
 
 
@@ -44,11 +47,6 @@ class Options:
     devices: Any
     batch_size: Any
     progress: Any
-
-
-def check_count(name: str, value: Any) -> None:
-    if not isinstance(value, int | np.integer) or not 1 <= value < 2**29:
-        raise InputError(f"{name} must be a positive whole number, not {value!r}.")
 
 
 def run(
@@ -73,7 +71,7 @@ def run(
 def wild_test(
     fitted: Fitted, covariance: Covariance, fixed: Any, reps: int, request: Request
 ) -> wild.WildTest:
-    check_count("reps", reps)
+    whole_number(reps, "reps", bits=_COUNT_BITS)
     read_seed(request.seed)
     scheme = choose(fitted, covariance, request)
     if not isinstance(scheme, wild.Wild):
@@ -106,7 +104,7 @@ class _Job:
         counts = {"reps": options.reps, "batch_size": options.batch_size}
         for name, value in {**counts, "m": request.m, "block_length": request.block_length}.items():
             if value is not None:
-                check_count(name, value)
+                whole_number(value, name, bits=_COUNT_BITS)
         self._dtype = read_dtype(fitted.dtype if options.dtype is None else options.dtype)
         self._tol = _TOLERANCES[self._dtype.name] if options.tol is None else options.tol
         if not isinstance(self._tol, float) or not 1e-10 <= self._tol <= 0.1:

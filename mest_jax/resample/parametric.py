@@ -23,8 +23,8 @@ class Parametric(Scheme):
             raise InputError("The parametric bootstrap is not available for GMM or for averages.")
         super().__init__(fitted.rows, seed)
         self.refused = {"bca": "its acceleration is that of resampling the rows"}
-        params = fitted.parameters.layout.unflatten(fitted.solution.estimate)
-        self._sampler = Sampler(sampler, params, fitted.rows, fitted.data)
+        layout, theta = fitted.parameters.layout, fitted.solution.estimate
+        self._sampler = Sampler(sampler, layout, theta, fitted.rows, fitted.data)
         self._keep(columns=[self._sampler.order, *self._sampler.columns])
 
     @property
@@ -37,4 +37,4 @@ class Parametric(Scheme):
 
     def unit_counts(self, replicates: np.ndarray) -> Simulated:
         keys = generators.keys(self.seed, replicates)
-        return self._sampler.draw(keys, *self._arrays["columns"])
+        return self._sampler.draw(self.rows, keys, *self._arrays["columns"])

@@ -20,12 +20,6 @@ from mest_jax.resample import generators
 _MAX_DRAWS_PER_ROW = 16
 
 
-def read_seed(seed: Any) -> int:
-    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-        raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
-    return int(seed)
-
-
 class Scheme:
     """A way of drawing replicates.
 

@@ -11,6 +11,7 @@ import numpy as np
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.solvers import loop, newton
+from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.loop import Progress, Stop, Trace
 from mest_jax.solvers.newton import Gap, Settings, Watch
@@ -18,7 +19,7 @@ from mest_jax.solvers.system import System
 
 # Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
 PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
-PROBE_ERROR = 0.05
+_PROBE_ERROR = 0.05
 _INSPECTED = newton.PROMISED_TOLERANCE / 2
 
 
@@ -128,8 +129,9 @@ def glance(system: System, theta: np.ndarray, like: Diagonal | None = None) -> A
 
 def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) -> np.ndarray:
     """How far the `score` after a `move` is from its linear prediction, as a step in the frame."""
-    response = (np.matvec(diagonal.left, score) - diagonal.score) / diagonal.curvature
-    return response - np.matvec(diagonal.right_inverse, move)
+    xp = namespace(move)
+    response = (xp.matvec(diagonal.left, score) - diagonal.score) / diagonal.curvature
+    return response - xp.matvec(diagonal.right_inverse, move)
 
 
 def unconfirmed(
@@ -140,20 +142,32 @@ def unconfirmed(
     A small Newton step is not proof of a solution. It is small also on a curved ridge, and where
     the scores have underflowed on the way to infinity; in both, this prediction fails.
     """
-    moves = ~diagonal.pinned
-    pooled = np.sqrt((gap.se**2).sum(-1, keepdims=True) / np.maximum(moves.sum(-1)[..., None], 1))
-    floor = np.maximum(100 * np.abs(gap.step), 1000 * gap.rounding)
-    pattern = irregular_pattern(theta.shape[-1])
-    suspect = moves & candidates[..., None]
+    suspect = ~diagonal.pinned & candidates[..., None]
+    score = partial(system.score, near=diagonal)
     for length in PROBE_LENGTHS:
         if not suspect.any():
             break
-        sizes = np.maximum(length * np.maximum(gap.se, pooled), floor)
-        sizes = np.where(sizes > 0, sizes, length)
-        move = np.matvec(diagonal.right, moves * pattern * sizes)
-        move *= np.where((system.clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
-        probe = system.clip(theta + move)
-        error = prediction_error(diagonal, probe - theta, system.score(probe, diagonal))
-        wrong = moves & ~(np.abs(error) <= PROBE_ERROR * sizes)
+        wrong = mispredicted(score, system.clip, theta, diagonal, gap, length)
         suspect = wrong & suspect.any(-1, keepdims=True)
     return suspect
+
+
+def mispredicted(
+    score: Callable[[Any], Any],
+    clip: Callable[[Any], Any],
+    theta: Any,
+    diagonal: Diagonal,
+    gap: Gap,
+    length: Any,
+) -> Any:
+    """The directions in which one confirming step, of `length` standard errors, fails."""
+    xp, moves = namespace(theta), ~diagonal.pinned
+    pooled = xp.sqrt((gap.se**2).sum(-1, keepdims=True) / xp.maximum(moves.sum(-1)[..., None], 1))
+    floor = xp.maximum(100 * xp.abs(gap.step), 1000 * gap.rounding)
+    sizes = xp.maximum(length * xp.maximum(gap.se, pooled), floor)
+    sizes = xp.where(sizes > 0, sizes, length)
+    move = xp.matvec(diagonal.right, moves * irregular_pattern(theta.shape[-1]) * sizes)
+    move *= xp.where((clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
+    probe = clip(theta + move)
+    error = prediction_error(diagonal, probe - theta, score(probe))
+    return moves & ~(xp.abs(error) <= _PROBE_ERROR * sizes)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError
+from mest_jax.problem.arguments import whole_number
 from mest_jax.solvers.method import Iterate, Method
-from mest_jax.solvers.newton import check_max_steps
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class GradientDescent:
     max_steps: int = 200_000
 
     def __post_init__(self) -> None:
-        check_max_steps(self.max_steps)
+        whole_number(self.max_steps, "max_steps")
         if self.step is not None and not 0 < self.step < np.inf:
             raise InputError(f"step must be a positive number, not {self.step!r}.")
 

@@ -15,12 +15,10 @@ from jax.custom_batching import sequential_vmap
 
 from mest_jax.engine import kernels, whole
 from mest_jax.engine.lapack import one_matrix_at_a_time
-from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.engine.program import Program
-from mest_jax.engine.tile import Tile
 from mest_jax.engine.whole import Inputs
 from mest_jax.solvers import newton
-from mest_jax.solvers.attempt import PROBE_ERROR, PROBE_LENGTHS
+from mest_jax.solvers.attempt import PROBE_LENGTHS, mispredicted
 from mest_jax.solvers.loop import Stop
 
 _MAX_STEPS = 500
@@ -56,7 +54,7 @@ def solver(program: Program) -> Callable[[Inputs, Any], jax.Array]:
 
 def _solve(program: Program, inputs: Inputs, start: jax.Array) -> tuple[Any, Any, Any]:
     """The solution, and a frame in which its Jacobian is the identity."""
-    tile, first = inputs.tile(program), newton.init(np.zeros(program.size))
+    add_up, first = inputs.summer(program), newton.init(np.zeros(program.size))
     frame = jnp.diag(jnp.where(start == 0, 1.0, jnp.abs(start)))
     first = first._replace(
         progress=first.progress._replace(theta=start),
@@ -72,30 +70,32 @@ def _solve(program: Program, inputs: Inputs, start: jax.Array) -> tuple[Any, Any
 
     def advance(carry: tuple[Any, newton.State]) -> tuple[Any, newton.State]:
         steps, state = carry
-        local = kernels.local(tile, state.search.trial, state.diagonal.left, state.diagonal.right)
-        return steps + 1, newton.step(program.is_objective, state, local, None, newton.Settings())
+        local = add_up(kernels.local, state.search.trial, state.diagonal.left, state.diagonal.right)
+        state = newton.step(program.is_objective, state, local, None, newton.Settings())
+        # Rounding would keep the steps from ever reaching an exact fit at zero.
+        points = jnp.stack([state.search.trial, state.point.theta])
+        there, here = jnp.linalg.norm(points @ state.diagonal.right_inverse.T, axis=1)
+        trial = jnp.where(there < 1e-9 * here, 0.0, points[0])
+        return steps + 1, state._replace(search=state.search._replace(trial=trial))
 
     _, state = jax.lax.while_loop(is_running, advance, (0, first))
     diagonal = state.diagonal
     theta = state.point.theta + diagonal.right @ state.gap.step
-    verified = (state.progress.stop == Stop.CONVERGED) & _is_confirmed(tile, state)
-    verified &= whole.is_sound(tile, theta)
+    verified = (state.progress.stop == Stop.CONVERGED) & _is_confirmed(add_up, state)
+    verified &= whole.is_sound(inputs.tile(program), theta)
     results = theta, diagonal.left / diagonal.curvature[:, None], diagonal.right
     return jax.tree.map(lambda x: jnp.where(verified, x, jnp.nan), results)
 
 
-def _is_confirmed(tile: Tile, state: newton.State) -> jax.Array:
-    """The confirming step of `attempt`, in traced form and without bounds."""
-    theta, diagonal, gap = state.point.theta, state.diagonal, state.gap
-    pooled = jnp.sqrt(jnp.mean(gap.se**2))
-    floor = jnp.maximum(100 * jnp.abs(gap.step), 1000 * gap.rounding)
+def _is_confirmed(add_up: Callable[..., Any], state: newton.State) -> Any:
+    """Whether a confirming step of any of the lengths succeeds."""
+    judged = state.point.theta, state.diagonal, state.gap
 
-    def responds(length: jax.Array) -> jax.Array:
-        sizes = jnp.maximum(length * jnp.maximum(gap.se, pooled), floor)
-        sizes = jnp.where(sizes > 0, sizes, length)
-        probe = theta + diagonal.right @ (irregular_pattern(len(theta)) * sizes)
-        response = (diagonal.left @ tile.score(probe) - diagonal.score) / diagonal.curvature
-        error = response - diagonal.right_inverse @ (probe - theta)
-        return (jnp.abs(error) <= PROBE_ERROR * sizes).all()
+    def probe(is_confirmed: Any, length: Any) -> tuple[Any, None]:
+        def responds() -> jax.Array:
+            score = partial(add_up, kernels.score)
+            return ~mispredicted(score, lambda theta: theta, *judged, length).any()
 
-    return jax.vmap(responds)(jnp.array(PROBE_LENGTHS)).any()
+        return jax.lax.cond(is_confirmed, lambda: True, responds), None
+
+    return jax.lax.scan(probe, False, np.array(PROBE_LENGTHS))[0]

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.problem.arguments import whole_number
 from mest_jax.solvers.method import Iterate, Method
-from mest_jax.solvers.newton import check_max_steps
 
 _MEMORY = 20
 
@@ -23,7 +23,7 @@ class LBFGS:
     max_steps: int = 50_000
 
     def __post_init__(self) -> None:
-        check_max_steps(self.max_steps)
+        whole_number(self.max_steps, "max_steps")
 
     def init(self, theta: np.ndarray, scale: np.ndarray) -> tuple[Method, Any]:
         import optax

@@ -16,7 +16,7 @@ import numpy as np
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.runtime import QUICK_TO_COMPILE
-from mest_jax.errors import InputError
+from mest_jax.problem.arguments import whole_number
 from mest_jax.solvers import frames
 from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.frames import Diagonal, Point
@@ -45,12 +45,7 @@ class Newton:
     max_steps: int = 5000
 
     def __post_init__(self) -> None:
-        check_max_steps(self.max_steps)
-
-
-def check_max_steps(max_steps: Any) -> None:
-    if not isinstance(max_steps, int | np.integer) or max_steps < 1:
-        raise InputError(f"max_steps must be a positive whole number, not {max_steps!r}.")
+        whole_number(self.max_steps, "max_steps")
 
 
 class Settings(NamedTuple):

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs
+from mest_jax.problem.arguments import whole_number
 from mest_jax.solvers.method import Iterate, Method
-from mest_jax.solvers.newton import check_max_steps
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Optax:
     max_steps: int = 200_000
 
     def __post_init__(self) -> None:
-        check_max_steps(self.max_steps)
+        whole_number(self.max_steps, "max_steps")
 
     def init(self, theta: np.ndarray, scale: np.ndarray) -> tuple[Method, Any]:
         import optax

@@ -39,12 +39,6 @@ class FrozenMap(Mapping[str, Any]):
         return repr(self._items)
 
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or not least <= value < 2**32:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
 def numbers(values: Any, name: str, least: int = 1, positive: bool = True) -> np.ndarray:
     """A list of finite numbers, copied."""
     array = np.array(values)

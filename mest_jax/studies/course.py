@@ -9,7 +9,7 @@ import numpy as np
 
 from mest_jax.api import fit
 from mest_jax.errors import InputError
-from mest_jax.inference.convergence import positive
+from mest_jax.problem.arguments import positive, whole_number
 from mest_jax.results.convergence import Convergence
 from mest_jax.solvers import paths
 from mest_jax.solvers.attempt import glance
@@ -18,7 +18,7 @@ from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.method import Method
 from mest_jax.solvers.solution import standard_errors
 from mest_jax.solvers.system import EPS
-from mest_jax.studies.common import slope_weights, whole_number
+from mest_jax.studies.common import slope_weights
 
 
 class Course:

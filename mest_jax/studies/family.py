@@ -10,13 +10,12 @@ from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device
 from mest_jax.errors import InputError
+from mest_jax.problem.arguments import read_seed, whole_number
 from mest_jax.problem.data import read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import read_sample
-from mest_jax.resample.schemes import read_seed
-from mest_jax.studies.common import whole_number
 
 
 class Points(NamedTuple):

@@ -11,13 +11,13 @@ from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import wald
+from mest_jax.problem.arguments import read_seed, whole_number
 from mest_jax.problem.model import Model, Recipe
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table, with_error
 from mest_jax.report.summary import Summary, summary
-from mest_jax.resample.schemes import read_seed
 from mest_jax.studies import replicates
-from mest_jax.studies.common import Frozen, sample_sizes, slope_weights, whole_number
+from mest_jax.studies.common import Frozen, sample_sizes, slope_weights
 from mest_jax.studies.sampling import Sampler
 from mest_jax.studies.simulation import root_mean
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError
+from mest_jax.problem.arguments import whole_number
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table
 from mest_jax.report.summary import Summary, summary
-from mest_jax.studies.common import Frozen, numbers, sample_sizes, slope_weights, whole_number
+from mest_jax.studies.common import Frozen, numbers, sample_sizes, slope_weights
 from mest_jax.studies.distances import DRAWS, Pair
 from mest_jax.studies.family import Family, OutsideDomain, Points
 

@@ -1,0 +1,27 @@
+"""Checks of single numbers that many calls take."""
+
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import InputError
+
+
+def whole_number(value: Any, name: str, least: int = 1, bits: int = 63) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        kind = "positive whole number" if least == 1 else f"whole number of at least {least}"
+        raise InputError(f"{name} must be a {kind}, not {value!r}.")
+    if value >= 2**bits:
+        raise InputError(f"{name} must be a whole number below 2**{bits}, not {value!r}.")
+    return int(value)
+
+
+def read_seed(seed: Any) -> int:
+    return whole_number(seed, "seed", 0)
+
+
+def positive(value: Any, name: str) -> float:
+    is_number = np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+    if not is_number or not 0 < value < np.inf:
+        raise InputError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
