@@ -10,6 +10,7 @@ from scipy.special import polygamma
 
 import mest_jax as mx
 from mest_jax.engine import indexes, kernels, sparse, special, unframed
+from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import float64
 from mest_jax.solvers import search
 
@@ -193,3 +194,28 @@ def test_derivatives_of_the_log_gamma_function(order):
         got = np.asarray(jax.jit(jax.vmap(derivative))(x))
     assert_allclose(got[x > 0], polygamma(order, x[x > 0]), rtol=2e-14)
     assert_allclose(got[x < 0], polygamma(order, x[x < 0]), rtol=1e-12)
+
+
+def test_wide_hessians_without_a_frame():
+    X, y = logit_data(1000, 70)
+    res = mx.fit(logit, np.zeros(70), (X, y), weights=1 + FIRST % 2, freq_weights=1 + SECOND % 3)
+    rows, theta = res._fitted.rows, res.estimate + 0.01
+    with float64():
+        sums = unframed.local(rows, theta), rows.sum(kernels.local, theta, np.eye(70), np.eye(70))
+    for got, want in zip(*sums, strict=True):
+        assert_allclose(got, want, atol=1e-13 * np.abs(want).max())
+    X[:, 1] += 1e6  # Too ill-conditioned for that: only the intercept may change.
+    shifted = mx.fit(
+        logit, np.zeros(70), (X, y), weights=1 + FIRST % 2, freq_weights=1 + SECOND % 3
+    )
+    assert_allclose(shifted.se[1:], res.se[1:], rtol=1e-8)
+
+
+def test_a_start_at_the_solution_costs_three_passes(monkeypatch):
+    X, y = logit_data(40_000, 3)
+    first, passes, summed = mx.fit(logit, np.zeros(3), (X, y)), [], Rows.sum
+    monkeypatch.setattr(Rows, "sum", lambda r, *a: passes.append(r.sample.n_rows) or summed(r, *a))
+    again = mx.fit(logit, first.estimate, (X, y))
+    assert passes.count(40_000) == 3
+    assert_within_se(again.estimate, irls(X, y), again.se, 1e-8)
+    assert_cov(again.cov, first.cov, 1e-6)

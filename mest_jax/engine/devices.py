@@ -40,6 +40,11 @@ def read_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
+def is_host(device: Any) -> bool:
+    """Whether compiled code reads NumPy's aligned arrays in place there, with no transfer."""
+    return device.platform == "cpu" and device.id == 0
+
+
 def capacity(device: Any) -> float:
     """The bytes of data that may stay on a device, leaving as much again to work in."""
     if device.platform == "cpu":

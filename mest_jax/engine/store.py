@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from xxhash import xxh3_128
 
-from mest_jax.engine.devices import capacity
+from mest_jax.engine.devices import capacity, is_host
 from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.errors import InputError
 from mest_jax.problem.sample import Sample
@@ -169,7 +169,9 @@ class Store:
         place = np.array([-(-filled // self.shape[1]), span.start * self.is_whole])
         weights = self._plain_weights.get((filled, device)) or self._weights(span)
         chunk: Any = data, *weights, place
-        chunk = Chunk(*jax.device_put(chunk, device, may_alias=True))
+        chunk = Chunk(
+            *(chunk if is_host(device) else jax.device_put(chunk, device, may_alias=True))
+        )
         if self._sample.weights is None and self._sample.counts is None:
             self._plain_weights[filled, device] = chunk.unit_weight, chunk.counts
         return chunk

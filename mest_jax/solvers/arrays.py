@@ -38,6 +38,16 @@ def exceeds(matrix: np.ndarray, least: float) -> bool:
     return bool(np.isfinite(_NUMPY.linalg.cholesky(shifted)[-1, -1]))
 
 
+def repeat_while(
+    goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any, xp: Any
+) -> Any:
+    if xp is jnp:
+        return jax.lax.while_loop(goes_on, step, state)
+    while goes_on(state):
+        state = step(state)
+    return state
+
+
 def settle(refine: Callable[[Any], Any], positive: Any, rounds: int) -> Any:
     """Repeat a contraction for so many rounds, or in NumPy until it hardly moves."""
     if namespace(positive) is jnp:

@@ -110,7 +110,7 @@ def scales_at(found: Attempt) -> np.ndarray:
 
 def _gauge(found: Attempt) -> np.ndarray:
     diagonal = found.diagonal
-    inverse = np.where(diagonal.flat | diagonal.pinned, 0.0, 1 / diagonal.curvature)
+    inverse = diagonal.compliance
     meat = diagonal.meat * np.outer(inverse, inverse)
     return secant.gauge(diagonal.right, meat, 0.0 * found.theta) * inverse @ diagonal.left
 

@@ -52,6 +52,11 @@ class Diagonal(NamedTuple):
     pinned: Any
     equation_scale: Any
 
+    @property
+    def compliance(self) -> Any:
+        """The inverse curvature, and 0 in the directions that do not move."""
+        return namespace(self.score).where(self.flat | self.pinned, 0.0, 1 / self.curvature)
+
 
 def diagonalise_objective(point: Point, on_bound: Any) -> Diagonal:
     """Eigenvectors of the Hessian in a metric made of its size and the scores' spread."""

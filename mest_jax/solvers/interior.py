@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import kernels, kinks
@@ -21,11 +20,14 @@ from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import rounded_up
+from mest_jax.solvers.arrays import namespace, repeat_while
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.system import System
 
 _MAX_TABLE_ENTRIES = 2**26
+# Compiling takes a second for each size of table. With fewer entries, it saves milliseconds.
+_FEWEST_COMPILED_ENTRIES = 2**15
 _MAX_STEPS = 60
 _TO_BOUNDARY = 0.999
 
@@ -75,7 +77,8 @@ class Linearisation:
         theta, left, right = self.theta, self.diagonal.left, self.diagonal.right
         if counts is None:
             own = exact.rows.sample.counts
-            solve, counts = _solve_one, _padded(exact.rows, 1.0 if own is None else own)
+            solve = _solve if isinstance(self.table.u, np.ndarray) else _solve_one
+            counts = _padded(exact.rows, 1.0 if own is None else own)
         else:
             solve = _solve_batch
             theta, left, right = (np.stack([x] * len(counts)) for x in (theta, left, right))
@@ -134,7 +137,8 @@ def linearise(
     target = (family.bandwidths(LAST_LEVEL) / family.scales / 2)[surface]
     row = np.where(is_shared[surface], -1, chosen[row])
     table = _Table(u, normals, jumps, state, row, is_real, weights, target, outer)
-    return Linearisation(family, theta, diagonal, rows.put(table))
+    is_compiled = for_batches or len(entries) > _FEWEST_COMPILED_ENTRIES
+    return Linearisation(family, theta, diagonal, rows.put(table) if is_compiled else table)
 
 
 def _padded(rows: Rows, values: Any) -> np.ndarray:
@@ -143,9 +147,10 @@ def _padded(rows: Rows, values: Any) -> np.ndarray:
     return result
 
 
-def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) -> jax.Array:
+def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) -> Any:
+    xp = namespace(counts)
     weight = counts * table.row_weights
-    weight = table.is_real * jnp.where(table.row < 0, weight.sum(), weight[table.row])
+    weight = table.is_real * xp.where(table.row < 0, weight.sum(), weight[table.row])
     live, size = weight > 0, len(score)
     constant = score - table.jumps @ (weight * table.state)
 
@@ -159,7 +164,7 @@ def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) ->
             matrix = ((weight * give) @ table.outer).reshape(size, size)
         matrix += jacobian
         # Where the solution is not unique, the matrix tends to a singular one.
-        inverse = jnp.linalg.inv(matrix + 1e-15 * jnp.diag(jnp.diag(matrix)))
+        inverse = xp.linalg.inv(matrix + 1e-15 * xp.diag(xp.diag(matrix)))
         u = table.u + now.z @ table.normals
 
         def towards(on_target: Any, off_target: Any) -> tuple[_Iterate, Any]:
@@ -169,38 +174,38 @@ def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) ->
             on = live * give * (dz @ table.normals + pull)
             above = live * ((off_target + now.above * on) * per_off - now.above)
             below = live * ((on_target - now.below * on) * per_on - now.below)
-            shrinkage = jnp.maximum(
-                jnp.maximum(-on * per_on, on * per_off),
-                -jnp.minimum(above / now.above, below / now.below),
+            shrinkage = xp.maximum(
+                xp.maximum(-on * per_on, on * per_off),
+                -xp.minimum(above / now.above, below / now.below),
             )
             return _Iterate(dz, on, -on, above, below), shrinkage.max()
 
         def advanced(change: _Iterate, share: Any) -> _Iterate:
-            return jax.tree.map(lambda x, dx: x + share * dx, now, change)
+            return _Iterate(*(x + share * dx for x, dx in zip(now, change, strict=True)))
 
-        def gap(point: _Iterate) -> jax.Array:
+        def gap(point: _Iterate) -> Any:
             return weight @ (point.on * point.below + point.off * point.above) / (2 * weight.sum())
 
         trial, shrinkage = towards(0.0, 0.0)
-        aim = gap(now) * (gap(advanced(trial, 1 / jnp.maximum(shrinkage, 1))) / gap(now)) ** 3
+        aim = gap(now) * (gap(advanced(trial, 1 / xp.maximum(shrinkage, 1))) / gap(now)) ** 3
         has_arrived = aim <= table.target.min()
-        second_order = jnp.where(has_arrived, 0.0, trial.on)
-        aim = jnp.maximum(aim, table.target)
+        second_order = xp.where(has_arrived, 0.0, trial.on)
+        aim = xp.maximum(aim, table.target)
         change, shrinkage = towards(
             aim - second_order * trial.below, aim + second_order * trial.above
         )
         is_done = has_arrived & (shrinkage < 1e-2)
         return (
-            advanced(change, jnp.minimum(1, _TO_BOUNDARY / shrinkage)),
-            is_done | jnp.isnan(shrinkage),
+            advanced(change, xp.minimum(1, _TO_BOUNDARY / shrinkage)),
+            is_done | xp.isnan(shrinkage),
             count + 1,
         )
 
-    root = jnp.sqrt(table.u**2 + level**2)
+    root = xp.sqrt(table.u**2 + level**2)
     above, below = (root + table.u + level) / 2, (root - table.u + level) / 2
-    first = _Iterate(jnp.zeros(size), level / 2 / below, level / 2 / above, above, below)
-    last, _, _ = jax.lax.while_loop(
-        lambda carry: ~carry[1] & (carry[2] < _MAX_STEPS), step, (first, False, 0)
+    first = _Iterate(xp.zeros(size), level / 2 / below, level / 2 / above, above, below)
+    last, _, _ = repeat_while(
+        lambda c: ~c[1] & (c[2] < _MAX_STEPS), step, (first, xp.bool(False), 0), xp
     )
     return last.z
 

@@ -224,7 +224,7 @@ def measure_gap(theta: Any, diagonal: Diagonal) -> Gap:
     """The unit-free distance to the solution, by which every route to it is judged."""
     xp = namespace(diagonal.score)
     moves = ~(diagonal.flat | diagonal.pinned)
-    inverse = xp.where(moves, 1 / diagonal.curvature, 0.0)
+    inverse = diagonal.compliance
     step = -diagonal.score * inverse
     cov = diagonal.meat * xp.outer(inverse, inverse)
     se = xp.sqrt(xp.abs(xp.diag(cov)))

@@ -106,7 +106,7 @@ def _by_way_of_a_subsample(
     n_chosen = max(int((np.sqrt(size) * n_rows) ** (2 / 3)), _SMALLEST_PILOT)
     if 4 * n_chosen > n_rows:
         return None
-    pilot = replace(system, rows=system.rows.subsample(n_chosen))
+    pilot = replace(system, rows=system.rows.subsample(n_chosen, system.rows.shape))
     family, coarse = _coarsest(pilot, surfaces, judge.searcher)
     model = (
         interior.linearise(family, pilot, coarse.theta, coarse.diagonal) if coarse.regular else None

@@ -56,7 +56,7 @@ def _onto_kinks(
     near = np.flatnonzero((np.abs(u) <= reach).any(1))
     if not len(near):
         return 0 * theta
-    inverse = np.where(diagonal.flat | diagonal.pinned, 0.0, 1 / diagonal.curvature)
+    inverse = diagonal.compliance
     frame = exact.frame(diagonal.left * inverse[:, None], diagonal.right)
     terms = kinks.linear_terms(kinks.some_of(family.exact, near), family.surfaces, point, *frame)
     u, normals, jumps, _ = np.split(terms[:, np.abs(terms[0]) <= reach[:, None]], [1, size + 1, -1])

@@ -18,7 +18,7 @@ _SHARE = 16
 _ROWS_PER_PARAMETER = 100
 # A Hessian costs, for each row, the parameters squared and about this much for the function itself.
 _ROW_COST = 40
-_WORTHWHILE = 3e6
+_WORTHWHILE = 1.5e6
 # The Hessian is taken just short of the solution; it may differ from the one there by this much.
 _CURVATURE_ERROR = 2e-7
 # A subsample's solution is several standard errors off anyway.
