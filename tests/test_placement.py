@@ -35,7 +35,8 @@ def devices_used(monkeypatch):
     used, chunk = set(), store.Store.chunk
 
     def watched(self, number):
-        used.add(chunk(self, number).counts.device)
+        counts = chunk(self, number).counts
+        used.add(CPUS[0] if isinstance(counts, np.ndarray) else counts.device)
         return chunk(self, number)
 
     monkeypatch.setattr(store.Store, "chunk", watched)

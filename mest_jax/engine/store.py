@@ -28,16 +28,16 @@ LARGEST_COPY = 2**29
 
 
 class Chunk(NamedTuple):
-    """Arrays with leading axes (tiles, rows in a tile).
+    """Arrays with leading axes (tiles, rows in a tile): JAX's on a device, or NumPy's on the host.
 
     Attributes:
         place: How many of the tiles hold rows, and where they start in a batch's counts.
     """
 
-    columns: tuple[jax.Array, ...]
-    unit_weight: jax.Array
-    counts: jax.Array
-    place: jax.Array
+    columns: tuple[Any, ...]
+    unit_weight: Any
+    counts: Any
+    place: Any
 
 
 class Store:
