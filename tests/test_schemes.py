@@ -25,7 +25,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 
 import mest_jax as mx
-from mest_jax.engine import reuse, stack, threefry
+from mest_jax.engine import reuse, stack
 from mest_jax.resample import blocks, intervals, smooth
 
 X, y = linear_data()
@@ -406,7 +406,7 @@ def test_the_written_out_generator_is_jaxs():
 
     with jax.enable_x64(True):
         key = jax.random.key(2**40 + 3)
-        ours = reuse.compiled(jax.make_jaxpr(draw)(key), call, threefry.rule)(key)
+        ours = reuse.compiled(jax.make_jaxpr(draw)(key), call)(key)
         jax.tree.map(assert_array_equal, ours, jax.jit(draw)(key))
 
 

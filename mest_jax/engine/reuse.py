@@ -9,8 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from mest_jax.engine import jaxprs, rewrite
-from mest_jax.engine.runtime import OVER_ROWS
+from mest_jax.engine import jaxprs, rewrite, threefry
 
 _CACHED_FUNCTIONS = 64
 
@@ -32,10 +31,8 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def compiled(
-    closed: Any, extend: Callable[..., Any], rule: jaxprs.Rule = jaxprs.bind
-) -> Callable[..., Any]:
-    """`jit` of `extend(function, *args)`, where `function` runs the jaxpr `closed` by `rule`.
+def compiled(closed: Any, extend: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` of `extend(function, *args)`, where `function` runs the jaxpr `closed`.
 
     `extend` may map the function but not differentiate it, because a fingerprint leaves out
     custom derivative rules. Constants keep the values that they have now.
@@ -46,15 +43,15 @@ def compiled(
     is_private = has_callback or any(True for _ in jaxprs.nested_constants(closed.jaxpr))
     build = _build.__wrapped__ if is_private else _build
     own = ClosedJaxpr(closed.jaxpr, consts)
-    return partial(build(_Computation(jaxprs.fingerprint(closed), own), extend, rule), consts)
+    return partial(build(_Computation(jaxprs.fingerprint(closed), own), extend), consts)
 
 
 @lru_cache(_CACHED_FUNCTIONS)
-def _build(computation: _Computation, extend: Callable[..., Any], rule: jaxprs.Rule) -> Any:
+def _build(computation: _Computation, extend: Callable[..., Any]) -> Any:
     def run(consts: Any, *args: Any) -> Any:
         def function(*inputs: Any) -> list[Any]:
-            return jaxprs.evaluate(computation.closed, inputs, rule, consts=consts)
+            return jaxprs.evaluate(computation.closed, inputs, threefry.rule, consts=consts)
 
         return extend(function, *args)
 
-    return jax.jit(run, compiler_options=OVER_ROWS)
+    return jax.jit(run, compiler_options=threefry.COMPILER_OPTIONS)

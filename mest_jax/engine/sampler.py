@@ -48,7 +48,7 @@ class Sampler:
         closed, outputs = jax.make_jaxpr(simulate, return_shape=True)(key, *shapes)
         if not outputs:
             raise InputError("The sampler changes nothing that the model reads.")
-        self._changed, self._draw = sorted(outputs), reuse.compiled(closed, _each, threefry.rule)
+        self._changed, self._draw = sorted(outputs), reuse.compiled(closed, _each)
         padding = np.zeros(rows.padded_rows - rows.sample.n_rows, int)
         self.order = np.r_[np.arange(rows.sample.n_rows), padding]
         self.columns = [column[self.order] for column in rows.columns[: len(shapes)]]

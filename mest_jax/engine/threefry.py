@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs
+from mest_jax.engine.runtime import OVER_ROWS
 
 IMPLEMENTATION = "threefry2x32"
+# XLA would share each short loop among threads, which costs more than it saves.
+COMPILER_OPTIONS = {**OVER_ROWS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _ROTATIONS = np.array([[13, 15, 26, 6], [17, 29, 16, 24]], np.uint32)
 _PARITY = np.uint32(0x1BD11BDA)
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import threefry
-from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.engine.store import rounded_up
+from mest_jax.engine.threefry import COMPILER_OPTIONS
 
 # P(Poisson(1) <= k) in units of 2^-32; larger counts are rarer than one such unit.
 _POISSON_LADDER = np.cumsum([2**32 / math.e / math.factorial(k) for k in range(12)]).astype("u4")
@@ -41,7 +41,7 @@ def digits_per_word(base: int) -> int:
     return min(max(44 // int(base).bit_length(), 2), 4)
 
 
-@partial(jax.jit, static_argnums=(6, 7, 8, 9), compiler_options=OVER_ROWS)
+@partial(jax.jit, static_argnums=(6, 7, 8, 9), compiler_options=COMPILER_OPTIONS)
 def with_replacement(
     seed: Any,
     replicates: Any,
@@ -86,7 +86,7 @@ def without_replacement(
     return counts
 
 
-@partial(jax.jit, static_argnums=1, compiler_options=OVER_ROWS)
+@partial(jax.jit, static_argnums=1, compiler_options=COMPILER_OPTIONS)
 def _words(key: Any, count: int) -> jax.Array:
     return threefry.words(jax.random.wrap_key_data(key, impl=threefry.IMPLEMENTATION), count)
 
@@ -116,7 +116,7 @@ def by_halving(seed: Any, replicates: Any, expected: Any, total: Any, width: int
     return jax.vmap(one)(keys(seed, replicates))
 
 
-@partial(jax.jit, static_argnums=3, compiler_options=OVER_ROWS)
+@partial(jax.jit, static_argnums=3, compiler_options=COMPILER_OPTIONS)
 def poisson(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
     def one(key: jax.Array) -> jax.Array:
         uniform = _halves(key, width)
@@ -126,7 +126,7 @@ def poisson(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
     return threefry.each(one, keys(seed, replicates))
 
 
-@partial(jax.jit, static_argnums=3, compiler_options=OVER_ROWS)
+@partial(jax.jit, static_argnums=3, compiler_options=COMPILER_OPTIONS)
 def dirichlet(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
     """Exponential weights, scaled to a mean of 1."""
 
@@ -138,7 +138,7 @@ def dirichlet(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
     return threefry.each(one, keys(seed, replicates))
 
 
-@partial(jax.jit, static_argnums=4, compiler_options=OVER_ROWS)
+@partial(jax.jit, static_argnums=4, compiler_options=COMPILER_OPTIONS)
 def equally_likely(seed: Any, replicates: Any, values: Any, n: Any, width: int) -> jax.Array:
     """One of a few `values` for each unit."""
 
@@ -149,7 +149,7 @@ def equally_likely(seed: Any, replicates: Any, values: Any, n: Any, width: int) 
     return threefry.each(one, keys(seed, replicates))
 
 
-@partial(jax.jit, static_argnums=(4, 5, 6), compiler_options=OVER_ROWS)
+@partial(jax.jit, static_argnums=(4, 5, 6), compiler_options=COMPILER_OPTIONS)
 def in_blocks(
     seed: Any, replicates: Any, n: Any, length: Any, blocks: int, is_geometric: bool, width: int
 ) -> jax.Array:
@@ -161,7 +161,7 @@ def in_blocks(
         covered = length * jnp.arange(1, blocks + 1)
         if is_geometric:
             uniform = (_halves(for_lengths, blocks) + 0.5) * 2.0**-32
-            lengths = 1 + jnp.floor(jnp.log(uniform) / jnp.log1p(-1 / length))
+            lengths = 1 + jnp.floor(_log(uniform) / jnp.log1p(-1 / length))
             covered = _running_sums(lengths.astype(jnp.int64))
         covered = jnp.minimum(covered, n).at[-1].set(n).astype(jnp.int32)
         return starts, starts + jnp.diff(covered, prepend=0)
@@ -195,6 +195,13 @@ def _digits(key: jax.Array, bases: jax.Array) -> jax.Array:
 
 def _halves(key: jax.Array, count: int) -> jax.Array:
     return jax.lax.bitcast_convert_type(threefry.words(key, count // 2), jnp.uint32).ravel()
+
+
+def _log(uniform: jax.Array) -> jax.Array:
+    """A CPU takes float64 logarithms one at a time. This corrects float32's to full accuracy."""
+    rough = jnp.log(uniform.astype(jnp.float32)).astype(float)
+    gap = uniform * jnp.exp(-rough) - 1
+    return rough + gap * (1 - gap / 2)
 
 
 def _running_sums(steps: jax.Array) -> jax.Array:

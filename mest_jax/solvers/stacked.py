@@ -84,16 +84,16 @@ def by_plain_steps(system: StackedSystem) -> Found:
 def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Newton's steps, halved until the next would be shorter, up to the last one that matters.
 
-    A step that keeps the old Jacobian costs a fifth as much. One follows each full step, and more
+    A step that keeps the old Jacobian costs far less. One follows each full step, and more
     do for as long as they gain two digits each. A path is tame if every step halves the last.
 
     Returns the points, their frames, which members got there, and which paths were tame.
     """
-    rows, columns = system.equations[:, None], system.free
-    score, jacobian, meat = system.sum(_with_meat, theta)
-    left, right, live = _whitening(jacobian[:, rows, columns], system.is_objective)
-    step = -np.matvec(left, score[:, system.equations])
-    scale = _standard_errors(meat[:, rows, system.equations], left, system.is_objective)
+    identity = np.tile(np.eye(theta.shape[1]), (len(theta), 1, 1))
+    first, axes = system.local(theta, identity, identity), system.frame(identity, identity)[1]
+    left, right, live = _whitening(first.jacobian, system.is_objective)
+    step = -np.matvec(left, first.score)
+    scale = _standard_errors(first.meat, left, system.is_objective)
     length = np.linalg.norm(step / scale, axis=1)
     share, moving, is_fresh = np.ones(len(theta)), live & (length > newton.TOLERANCE), False
     is_tame = live.copy()
@@ -102,17 +102,17 @@ def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, An
             break
         trial = theta + np.matvec(right, step) * share[:, None]
         if is_fresh:
-            score, jacobian = system.sum(_score_and_jacobian, trial)
+            score, jacobian = system.sum(_score_and_slopes, trial, axes)
+            score, jacobian = score[:, system.equations], jacobian[:, :, system.equations].mT
         else:
-            score = system.sum(kernels.score, trial)
-        score = score[:, system.equations]
+            score = system.score(trial, None)
         shorter = np.linalg.norm(np.matvec(left, score) / scale, axis=1)
         taken = moving & (shorter < length) & (system.clip(trial) == trial).all(1)
         is_tame &= ~moving | (taken & (2 * shorter < length))
         # Where there may be several solutions, only a tame path surely ends where a fit's does.
         live &= is_tame | (system.is_objective and live.all())
         if is_fresh:
-            *frame, is_sound = _whitening(jacobian[:, rows, columns], system.is_objective)
+            *frame, is_sound = _whitening(jacobian, system.is_objective)
             left, right = (
                 np.where(taken[:, None, None], *pair)
                 for pair in zip(frame, (left, right), strict=True)
@@ -128,15 +128,10 @@ def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, An
     return system.clip(theta + np.matvec(right, step)), left, right, live & ~moving, is_tame
 
 
-def _score_and_jacobian(tile: Tile, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
-    identity: Any = np.eye(len(theta))
-    return tile.score(theta), tile.derivatives(tile.score, theta, identity).T
-
-
-def _with_meat(tile: Tile, theta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`kernels.local` without a frame or the objective, whose logarithms would double its cost."""
-    identity: Any = np.eye(len(theta))
-    return *_score_and_jacobian(tile, theta), kernels.meat(tile, theta, identity)
+def _score_and_slopes(tile: Tile, theta: jax.Array, axes: jax.Array) -> tuple[Any, Any]:
+    # Folded into the products over rows, the transpose would choose a slower kernel for them.
+    directions = jax.lax.optimization_barrier(axes.T)
+    return tile.score(theta), tile.derivatives(tile.score, theta, directions)
 
 
 def _standard_errors(meat: np.ndarray, left: np.ndarray, is_objective: bool) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mest_jax.batch.members import Members, is_table, names_columns, read_members
 from mest_jax.engine import reuse, threefry
+from mest_jax.engine.runtime import default_device, in_parallel, workers
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
 from mest_jax.problem.data import is_column, read_data
@@ -68,11 +69,18 @@ class Sampler:
             closed, shapes = traced(self._key)
         except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
             return None  # It works on one key, so it is written with NumPy or its shapes vary.
-        draw, form = reuse.compiled(closed, _each, threefry.rule), jax.tree.structure(shapes)
+        draw, form = reuse.compiled(closed, _each), jax.tree.structure(shapes)
+
+        device = default_device()
+
+        def drawn(numbers: np.ndarray) -> Any:
+            return jax.tree.unflatten(form, map(np.asarray, draw(self._key, numbers)))
 
         def many(begin: int, size: int, wanted: int) -> Any:
-            leaves = draw(self._key, np.arange(begin, begin + size))
-            return jax.tree.unflatten(form, [np.asarray(leaf)[:wanted] for leaf in leaves])
+            # The threads draw equal parts, which share one compiled program.
+            starts = range(begin, begin + wanted, part := -(-size // workers(device)))
+            parts = in_parallel(lambda k: drawn(np.arange(k, k + part)), starts, device)
+            return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:wanted], *parts)
 
         return many
 
