@@ -57,7 +57,7 @@ def test_leverage_one_costs_only_the_parameters_that_rest_on_it():
     res = mx.fit(least_squares, np.zeros(3), (X, y), cov="HC3")
     rest = sm.OLS(np.delete(y, 7), np.delete(X[:, :2], 7, 0)).fit(cov_type="HC3")
     assert_allclose(res.se, [*rest.bse, np.nan])
-    assert "leverage 1" in res.notes[0]
+    assert "leverage 1" in "".join(res.notes)
 
     groups = np.arange(60) % 6
     within = [v - np.bincount(groups, v)[groups] / 10 for v in (X[:, 1], y)]
@@ -254,3 +254,23 @@ def test_an_equation_that_does_not_vary_leaves_the_others_alone():
     res = mx.fit(least_squares, np.zeros(3), linear_data(), cluster=np.arange(200) % 17)
     both, one = (res.average(lambda b, row, k=k: (4.0, row[0] @ b)[k:]) for k in (0, 1))
     assert_allclose(both.se, [np.nan, *one.se])
+
+
+@pytest.mark.parametrize("kind", ["loss", "equations", "moments"])
+@pytest.mark.parametrize("unit", ["row", "cluster", "two-way"])
+def test_a_lone_unit_is_found_however_it_is_coded(kind, unit):
+    rng, groups = np.random.default_rng(3), np.arange(240) // 8
+    is_lone = np.arange(240) == 40 if unit == "row" else groups == 5
+    cluster = {"row": None, "cluster": groups, "two-way": (np.arange(240) % 24, groups)}[unit]
+    x, spare, y = rng.normal(size=(3, 240))
+    for treated, unknown in (is_lone, [False, True, False]), (~is_lone, [True, True, False]):
+        X = np.c_[np.ones(240), treated, x]
+        Z = np.c_[X, spare]
+        model = {
+            "loss": lambda b, row: (row[2] - row[0] @ b) ** 2,
+            "equations": mx.equations(lambda b, row: row[0][::-1] * (row[2] - row[0] @ b)),
+            "moments": mx.moments(lambda b, r: r[1] * (r[2] - r[0] @ b), np.linalg.inv(Z.T @ Z)),
+        }[kind]
+        res = mx.fit(model, np.zeros(3), (X, Z, y), cluster=cluster)
+        assert np.isnan(res.se).tolist() == unknown
+        assert "leverage 1" in res.notes[0]

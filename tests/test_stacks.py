@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from delicatessen import estimating_equations as ee
 from helpers import Y4, assert_cov, compilations, irls, ols
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 
 import mest_jax as mx
@@ -267,3 +267,15 @@ def reads_ahead(t, row, earlier):
 def test_bad_input(table, model, message):
     with pytest.raises(mx.InputError, match=message):
         mx.fit(model(), data=table)
+
+
+@pytest.mark.parametrize("cluster", [None, np.arange(N) // 10])
+def test_an_effect_that_rests_on_one_row_has_no_standard_error(table, cluster):
+    table["a"] = 1.0 * (table.index == 5)
+    res = mx.fit(M.g_formula("y ~ a + x", "a"), data=table, cluster=cluster)
+    alone = mx.fit(M.linear("y ~ a + x"), data=table, cluster=cluster)
+    assert_array_equal(np.isnan(alone.se), [False, True, False])
+    assert_allclose(res.se["outcome"], alone.se)
+    assert np.isnan([res.se["mean1"], res.se["ate"]]).all()
+    assert_allclose(res.se["mean0"], table.y.std() / np.sqrt(N), rtol=0.3)
+    assert np.isnan(alone.average(lambda beta, row: row.at(a=1).predict(beta)).se)

@@ -362,3 +362,13 @@ def test_a_coefficient_that_one_row_determines_has_no_standard_error():
         assert np.isnan(mx.fit(loss, np.zeros(3), (X, y)).se).tolist() == [False, False, True]
     ridge = mx.fit(lambda b, r: least_squares(b, r) + b @ b, np.zeros(3), (X[:, [0, 1, 1]], y))
     assert np.isfinite(ridge.se).all()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda b, r: (r[1] - r[0] @ b) ** 2, mx.equations(lambda b, r: r[0] * (r[1] - r[0] @ b))],
+)
+def test_an_exact_fit_at_zero(model):
+    res = mx.fit(model, [1, 2, 3], (np.random.default_rng(0).normal(size=(50, 3)), np.zeros(50)))
+    assert not res.estimate.any()
+    assert np.isnan(res.se).all()

@@ -143,26 +143,6 @@ def score_bending(tile: Tile, theta: jax.Array, directions: jax.Array) -> jax.Ar
     return tile.each_direction(twice, directions).sum(0)
 
 
-def row_information_gaps(
-    tile: Tile, theta: jax.Array, left: jax.Array, entries: jax.Array
-) -> jax.Array:
-    """Some entries of each row's score outer product less its Hessian, in the frame."""
-    scores = tile.projected_scores(theta, left)
-    gaps = scores[:, None] * scores - row_jacobians(tile, theta, left, left.T)
-    return gaps.reshape(len(left) ** 2, -1)[entries]
-
-
-def information_gap_slopes(
-    tile: Tile, theta: jax.Array, left: jax.Array, entries: jax.Array
-) -> jax.Array:
-    """The derivative of their mean along each direction of the frame."""
-
-    def mean_gaps(t: jax.Array) -> jax.Array:
-        return tile.total(row_information_gaps(tile, t, left, entries))
-
-    return jax.lax.map(lambda d: jax.jvp(mean_gaps, (theta,), (d,))[1], left)
-
-
 def row_leveraged_scores(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, power: jax.Array
 ) -> jax.Array:

@@ -98,6 +98,12 @@ class Rows:
         """The same rows and weights, under another account of how they were sampled."""
         return self._with(sample=sample)
 
+    def reweighted(self, factors: np.ndarray) -> "Rows":
+        """The same rows with their weights multiplied, and not scaled back to a mean of 1."""
+        weights = self.sample.weights
+        sample = replace(self.sample, weights=factors if weights is None else factors * weights)
+        return self._with(sample=sample, _store=self._store.weighted_as(sample))
+
     def on(self, device: Any) -> "Rows":
         """The same whole rows, on another device."""
         consts = jax.device_put(self.consts, device)

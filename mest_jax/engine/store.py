@@ -112,6 +112,12 @@ class Store:
             twin._chunks = [twin._upload(number) for number in range(len(self.spans))]
         return self._twins.get(device, self)
 
+    def weighted_as(self, sample: Sample) -> "Store":
+        twin = copy.copy(self)
+        twin._sample, twin._plain_weights, twin._twins = sample, {}, {}
+        twin._chunks = [None] * len(self.spans)
+        return twin
+
     def pieces(self) -> Iterator[list[np.ndarray]]:
         """The columns, a chunk at a time and without padding."""
         for number, span in enumerate(self.spans):

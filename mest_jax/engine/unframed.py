@@ -48,9 +48,11 @@ def local(rows: Rows, theta: np.ndarray) -> Local | None:
 def carried(raw: Local, left: np.ndarray, right: np.ndarray) -> Local | None:
     """The same in a frame; None if that loses too many digits."""
     framed = [left @ matrix @ right for matrix in (raw.jacobian, raw.meat)]
-    for before, after in zip((raw.jacobian, raw.meat), framed, strict=True):
+    # A direction may have no variance at all, as that of a group of one row has.
+    least = 0.0, 1e-8 * framed[1].diagonal().mean()
+    for before, after, floor in zip((raw.jacobian, raw.meat), framed, least, strict=True):
         sizes = left**2 @ np.abs(before.diagonal())
-        if not (sizes <= MAX_CANCELLATION * np.abs(after.diagonal())).all():
+        if not (sizes <= MAX_CANCELLATION * (np.abs(after.diagonal()) + floor)).all():
             return None
     return raw._replace(jacobian=framed[0], meat=framed[1])
 

@@ -9,6 +9,7 @@ from mest_jax.engine import kernels, sparse
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import leverage, meat
+from mest_jax.inference.blind import blind_directions
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.hac import HAC, automatic_bandwidth
 from mest_jax.problem.model import Kind
@@ -165,14 +166,7 @@ def covariance(
         matrix = matrix * n / (n - rank)
     if kind == "CR1S":
         matrix = matrix * (n - 1) / (n - rank)
-    blind = None
-    if not sample.ways and fitted.kind != "equations":
-        blind = leverage.within_one_row(fitted)
-    elif len(sample.ways) == 1 and fitted.kind != "equations":
-        variances = np.linalg.eigvalsh(np.nan_to_num(matrix))
-        blind = (
-            leverage.within_one_cluster(fitted) if variances[0] < 1e-12 * variances[-1] else None
-        )
+    blind = blind_directions(fitted, matrix if sample.ways else solution.meat)
     return replace(plain, meat=matrix, notes=[_REPAIRED] * repaired, blind=blind)
 
 

@@ -14,7 +14,6 @@ from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
-from mest_jax.solvers.arrays import exceeds
 
 _MAX_TERMS = 60
 _BLOCK_ENTRIES = 2**22
@@ -68,44 +67,6 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
             blinds.append(blind)
             soles.append(block[sole])
     return Adjusted(totals, np.vstack(blinds), np.concatenate(soles))
-
-
-def within_one_cluster(fitted: Fitted) -> np.ndarray:
-    """Directions, as rows, to which a single cluster's scores respond, as with cluster effects."""
-    solution, clusters = fitted.solution, fitted.sample.clusters
-    assert clusters is not None
-    responds = fitted.rows.by_column(kernels.row_scores, fitted.theta) != 0
-    owners = [np.unique(clusters[rows]) for rows in responds]
-    is_own = np.array([len(own) == 1 for own in owners]) & solution.right.any(1)
-    directions = np.linalg.pinv(solution.right).T[is_own]
-    others = np.setdiff1d(clusters, [own[0] for own in owners if len(own) == 1])
-    if len(others) != 1:
-        return directions
-    # The cluster without an effect of its own is the baseline.
-    scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
-    scores = scores[:, clusters != others[0]]
-    sizes, axes = np.linalg.eigh(scores @ scores.T)
-    return np.vstack([directions, axes.T[sizes < 1e-12 * sizes.max()]])
-
-
-def within_one_row(fitted: Fitted) -> np.ndarray | None:
-    """Directions, as rows, that a single observation determines, and so fits exactly."""
-    solution, sample, rows = fitted.solution, fitted.sample, fitted.curved.system.rows
-    if exceeds(solution.meat, 1e-12 * np.trace(solution.meat)):
-        return None
-    variances, axes = np.linalg.eigh(np.nan_to_num(solution.meat))
-    still = axes[:, variances < 1e-12 * variances.max()]
-    if not still.size:
-        return None
-    frame = fitted.theta, still.T @ solution.left, solution.right @ still
-    sole = np.flatnonzero(
-        rows.by_column(kernels.row_leverages, *frame) * sample.unit_weights > 0.99
-    )
-    if not len(sole):
-        return None
-    shares = rows.take(sole, rows.shape).sum(kernels.score_and_jacobian, *frame)[1]
-    sizes, directions = np.linalg.eigh(shares * sample.row_weights[sole].sum())
-    return (still @ directions[:, sizes > 0.5]).T
 
 
 def cluster_shares(

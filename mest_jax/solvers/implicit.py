@@ -71,12 +71,7 @@ def _solve(program: Program, inputs: Inputs, start: jax.Array) -> tuple[Any, Any
     def advance(carry: tuple[Any, newton.State]) -> tuple[Any, newton.State]:
         steps, state = carry
         local = add_up(kernels.local, state.search.trial, state.diagonal.left, state.diagonal.right)
-        state = newton.step(program.is_objective, state, local, None, newton.Settings())
-        # Rounding would keep the steps from ever reaching an exact fit at zero.
-        points = jnp.stack([state.search.trial, state.point.theta])
-        there, here = jnp.linalg.norm(points @ state.diagonal.right_inverse.T, axis=1)
-        trial = jnp.where(there < 1e-9 * here, 0.0, points[0])
-        return steps + 1, state._replace(search=state.search._replace(trial=trial))
+        return steps + 1, newton.step(program.is_objective, state, local, None, newton.Settings())
 
     _, state = jax.lax.while_loop(is_running, advance, (0, first))
     diagonal = state.diagonal

@@ -179,6 +179,10 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
     radius = xp.where(restart, first_radius, radius)
     proposal, is_full_step = _within_radius(*model, radius, gap)
     move = diagonal.right @ proposal
+    # Rounding would leave a solution of exactly zero as far away, for its size, after every step.
+    before = diagonal.right_inverse @ point.theta
+    vanishes = xp.linalg.norm(before + proposal) < 1e-9 * xp.linalg.norm(before)
+    move = xp.where(vanishes, -point.theta, move)
     trial, blocked = point.theta + move, search.blocked
     if bounds is not None:
         trial, proposal = _within_bounds(point.theta, move, bounds, diagonal, *model)

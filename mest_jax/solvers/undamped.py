@@ -14,7 +14,7 @@ import numpy as np
 from mest_jax.engine import unframed
 from mest_jax.engine.kernels import Local
 from mest_jax.solvers import bfgs, newton
-from mest_jax.solvers.arrays import exceeds, lower_inverse
+from mest_jax.solvers.arrays import lower_inverse
 from mest_jax.solvers.attempt import Attempt, attempt, unconfirmed
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.loop import Progress, Stop
@@ -28,10 +28,8 @@ _MANY_PARAMETERS = 64
 _ROWS_PER_PARAMETER = 6
 # Of a direction's curvature, the share that the others must leave unexplained.
 _LEAST_PIVOT = 1e-8
-# Past these, the safeguarded method judges the rank: the variance inflation factors, and the
-# mean variance of a direction over the least.
-_MAX_INFLATION = 1e10
-_MAX_UNEVENNESS = 1e10
+# Past this variance inflation factor, the safeguarded method judges the rank.
+_MAX_INFLATION = 1e8
 
 
 class _Model(NamedTuple):
@@ -126,7 +124,6 @@ def _verified(system: System, model: _Model, path: list[Any]) -> Attempt | None:
         is_exact
         and gap.distance <= newton.TOLERANCE
         and unframed.inflation(right, model.inverse) <= _MAX_INFLATION
-        and exceeds(meat, model.variance / _MAX_UNEVENNESS)
         and (system.bounds is None or (theta != system.bounds).all())
     )
     if is_plain and not unconfirmed(system, theta, diagonal, gap, np.True_).any():
