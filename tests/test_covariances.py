@@ -57,7 +57,7 @@ def test_leverage_one_costs_only_the_parameters_that_rest_on_it():
     res = mx.fit(least_squares, np.zeros(3), (X, y), cov="HC3")
     rest = sm.OLS(np.delete(y, 7), np.delete(X[:, :2], 7, 0)).fit(cov_type="HC3")
     assert_allclose(res.se, [*rest.bse, np.nan])
-    assert "leverage 1" in "".join(res.notes)
+    assert "leverage 1" in res.notes[0]
 
     groups = np.arange(60) % 6
     within = [v - np.bincount(groups, v)[groups] / 10 for v in (X[:, 1], y)]
@@ -273,4 +273,4 @@ def test_a_lone_unit_is_found_however_it_is_coded(kind, unit):
         }[kind]
         res = mx.fit(model, np.zeros(3), (X, Z, y), cluster=cluster)
         assert np.isnan(res.se).tolist() == unknown
-        assert "leverage 1" in res.notes[0]
+        assert "leverage 1" in "".join(res.notes)

@@ -201,3 +201,15 @@ def test_clusters_and_ready_made_models():
 def test_bad_input(data, options, message):
     with pytest.raises(mx.InputError, match=message):
         mx.fit_many(squared, 0.0, data, **options)
+
+
+def test_an_equation_on_one_row_is_not_taken_for_a_constant_one(singles):
+    def psi(b, row):
+        x, y = row
+        return x * (y - x @ b[:3]), b[3] - b[1] - b[2]
+
+    X, y = stacked(linear_data, 4)
+    X[2, :, 1] = np.arange(200) == 7
+    fits = mx.fit_many(mx.equations(psi), np.zeros(4), (X, y))
+    assert np.argwhere(np.isnan(fits.se)).tolist() == [[2, 1], [2, 3]]
+    assert len(singles) == 1

@@ -5,18 +5,20 @@ The thresholds are stricter than that fit's, which takes all other members.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mest_jax.batch.members import Members
-from mest_jax.engine import faults, lookups, smoothness
+from mest_jax.engine import faults, kernels, lookups, smoothness
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device, in_parallel
 from mest_jax.engine.stack import Pool, Stack
+from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.inference.covariance import read_kind
 from mest_jax.problem.data import Data, read_data
@@ -98,7 +100,7 @@ def _solve_stack(
     is_smooth = _is_smooth(stack, np.tile(parameters.start, (len(chosen), 1)))
     if not is_smooth.any():
         return [], chosen[:0]
-    system = StackedSystem(**vars(System.of(stack, parameters)))
+    system = StackedSystem(**System.of(stack, parameters).parts)
     found = route(system)
     estimate, cov, is_plain = _conclude(system, found, kind)
     kept = is_smooth & found.verified & is_plain & _is_smooth(stack, estimate)
@@ -150,12 +152,15 @@ def _conclude(system: StackedSystem, found: Found, kind: str) -> tuple[Any, Any,
     noise = 1e-10 * spread * np.vecdot(right, right)
     noise += 1e4 * np.matvec(diagonal.right**2, gap.rounding**2)
     whiten, pivots = stacked.inverse_root(meat)
-    if system.is_objective:
-        is_plain = (pivots > 1e-8 * spread).all(1)
-    else:
-        inverse = np.abs(right @ (diagonal.left / root[:, :, None]))
-        noise += 1e-10 * np.matvec(inverse, np.sqrt(found.local.spread / n)) ** 2
-        is_plain = np.ones(len(theta), bool)
+    is_plain = (pivots > 1e-8 * spread).all(1)
+    if not system.is_objective:
+        left = diagonal.left / root[:, :, None]
+        noise += 1e-10 * np.matvec(np.abs(right @ left), np.sqrt(found.local.spread / n)) ** 2
+        if not is_plain[found.verified].all():
+            # An equation may well be the same in all rows, but must not rest on a single one.
+            contrast = system.sum(_odd_less_even_rows, found.theta, *system.frame(left, right))
+            sizes = np.abs(np.linalg.eigvals(np.nan_to_num(contrast, posinf=0.0, neginf=0.0)))
+            is_plain |= (np.abs(sizes - 1) > 1e-3).all(1)
     is_plain &= (variance > noise).all(1) & (n[:, 0] > size) & ~diagonal.pinned.any(1)
     if system.bounds is not None:
         room = np.minimum(theta - system.bounds[0], system.bounds[1] - theta)
@@ -171,3 +176,9 @@ def _conclude(system: StackedSystem, found: Found, kind: str) -> tuple[Any, Any,
     right = system.frame(right, right)[1]
     cov = right @ meat @ right.mT
     return system.full(theta), (cov + cov.mT) / 2, is_plain
+
+
+def _odd_less_even_rows(tile: Tile, theta: Any, left: Any, right: Any) -> Any:
+    """The difference of their Jacobians, in which a row of leverage 1 is an eigenvalue of +-1."""
+    signed = replace(tile, unit_weight=tile.unit_weight * (-1.0) ** np.arange(len(tile.count)))
+    return kernels.jacobian(signed, theta, left, right.T)
