@@ -55,12 +55,20 @@ class Groups:
             return None
         return Groups(rows, *side_by_side(clusters), is_kept=is_kept)
 
-    def sum(self, kernel: Kernel, *args: Any, shared: Any = ()) -> Any:
-        """`args` and the sums have a leading axis of groups. `shared` follow `args`."""
+    def sum(self, kernel: Kernel, *args: Any, shared: Any = (), under: Rows | None = None) -> Any:
+        """`args` and the sums have a leading axis of groups. `shared` follow `args`.
+
+        `under` is the same rows bound to another function, such as a smoothed one.
+        """
 
         def run(k: int) -> Any:
             own = (np.asarray(arg)[self._owners[self._runs[k]]] for arg in args)
-            return self._stack(k).sum_batch(kernel, None, *own, shared=shared)
+            stack = (
+                self._stack(k)
+                if under is None
+                else self._stack(k).under(under.program, under.consts)
+            )
+            return stack.sum_batch(kernel, None, *own, shared=shared)
 
         def joined(*parts: np.ndarray) -> np.ndarray:
             sums = np.concatenate(parts)

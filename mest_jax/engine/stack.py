@@ -5,6 +5,7 @@ members, so one compiled kernel serves members of any size and any number. Paddi
 member's last row with count zero.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -133,6 +134,11 @@ class Stack:
         )
         arrays = blocks, _in_blocks(room, owner), tiles
         self._arrays = jax.device_put(arrays, pool.device, may_alias=True)
+
+    def under(self, program: Program, consts: Sequence[Any]) -> "Stack":
+        twin = copy.copy(self)
+        twin.program, twin.consts = program, consts
+        return twin
 
     def sum_batch(self, kernel: Kernel, counts: None, *args: Any, shared: Any = ()) -> Any:
         """Each member's sum of `kernel(tile, *args)`, as `Rows.sum_batch` gives it.

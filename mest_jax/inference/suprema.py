@@ -4,6 +4,7 @@ Each walker holds a point and a unit direction v. Power iteration turns v, and t
 the gradient of the quantity sought. Every value met is attained, so the results are lower bounds.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from mest_jax.engine.descent import along_lines
+from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.solvers.system import System
 
 _WALKERS = 16
 _STRIDES = 1.5 * 0.85 ** np.arange(24)
 _TURNS = 12
+_ROWS_FOR_THREADS = 4096
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,14 @@ class Landscape:
     def _along(self, points: np.ndarray, directions: np.ndarray) -> list[np.ndarray]:
         system, rows = self.system, self.system.rows
         compiled = rows.program.compiled(along_lines)
-        sums = compiled(rows.consts, rows.chunks[0], system.base, system.free, points, directions)
-        return [np.array(part) for part in sums]
+
+        def run(own: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+            return np.array(compiled(rows.consts, rows.chunks[0], system.base, system.free, *own))
+
+        is_long = rows.sample.n_rows >= _ROWS_FOR_THREADS
+        parts = math.gcd(workers(rows.device), _WALKERS) if is_long else 1
+        shares = [*zip(np.split(points, parts), np.split(directions, parts), strict=True)]
+        return list(np.hstack([*in_parallel(run, shares, rows.device)]))
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

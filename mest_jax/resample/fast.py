@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from mest_jax.engine import kernels
-from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import predictor
+from mest_jax.resample import drawn, predictor
 from mest_jax.resample.outcome import Outcome, Solver
 from mest_jax.resample.parametric import Parametric
 from mest_jax.resample.schemes import Scheme
@@ -54,13 +53,12 @@ def _on_own_rows(fitted: Fitted, scheme: Scheme, tolerance: float) -> Solver:
     chart, second = _chart(fitted, rows, tolerance)[0], predictor.second_derivatives(fitted)
 
     def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        counts = scheme.counts(numbers)
-
-        def sums(kernel: Any, *args: Any, shared: Any = ()) -> Any:
-            return rows.sum_batch(kernel, counts, *args, shared=shared)
-
-        if not isinstance(scheme, Parametric):
-            sums = _drawn_rows(scheme, np.asarray(counts)).sum
+        sums: Callable[..., Any]
+        if isinstance(scheme, Parametric):
+            sums = partial(_simulated_sums, rows, scheme.counts(numbers))
+        else:
+            total = rows.sample.n_obs * scheme.size / scheme.population
+            sums = drawn.own_rows(scheme, numbers, total).sum
         first = sums(kernels.score_and_jacobian, shared=frame)
         state = predictor.starts(rows.program.is_objective, second, chart, *first)
         return _iterate(state, partial(sums, kernels.score), chart, tolerance, 0.1)
@@ -68,12 +66,8 @@ def _on_own_rows(fitted: Fitted, scheme: Scheme, tolerance: float) -> Solver:
     return solve
 
 
-def _drawn_rows(scheme: Scheme, counts: np.ndarray) -> Groups:
-    places, width = np.flatnonzero(counts != 0), counts.shape[1]
-    edges = np.searchsorted(places, width * np.arange(len(counts) + 1))
-    order = places - np.repeat(width * np.arange(len(counts)), np.diff(edges))
-    total = scheme.rows.sample.n_obs * scheme.size / scheme.population
-    return Groups(scheme.rows, order, edges, counts.ravel()[places], total)
+def _simulated_sums(rows: Rows, columns: Any, kernel: Any, *args: Any, shared: Any = ()) -> Any:
+    return rows.sum_batch(kernel, columns, *args, shared=shared)
 
 
 def _chart(fitted: Fitted, rows: Rows, tolerance: float) -> tuple[secant.Chart, np.ndarray]:

@@ -12,7 +12,7 @@ from mest_jax.engine.processes import failing_together
 from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import fast, rough, smooth, studentize, wild
+from mest_jax.resample import drawn, fast, rates, rough, smooth, studentize, wild
 from mest_jax.resample.outcome import Outcome
 from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers import starts
@@ -111,7 +111,10 @@ class Lanes:
         quick, thorough = map(list, zip(*self._on_each_device(build), strict=True))
         size = newton_size = self._size(reps)
         if not isinstance(self.scheme, wild.Wild):
-            most = min(size, 16 if self.devices[0].platform == "cpu" else 256)
+            # On walls and jumps every replicate takes many steps, each over a few rows.
+            is_brief = rates.needs_estimating(self.fitted.solution.cause)
+            on_cpu = 64 if is_brief and drawn.has_own_rows(self.scheme) else 16
+            most = min(size, on_cpu if self.devices[0].platform == "cpu" else 256)
             newton_size = starts.batch_size(self.fitted.solution.attempt.system, most)
         size = size if self.fitted.solution.roughness is None else newton_size
         return _Stage(self, quick, size) if quick[0] else None, _Stage(self, thorough, newton_size)

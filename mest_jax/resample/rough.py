@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.inference.fitted import Fitted
+from mest_jax.resample.drawn import system_of
 from mest_jax.resample.outcome import Outcome, Solver
 from mest_jax.resample.parametric import Parametric
 from mest_jax.resample.schemes import Scheme
@@ -30,7 +31,7 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
         model = interior.linearise(family, solved, theta, like, for_batches=True)
 
     def batch(numbers: np.ndarray) -> tuple[System, np.ndarray]:
-        return replace(solved, counts=scheme.counts(numbers)), np.tile(theta, (len(numbers), 1))
+        return system_of(solved, scheme, numbers), np.tile(theta, (len(numbers), 1))
 
     def snapped(thetas: np.ndarray) -> np.ndarray:
         """Many replicates end on the estimate's own kinks, but for the last trace of smoothing."""
@@ -41,7 +42,7 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
         return np.where(is_same, solution.estimate, thetas)
 
     def by_interior_point(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        system, _ = batch(numbers)
+        system = replace(solved, counts=scheme.counts(numbers))
         assert model is not None
         found = solve_at(family, system, model.propose(system, level), LAST_LEVEL, like, 3)
         verified = found.stop == Stop.CONVERGED

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.inference.fitted import Fitted
+from mest_jax.resample.drawn import system_of
 from mest_jax.resample.outcome import Outcome, Solver
 from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers.attempt import Attempt, attempt
@@ -20,7 +21,7 @@ def safeguarded(fitted: Fitted, scheme: Scheme) -> Solver:
     negligible = 1e-30 * standard_errors(solution.right, solution.meat)[solved.system.free]
 
     def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        system = replace(solved.system, counts=scheme.counts(numbers))
+        system = system_of(solved.system, scheme, numbers)
         start = np.tile(solved.estimate, (len(numbers), 1))
         found = attempt(system, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
         thetas, outcomes = found.estimate, _outcomes(found)
