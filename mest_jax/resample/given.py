@@ -35,7 +35,8 @@ class Given(Scheme):
         matrix = matrix if matrix.shape[1] == sample.n_rows else matrix[:, sample.positions]
         # The matrix may be too large to copy, so a second sum of each row shows later changes.
         self._pattern = 2 + irregular_pattern(sample.n_rows)
-        self._totals, self._checks = np.stack([np.ones(sample.n_rows), self._pattern]) @ matrix.T
+        probes = np.stack([np.ones(sample.n_rows), self._pattern])
+        self._totals, self._checks = np.vecdot(matrix[:, None], probes).T
         is_bad = ~((matrix.min(1) >= 0) & (self._totals > 0) & np.isfinite(self._totals))
         if is_bad.any():
             raise InputError(

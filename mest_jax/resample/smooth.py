@@ -10,35 +10,24 @@ from mest_jax.resample.outcome import Outcome, Solver
 from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.solution import standard_errors
-from mest_jax.solvers.system import System
 
 _MAX_NEWTON_STEPS = 300
 
 
 def safeguarded(fitted: Fitted, scheme: Scheme) -> Solver:
-    solution, solved = fitted.solution, fitted.solution.attempt
-    negligible = 1e-30 * standard_errors(solution.right, solution.meat)[solved.system.free]
+    solved = fitted.solution.attempt
 
     def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system = system_of(solved.system, scheme, numbers)
         start = np.tile(solved.estimate, (len(numbers), 1))
         found = attempt(system, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
         thetas, outcomes = found.estimate, _outcomes(found)
-
-        def retry(which: np.ndarray, system: System, start: np.ndarray) -> None:
-            again = attempt(system, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
-            thetas[which], outcomes[which] = again.estimate[which], _outcomes(again)[which]
-
         # Rows that were not drawn can still turn the sums to NaN, and so wall a replicate in.
         walled = ~found.regular & found.watch.met_nan
         if walled.any() and not system.rows.program.careful:
-            system = replace(system, rows=system.rows.carefully())
-            retry(walled, system, start)
-        # Rounding keeps Newton's method from reaching an exact fit at zero, as of all-zero rows.
-        vanishes = (np.abs(thetas) < negligible) & (outcomes == Outcome.NO_SOLUTION)[:, None]
-        if vanishes.any():
-            retry(vanishes.any(1), system, np.where(vanishes, 0.0, thetas))
+            careful = replace(system, rows=system.rows.carefully())
+            again = attempt(careful, start, _MAX_NEWTON_STEPS, like=solved.diagonal)
+            thetas[walled], outcomes[walled] = again.estimate[walled], _outcomes(again)[walled]
         return system.full(thetas), outcomes
 
     return solve
