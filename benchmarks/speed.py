@@ -41,7 +41,7 @@ def main():
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         rows = [row for rows in pool.map(run, parser.parse_args().jobs or JOBS) for row in rows]
-    peers = "statsmodels", "scikit-learn", "glum", "delicatessen", "scipy"
+    peers = "statsmodels", "scikit-learn", "glum", "delicatessen", "scipy", "optimistix"
     report("speed", sorted(rows, key=lambda row: row["Ratio"]), peers)
 
 
