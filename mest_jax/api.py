@@ -24,7 +24,7 @@ from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Recipe, as_model, sign_of
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.problem.sample import DESIGN
+from mest_jax.problem.selection import DESIGN
 from mest_jax.results.result import Result
 from mest_jax.solvers.first_order import read_solver
 from mest_jax.solvers.newton import Newton

@@ -10,7 +10,7 @@ from mest_jax.engine.stack import side_by_side
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, compact
 from mest_jax.problem.data import is_column, read_data, row_labels
-from mest_jax.problem.sample import DESIGN, MAX_WAYS, check_alignment
+from mest_jax.problem.selection import DESIGN, MAX_WAYS, check_alignment
 from mest_jax.problem.tree import flatten
 
 

@@ -15,7 +15,7 @@ from mest_jax.problem.data import Data, is_column, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, Recipe, as_model
 from mest_jax.problem.parameters import read_only, read_parameters
-from mest_jax.problem.sample import read_sample
+from mest_jax.problem.selection import read_sample
 from mest_jax.problem.tree import flatten
 from mest_jax.solvers import implicit
 

@@ -25,7 +25,8 @@ from mest_jax.problem.data import Data, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
-from mest_jax.problem.sample import DESIGN, Sample, read_sample
+from mest_jax.problem.sample import Sample
+from mest_jax.problem.selection import DESIGN, read_sample
 from mest_jax.solvers import stacked
 from mest_jax.solvers.stacked import Found, StackedSystem
 from mest_jax.solvers.system import System
@@ -67,7 +68,7 @@ def solve(
     )
     if program.primitives & lookups.PRIMITIVES:
         try:
-            rows = Rows(program, traced.consts, columns, sample, pool.device)
+            rows = Rows(program, traced.consts, columns, sample, (pool.device,))
             faults.check_indexing(rows, parameters.start)
         except InputError:
             return  # Single fits say which members and rows are at fault.

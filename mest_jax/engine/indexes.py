@@ -52,6 +52,10 @@ def indexes_of(program: Program) -> list[Any] | None:
     return program.derived(find_indexes) if program.is_objective and not program.careful else None
 
 
+def has_one_index(program: Program) -> bool:
+    return sum(math.prod(v.aval.shape) for v in indexes_of(program) or ()) == 1
+
+
 def etas(tile: Tile, theta: jax.Array, *row: jax.Array) -> jax.Array:
     """One row's indexes."""
     inputs, wanted = [*tile.consts, theta, *row], indexes_of(tile.program)
@@ -70,12 +74,7 @@ def outer_derivatives(tile: Tile, theta: jax.Array, *row: jax.Array) -> tuple[An
             v: x.reshape(v.aval.shape)
             for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)
         }
-
-        def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-            outputs = zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
-            return [given.get(*pair) for pair in outputs]
-
-        return tile.function(theta, *row, rule=rule)
+        return tile.function(theta, *row, rule=jaxprs.replacing(given))
 
     eta = etas(tile, theta, *row)
     return jax.jacfwd(h)(eta), jax.jacfwd(jax.jacfwd(h))(eta)
@@ -128,8 +127,7 @@ def row_leveraged_scores(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, power: jax.Array
 ) -> jax.Array:
     """`kernels.row_leveraged_scores` for a power of 1/2 or 1. One index gives a closed form."""
-    indexes = indexes_of(tile.program)
-    if indexes is None or sum(math.prod(v.aval.shape) for v in indexes) > 1:
+    if not has_one_index(tile.program):
         return kernels.row_leveraged_scores(tile, theta, left, right, power)
     slope, bending = tile.each_row(partial(outer_derivatives, tile, theta))
     framed = slopes(tile, left)[:, 0]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -54,6 +54,15 @@ def evaluate(
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, rule(eqn, [read(v) for v in eqn.invars]), strict=True))
     return [read(v) for v in (jaxpr.outvars if wanted is None else wanted)]
+
+
+def replacing(given: Mapping[Any, Any]) -> Rule:
+    """A rule that gives some variables other values."""
+
+    def rule(eqn: Any, operands: list[Any]) -> list[Any]:
+        return [given.get(*pair) for pair in zip(eqn.outvars, bind(eqn, operands), strict=True)]
+
+    return rule
 
 
 def is_literal(atom: Any) -> bool:

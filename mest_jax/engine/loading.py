@@ -10,7 +10,7 @@ from mest_jax.engine.program import Traced
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.problem.data import Data
-from mest_jax.problem.sample import choose_rows
+from mest_jax.problem.selection import choose_rows
 
 
 def load_rows(traced: Traced, data: Data, devices: Devices, **design: Any) -> Rows:

@@ -63,9 +63,5 @@ def _residual(program: Any) -> Any:
 
 def _with_residual(tile: Tile, theta: jax.Array, value: jax.Array) -> jax.Array:
     residual = _residual(tile.program)
-
-    def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-        outputs = zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True)
-        return [value.astype(x.dtype) if v is residual else x for v, x in outputs]
-
+    rule = jaxprs.replacing({residual: value.astype(residual.aval.dtype)})
     return tile.each_row(lambda *row: tile.function(theta, *row, rule=rule))

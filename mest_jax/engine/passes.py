@@ -75,9 +75,11 @@ def map_chunk(program: Program, kernel: Kernel, consts: Any, chunk: Chunk, *args
 
 
 def _over_tiles(chunk: Chunk, on_tile: Callable[[Any], Any]) -> Any:
-    if len(chunk.counts) == 1:
-        return on_tile(0)
-    live = chunk.place[0]
+    return on_tile(0) if len(chunk.counts) == 1 else sum_over(chunk.place[0], on_tile)
+
+
+def sum_over(live: Any, on_tile: Callable[[Any], Any]) -> Any:
+    """The sum of `on_tile(k)` for k below `live`, which may be traced."""
     on_tile = jax.jit(on_tile)  # So that finding the shape and the loop share one trace.
     shapes = jax.eval_shape(on_tile, live)
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)

@@ -28,7 +28,7 @@ class Rows:
     """A private copy of the data, bound to a program and its constants.
 
     Args:
-        devices: One device, or several to share the rows if they are too many for the first.
+        devices: They share the rows if those are too many for the first.
         select, own: As for `Store`.
     """
 
@@ -38,13 +38,13 @@ class Rows:
         consts: Sequence[Any],
         columns: Sequence[np.ndarray],
         sample: Sample,
-        devices: Any,
+        devices: tuple[Any, ...],
         shape: tuple[int, int] | None = None,
         select: np.ndarray | None = None,
         own: range | None = None,
     ) -> None:
         self.program, self.sample, self.is_single = program, sample, False
-        self.devices = devices if isinstance(devices, tuple) else (devices,)
+        self.devices = devices
         width = max(program.size, program.width, sum(math.prod(c.shape[1:]) for c in columns))
         self.shape = shape or chunk_shape(sample.n_rows, program.size, width, self.device)
         self._store = Store(
@@ -254,7 +254,7 @@ class Rows:
         def run(number: int) -> Any:
             return work(store.chunk(number), store.spans[number])
 
-        return in_parallel(run, range(len(store.spans)), store.devices)
+        return in_parallel(run, range(len(store.spans)), *store.devices)
 
     def _map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
         compiled = self.program.compiled(map_chunk, kernel, is_brief=self._is_small)

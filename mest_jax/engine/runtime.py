@@ -70,13 +70,12 @@ def working_bytes(device: Any) -> int:
 
 
 def in_parallel(
-    work: Callable[[Item], Output], items: Sequence[Item], devices: Any
+    work: Callable[[Item], Output], items: Sequence[Item], *devices: Any
 ) -> Iterator[Output]:
     """Yield `work(item)` in order, with few results waiting at any time.
 
     Item k runs with `devices[k]` as the default device, starting again from the first.
     """
-    devices = devices if isinstance(devices, tuple) else (devices,)
 
     def placed(k: int) -> Output:
         with jax.default_device(devices[k % len(devices)]):

@@ -98,7 +98,7 @@ class Store:
                 self._read(sources[k], select, number, column[number * step :])
             return self._upload(number) if stays else None
 
-        self._chunks = list(in_parallel(fill, range(len(self.spans)), self.devices))
+        self._chunks = list(in_parallel(fill, range(len(self.spans)), *self.devices))
         self._twins: dict[Any, Store] = {}
 
     def chunk(self, number: int) -> Chunk:
@@ -135,7 +135,7 @@ class Store:
             for source, piece in zip(sources, self._pieces(number), strict=True):
                 source[part] = piece[rows[part] - number * self._step]
 
-        list(in_parallel(fill, np.flatnonzero(np.diff(edges)).tolist(), self.devices))
+        list(in_parallel(fill, np.flatnonzero(np.diff(edges)).tolist(), *self.devices))
         return sources, None
 
     def columns(self) -> list[np.ndarray]:

@@ -25,8 +25,7 @@ _MAX_BANDS = 8
 
 def is_wide(program: Program) -> bool:
     """Whether one index holds so many parameters that the frame's product is worth sparing."""
-    found = indexes.indexes_of(program) if program.size >= _FEWEST_PARAMETERS else None
-    return found is not None and sum(variable.aval.size for variable in found) == 1
+    return program.size >= _FEWEST_PARAMETERS and indexes.has_one_index(program)
 
 
 def local(rows: Rows, theta: np.ndarray) -> Local | None:

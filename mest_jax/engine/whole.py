@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from mest_jax.engine import faults, lookups, smoothness
-from mest_jax.engine.passes import Kernel
+from mest_jax.engine.passes import Kernel, sum_over
 from mest_jax.engine.program import Program, Traced, program_of, trace
 from mest_jax.engine.runtime import default_device
 from mest_jax.engine.store import chunk_shape
@@ -28,11 +28,15 @@ class Inputs(NamedTuple):
         weights = self.weights / self.weights.sum()
         return Tile(program, self.consts, self.columns, weights, jnp.ones(len(weights)))
 
-    def summer(self, program: Program) -> Callable[..., Any]:
-        """Like `Rows.sum`, in tiles that fit a cache."""
-        whole, n_rows = self.tile(program), len(self.weights)
-        width = max(program.size, program.width)
-        size = min(chunk_shape(n_rows, program.size, width, default_device())[1], n_rows)
+    def tile_rows(self, program: Program) -> int:
+        n_rows, width = len(self.weights), max(program.size, program.width)
+        return min(chunk_shape(n_rows, program.size, width, default_device())[1], n_rows)
+
+    def summer(self, program: Program, stride: Any = 1) -> Callable[..., Any]:
+        """Like `Rows.sum`, in tiles that fit a cache. One in every `stride` stands for them all."""
+        whole, n_rows, size = self.tile(program), len(self.weights), self.tile_rows(program)
+        n_tiles = -(-n_rows // size)
+        n_used = -(-n_tiles // stride)
 
         def add_up(kernel: Kernel, *args: Any) -> Any:
             def on_tile(k: Any) -> Any:
@@ -41,12 +45,12 @@ class Inputs(NamedTuple):
                 arrays = (whole.unit_weight, *self.columns)
                 weights, *columns = (jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays)
                 count = (start + jnp.arange(size) >= k * size).astype(float)
+                weights *= n_tiles / n_used
                 return kernel(Tile(program, self.consts, columns, weights, count), *args)
 
             if size == n_rows:
                 return kernel(whole, *args)
-            parts = jax.lax.map(on_tile, np.arange(-(-n_rows // size)))
-            return jax.tree.map(lambda part: part.sum(0), parts)
+            return sum_over(np.int64(0) + n_used, lambda k: on_tile(k * stride))
 
         return add_up
 

@@ -19,7 +19,7 @@ from mest_jax.problem.data import read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
-from mest_jax.problem.sample import columns_for
+from mest_jax.problem.selection import columns_for
 
 
 def stack_average(
@@ -36,7 +36,7 @@ def stack_average(
     columns = columns_for(source, traced.dtypes, None if data is None else sample)
     program = rows.program.derived(compose.with_means, traced.program)
     consts, both = [*rows.consts, *traced.consts], [*rows.columns, *columns]
-    stacked, count = Rows(program, consts, both, sample, rows.device), len(fitted.theta)
+    stacked, count = Rows(program, consts, both, sample, (rows.device,)), len(fitted.theta)
     at_zero = np.r_[fitted.theta, np.zeros(layout.size)]
     means = stacked.sum(kernels.score, at_zero)[count:]
     if not np.isfinite(means).all():

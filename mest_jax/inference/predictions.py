@@ -19,7 +19,8 @@ from mest_jax.problem.data import Data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
-from mest_jax.problem.sample import Sample, may_have_gaps
+from mest_jax.problem.sample import Sample
+from mest_jax.problem.selection import may_have_gaps
 from mest_jax.problem.tree import flatten
 
 _BLOCK = 4096
@@ -52,7 +53,7 @@ def pointwise(
     if sample.n_rows:
         select = None if complete.all() else sample.positions
         rows = Rows(
-            traced.program, traced.consts, columns, sample, fitted.rows.device, None, select
+            traced.program, traced.consts, columns, sample, (fitted.rows.device,), None, select
         )
         theta = fitted.solution.estimate[: fitted.visible_layout.size]
         faults.check_indexing(rows, theta)

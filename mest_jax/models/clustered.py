@@ -24,7 +24,7 @@ from mest_jax.models.row import Reading, row_for
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.problem.model import Recipe, equations
-from mest_jax.problem.sample import DESIGN
+from mest_jax.problem.selection import DESIGN
 
 
 class _Family(NamedTuple):

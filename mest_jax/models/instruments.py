@@ -104,7 +104,7 @@ def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarr
 
     with serial_if_small(sum(part.shape[1] for part in parts)):
         starts = range(0, len(weights), _BLOCK_ROWS)
-        factors = list(in_parallel(of_block, starts, (default_device(),)))
+        factors = list(in_parallel(of_block, starts, default_device()))
         return np.asarray(np.linalg.qr(np.vstack(factors), mode="r"))
 
 

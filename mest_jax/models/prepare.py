@@ -22,7 +22,8 @@ from mest_jax.models.source import Source, scattered
 from mest_jax.problem.function import FLOAT, RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.problem.sample import DESIGN, Sample, read_sample
+from mest_jax.problem.sample import Sample
+from mest_jax.problem.selection import DESIGN, read_sample
 
 
 @dataclass(frozen=True)

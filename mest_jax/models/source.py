@@ -10,7 +10,7 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
 from mest_jax.problem.data import Data, read_data, row_labels
-from mest_jax.problem.sample import check_alignment
+from mest_jax.problem.selection import check_alignment
 from mest_jax.problem.tree import Flat
 
 

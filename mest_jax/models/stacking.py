@@ -23,7 +23,7 @@ from mest_jax.models.single import Single
 from mest_jax.models.source import scattered
 from mest_jax.problem.model import Model, Recipe
 from mest_jax.problem.parameters import Parameters, read_parameters
-from mest_jax.problem.sample import DESIGN
+from mest_jax.problem.selection import DESIGN
 from mest_jax.problem.tree import in_order_of
 from mest_jax.results.result import Result
 from mest_jax.solvers.newton import Newton

@@ -24,8 +24,7 @@ class _OnOwnRows(System):
 def system_of(solved: System, scheme: Scheme, numbers: np.ndarray) -> System:
     if not has_own_rows(scheme):
         return replace(solved, counts=scheme.counts(numbers))
-    parts = {name: getattr(solved, name) for name in solved.__dataclass_fields__}
-    return _OnOwnRows(**{**parts, "counts": own_rows(scheme, numbers)})
+    return replace(_OnOwnRows(**solved.parts), counts=own_rows(scheme, numbers))
 
 
 def has_own_rows(scheme: Scheme) -> bool:

@@ -59,7 +59,7 @@ class _Stage:
         batches = range(-(-len(inputs[0]) // size))
         if not self._rows.is_whole:  # The threads and devices are sharing the rows instead.
             return map(run, batches)
-        return in_parallel(run, batches, self._devices)
+        return in_parallel(run, batches, *self._devices)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# Below this size, importing SciPy would take longer than its routines save.
-_LARGE = 200
+_LARGEST_DIRECT_INVERSE = 64
+
 
 
 def namespace(array: Any) -> Any:
@@ -20,15 +20,17 @@ def namespace(array: Any) -> Any:
 
 
 def lower_inverse(matrix: Any) -> Any:
-    if namespace(matrix) is not jnp:
-        if len(matrix) > _LARGE:
-            from scipy.linalg.lapack import dtrtri
+    if namespace(matrix) is jnp:
+        from jax.scipy.linalg import solve_triangular
 
-            return dtrtri(matrix, lower=1)[0]
+        return solve_triangular(matrix, jnp.eye(len(matrix)), lower=True)
+    if len(matrix) <= _LARGEST_DIRECT_INVERSE:
         return _NUMPY.linalg.inv(matrix.T).T
-    from jax.scipy.linalg import solve_triangular
-
-    return solve_triangular(matrix, jnp.eye(len(matrix)), lower=True)
+    # SciPy has a routine for this, but its BLAS threads and NumPy's would spin against each other.
+    k, inverse = len(matrix) // 2, np.zeros_like(matrix)
+    inverse[:k, :k], inverse[k:, k:] = lower_inverse(matrix[:k, :k]), lower_inverse(matrix[k:, k:])
+    inverse[k:, :k] = -inverse[k:, k:] @ (matrix[k:, :k] @ inverse[:k, :k])
+    return inverse
 
 
 def exceeds(matrix: np.ndarray, least: float) -> bool:

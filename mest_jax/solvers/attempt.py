@@ -13,14 +13,15 @@ from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.solvers import loop, newton
 from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.gap import PROMISED_TOLERANCE, TOLERANCE, Gap
 from mest_jax.solvers.loop import Progress, Stop, Trace
-from mest_jax.solvers.newton import Gap, Settings, Watch
+from mest_jax.solvers.newton import Settings, Watch
 from mest_jax.solvers.system import System
 
 # Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
 PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
 _PROBE_ERROR = 0.05
-_INSPECTED = newton.PROMISED_TOLERANCE / 2
+_INSPECTED = PROMISED_TOLERANCE / 2
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def attempt(
     start: np.ndarray,
     max_steps: int,
     *,
-    tolerance: float = newton.TOLERANCE,
+    tolerance: float = TOLERANCE,
     boldness: float = 1.0,
     like: Diagonal | None = None,
     confirm: bool = True,

@@ -18,11 +18,12 @@ from mest_jax.engine.program import Program
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.solvers import loop, secant
 from mest_jax.solvers.attempt import Attempt, glance
+from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.gradient_descent import GradientDescent
 from mest_jax.solvers.lbfgs import LBFGS
 from mest_jax.solvers.loop import Progress, Stop, Trace, all_finite, choose, first_reason
 from mest_jax.solvers.method import Iterate, Method
-from mest_jax.solvers.newton import PROMISED_TOLERANCE, Newton
+from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.optax_optimiser import Optax
 from mest_jax.solvers.system import System
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from mest_jax.engine.program import Program
 from mest_jax.solvers.first_order import Setting, State, run_burst
+from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.method import Method
-from mest_jax.solvers.newton import PROMISED_TOLERANCE
 from mest_jax.solvers.system import System
 
 

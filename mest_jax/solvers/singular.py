@@ -13,8 +13,8 @@ import numpy as np
 from mest_jax.engine import kernels, sparse
 from mest_jax.engine.nudges import irregular_pattern, nudged
 from mest_jax.solvers.attempt import Attempt, attempt, inspect
+from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.newton import PROMISED_TOLERANCE
 from mest_jax.solvers.solution import Ridge, unit_frame
 from mest_jax.solvers.system import EPS, System
 

@@ -10,8 +10,8 @@ from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.continuation import Family
 from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.newton import PROMISED_TOLERANCE
 
 
 class Optimum(NamedTuple):

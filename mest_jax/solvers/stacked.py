@@ -15,10 +15,9 @@ from mest_jax.engine import kernels
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.stack import Stack
 from mest_jax.engine.tile import Tile
-from mest_jax.solvers import newton
 from mest_jax.solvers.attempt import attempt, unconfirmed
 from mest_jax.solvers.frames import Diagonal
-from mest_jax.solvers.newton import Gap
+from mest_jax.solvers.gap import TOLERANCE, Gap, measure_gap
 from mest_jax.solvers.system import System
 
 TRUST_REGION_MEMBERS = 64
@@ -68,7 +67,7 @@ def by_plain_steps(system: StackedSystem) -> Found:
         local = system.local(theta, left, right)
         diagonal, is_sound = _diagonal(local, left, right, system.is_objective)
         gap, live = _gaps(theta, diagonal, stack.room.members), live & is_sound
-        is_close = gap.distance <= newton.TOLERANCE
+        is_close = gap.distance <= TOLERANCE
         judged = theta, local, diagonal, gap
         if (is_close | ~live).all():
             break
@@ -95,7 +94,7 @@ def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, An
     step = -np.matvec(left, first.score)
     scale = _standard_errors(first.meat, left, system.is_objective)
     length = np.linalg.norm(step / scale, axis=1)
-    share, moving, is_fresh = np.ones(len(theta)), live & (length > newton.TOLERANCE), False
+    share, moving, is_fresh = np.ones(len(theta)), live & (length > TOLERANCE), False
     is_tame = live.copy()
     for _ in range(_MAX_PLAIN_STEPS):
         if not moving.any():
@@ -122,8 +121,8 @@ def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, An
         step = np.where(taken[:, None], -np.matvec(left, score), step)
         last, length = length, np.linalg.norm(step / scale, axis=1)
         share = np.where(taken, 1.0, share / 2)
-        is_last = taken & (length * (length / last) <= newton.TOLERANCE / 4)
-        moving &= live & ~is_last & (length > newton.TOLERANCE)
+        is_last = taken & (length * (length / last) <= TOLERANCE / 4)
+        moving &= live & ~is_last & (length > TOLERANCE)
         is_fresh = not is_fresh and bool((moving & (100 * length > last)).any())
     return system.clip(theta + np.matvec(right, step)), left, right, live & ~moving, is_tame
 
@@ -181,7 +180,7 @@ def _diagonal(local: Local, left: Any, right: Any, is_objective: bool) -> tuple[
     return Diagonal(left, right, inverse, ones, score, meat, ones < 0, ones < 0, ones), is_sound
 
 
-_measure_gaps = jax.jit(jax.vmap(newton.measure_gap))
+_measure_gaps = jax.jit(jax.vmap(measure_gap))
 
 
 def _gaps(theta: np.ndarray, diagonal: Diagonal, room: int) -> Gap:

@@ -17,6 +17,7 @@ from mest_jax.solvers import bfgs, newton
 from mest_jax.solvers.arrays import lower_inverse
 from mest_jax.solvers.attempt import Attempt, attempt, unconfirmed
 from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.gap import TOLERANCE, measure_gap
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.system import System
 
@@ -77,7 +78,7 @@ def undamped_attempt(system: System, start: np.ndarray, max_steps: int) -> Attem
         length = step @ step
         is_stuck = not length < promised
         path.append((theta, model.local._replace(jacobian=None, meat=None)))
-        if length <= (1e-6 if is_stuck else newton.TOLERANCE**2) * model.variance:
+        if length <= (1e-6 if is_stuck else TOLERANCE**2) * model.variance:
             return _verified(system, model, path)
         promised = length
         if is_wide:
@@ -116,13 +117,13 @@ def _verified(system: System, model: _Model, path: list[Any]) -> Attempt | None:
     score = model.local.score @ right
     diagonal = Diagonal(right.T, right, model.inverse, ones, score, meat, no, no, 0 * ones)
     local = model.local._replace(jacobian=np.eye(len(theta)), meat=meat)
-    gap = newton.measure_gap(theta, diagonal)
+    gap = measure_gap(theta, diagonal)
     rows = [(point, at.value, np.sqrt(at.score @ at.score), Stop.RUNNING) for point, at in path]
     history = Progress(*map(np.array, zip(*rows, strict=True)))
     is_exact = unframed.inflation(model.whiten.T, model.root.T) <= unframed.MAX_CANCELLATION
     is_plain = (
         is_exact
-        and gap.distance <= newton.TOLERANCE
+        and gap.distance <= TOLERANCE
         and unframed.inflation(right, model.inverse) <= _MAX_INFLATION
         and (system.bounds is None or (theta != system.bounds).all())
     )

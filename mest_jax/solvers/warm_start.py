@@ -9,8 +9,8 @@ import numpy as np
 from mest_jax.engine import kernels
 from mest_jax.solvers import secant
 from mest_jax.solvers.attempt import Attempt, attempt, prediction_error
+from mest_jax.solvers.gap import TOLERANCE
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.newton import TOLERANCE
 from mest_jax.solvers.solution import unit_frame
 from mest_jax.solvers.system import System
 

@@ -15,7 +15,7 @@ from mest_jax.problem.data import read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.problem.sample import read_sample
+from mest_jax.problem.selection import read_sample
 
 
 class Points(NamedTuple):
@@ -92,7 +92,7 @@ class Family:
         source = read_data(data)
         traced = trace(RowFunction(self._model, self.layout, source))
         sample, columns = read_sample(source, traced.dtypes, missing="pass")
-        rows = Rows(traced.program, traced.consts, columns, sample, default_device())
+        rows = Rows(traced.program, traced.consts, columns, sample, (default_device(),))
         faults.check_indexing(rows, theta)
         return rows
 

@@ -12,7 +12,7 @@ from mest_jax.engine.runtime import default_device, in_parallel, workers
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
 from mest_jax.problem.data import is_column, read_data
-from mest_jax.problem.sample import DESIGN
+from mest_jax.problem.selection import DESIGN
 from mest_jax.problem.tree import flatten
 
 _BLOCK_BYTES = 2**25
