@@ -18,7 +18,7 @@ from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 
 MAX_CANCELLATION = 1e6
-_FEWEST_PARAMETERS = 64
+_FEWEST_PARAMETERS = 40
 _BAND_ROWS = 200
 _MAX_BANDS = 8
 
