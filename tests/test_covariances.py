@@ -274,3 +274,12 @@ def test_a_lone_unit_is_found_however_it_is_coded(kind, unit):
         res = mx.fit(model, np.zeros(3), (X, Z, y), cluster=cluster)
         assert np.isnan(res.se).tolist() == unknown
         assert "leverage 1" in "".join(res.notes)
+
+
+@pytest.mark.parametrize("outlier", [0, 1000])
+def test_leverage_on_many_rows(outlier):
+    X, y = linear_data(12_000, 3)
+    X[7, 1] += outlier
+    w = 1.0 + np.arange(12_000) % 3
+    res = mx.fit(least_squares, np.zeros(3), (X, y), weights=w, cov="HC3")
+    assert_cov(res.cov, sm.WLS(y, X, w).fit(cov_type="HC3").cov_params(), 1e-8)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Y4, least_squares, linear_data, squared
+from helpers import Y4, irls, least_squares, linear_data, logit, logit_data, squared
 from numpy.testing import assert_allclose
 
 import mest_jax as mx
@@ -69,3 +69,12 @@ def test_many_rows_and_an_exact_fit_at_zero():
         solve = jax.jit(lambda y: mx.estimate(least_squares, [1.0, 2.0, 3.0], (X, y)))
         assert_allclose(solve(y), np.linalg.lstsq(X, y)[0], rtol=1e-10)
         assert not solve(0 * y).any()
+
+
+def test_a_subsample_only_proposes():
+    X, y = logit_data(40_000, 3)
+    rare = np.c_[X[:, :2], np.arange(40_000) // 100 == 20]  # The subsample has none of these rows.
+    order = np.argsort(y, kind="stable")
+    for design, response in (X, y), (X[order], y[order]), (rare, y):
+        found = mx.estimate(logit, np.zeros(3), (design, response))
+        assert_allclose(found, irls(design, response), rtol=1e-10)

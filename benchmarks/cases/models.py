@@ -201,6 +201,12 @@ def group_effects(n, groups):
     work = f"Poisson with {groups:,} group effects, n = {n:,}"
     yield versus(work, "glum, no SEs", ours, lambda: glum("poisson")(y, frame), coefficients)
 
+    def with_errors():
+        learner = GeneralizedLinearRegressor(family="poisson", alpha=0, fit_intercept=False)
+        return learner.fit(frame, y).std_errors(frame, y, robust=True)
+
+    yield versus(work, "glum, HC1", ours, with_errors, lambda res, se: se[:3] / res.se["b"] - 1)
+
 
 def instrumented(n, p):
     rng, Z = np.random.default_rng(6), problems.simulate("linear", n, p + 3)[0]
@@ -221,6 +227,14 @@ def instrumented(n, p):
         ours,
         theirs,
         lambda res, t: coefficients(res, t[0]),
+    )
+    peer = LinearIVGMM(y, X, Z).fit(maxiter=2, wargs={"centered": False})
+    yield versus(
+        f"J test, n = {n:,}, p = {p}",
+        "statsmodels",
+        ours().j_test,
+        peer.jtest,
+        lambda test, other: np.sqrt(test.statistic) - np.sqrt(other[0]),
     )
     ours = partial(mx.fit, mx.models.two_stage_least_squares(instruments=Z), data=(X, y))
     yield versus(

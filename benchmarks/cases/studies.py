@@ -107,6 +107,35 @@ def regularity(draws):
         lambda a, b: (a - b) / a.se,
     )
 
+    def divergence():
+        y = rng.normal(*p, draws)
+        return np.mean(density(p, y) - density(q, y))
+
+    yield versus(
+        f"`studies.kl_divergence`, {draws:,} draws",
+        "plain NumPy, other draws",
+        lambda: mx.studies.kl_divergence(model, p, q, sample=sample, draws=draws),
+        divergence,
+        lambda a, b: (a - b) / a.se,
+    )
+
+    def qmd():
+        y, remainders = rng.normal(*p, draws // 5), []
+        z, here = (y - p[0]) / p[1], density(p, y)
+        for h, score in zip(np.eye(2), (z / p[1], (z**2 - 1) / p[1]), strict=True):
+            for eps in (0.1, 0.03, 0.01, 0.003, 0.001):
+                gap = np.expm1((density(p + eps * h, y) - here) / 2) - eps * score / 2
+                remainders.append(4 * np.mean(gap**2) / eps**2)
+        return max(remainders[4::5])
+
+    yield versus(
+        f"`studies.check_qmd`, {draws // 5:,} draws",
+        "plain NumPy, remainders only",
+        lambda: mx.studies.check_qmd(model, p, sample=sample, draws=draws // 5).remainder[-1],
+        qmd,
+        np.subtract,
+    )
+
     def lan():
         y, remainders = rng.normal(*p, (200, 10_000)), []
         z = (y - p[0]) / p[1]

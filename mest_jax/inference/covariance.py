@@ -204,6 +204,8 @@ def _efficient(fitted: Fitted) -> np.ndarray:
 
 def _with_leverage(fitted: Fitted, plain: Covariance, power: float) -> Covariance:
     sample, parts = fitted.sample, []
+    if not sample.ways and (summed := leverage.meat_of_many_rows(fitted, power)) is not None:
+        return replace(plain, meat=summed)
 
     def over(clusters: np.ndarray | None) -> np.ndarray:
         parts.append(leverage.adjusted(fitted, clusters, power))

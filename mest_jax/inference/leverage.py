@@ -12,9 +12,11 @@ import numpy as np
 from mest_jax.engine import indexes, kernels
 from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 
+_MANY_ROWS = 10_000
 _MAX_TERMS = 60
 _BLOCK_ENTRIES = 2**22
 _MAX_CLUSTER_ENTRIES = 2**28
@@ -45,9 +47,10 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
     rows, curved = (r.clustered_by(clusters) for r in (fitted.rows, fitted.curved.system.rows))
     frame = fitted.theta, solution.left, solution.right
     if clusters is not None:
-        shares = cluster_shares(curved, *frame)
+        totals, shares = _cluster_sums(curved, *frame)
         adjustments, blind, sole = _powers(shares, power)
-        totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
+        if totals is None or solution.roughness is not None:
+            totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
         working = _working_variance(fitted)
         return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments, working)
 
@@ -69,18 +72,39 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
     return Adjusted(totals, np.vstack(blinds), np.concatenate(soles))
 
 
+def meat_of_many_rows(fitted: Fitted, power: float) -> np.ndarray | None:
+    """The adjusted scores' outer products, without a table of them; None if some row needs more."""
+    solution = fitted.solution
+    if solution.roughness is not None or fitted.sample.n_rows < _MANY_ROWS:
+        return None
+    meat = fitted.rows.sum(_adjusted_meat, fitted.theta, solution.left, solution.right, power)
+    return meat if np.isfinite(meat).all() else None
+
+
+def _adjusted_meat(tile: Tile, *arguments: Any) -> Any:
+    shares = tile.masked(indexes.row_leveraged_scores(tile, *arguments)) * tile.unit_weight
+    return (shares * tile.count) @ shares.T
+
+
 def cluster_shares(
     rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray
 ) -> np.ndarray:
     """M for each cluster."""
+    return _cluster_sums(rows, theta, left, right)[1]
+
+
+def _cluster_sums(
+    rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """Each cluster's score, if the same pass gives it, and its M."""
     if rows.sample.n_units * len(left) ** 2 > _MAX_CLUSTER_ENTRIES:
         raise InputError(
             f"This needs a matrix for each of {rows.sample.n_units:,} clusters; the limit is "
             f"{_MAX_CLUSTER_ENTRIES:,} for clusters times parameters squared."
         )
     if (clusters := Groups.of_clusters(rows, is_kept=False)) is not None:
-        return clusters.sum(kernels.score_and_jacobian, shared=(theta, left, right))[1]
-    return rows.unit_table(kernels.row_jacobians, None, len(left) ** 2, theta, left, right)
+        return clusters.sum(kernels.score_and_jacobian, shared=(theta, left, right))
+    return None, rows.unit_table(kernels.row_jacobians, None, len(left) ** 2, theta, left, right)
 
 
 def satterthwaite(clusters: Adjusted, contrasts: np.ndarray) -> np.ndarray:

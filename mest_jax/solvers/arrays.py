@@ -14,7 +14,6 @@ import numpy as np
 _LARGEST_DIRECT_INVERSE = 64
 
 
-
 def namespace(array: Any) -> Any:
     return _NUMPY if isinstance(array, np.ndarray | np.generic) else jnp
 
