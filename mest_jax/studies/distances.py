@@ -58,7 +58,7 @@ def kl_divergence(
         share = 1 / (1 + np.exp(ratio))
         return np.tanh(ratio / 2) - np.where(share > 0, share * ratio, 0.0)
 
-    return Pair(family, family.theta, family.layout.flatten(q, "q")).integral(integrand)
+    return Pair(family, family.layout.flatten(q, "q")).integral(integrand)
 
 
 @float64()
@@ -74,16 +74,16 @@ def hellinger(
 ) -> Distance:
     """The distance H, with `H^2 = integral (sqrt p - sqrt q)^2 / 2`. See `kl_divergence`."""
     family = Family(model, p, support, sample, draws, seed)
-    squared = Pair(family, family.theta, family.layout.flatten(q, "q")).squared_hellinger()
+    squared = Pair(family, family.layout.flatten(q, "q")).squared_hellinger()
     return Distance.of(np.sqrt(squared), squared.se / (2 * np.sqrt(squared)) if squared else 0.0)
 
 
 class Pair:
-    """Points of p and of q, each with `log(q / p)`."""
+    """Points of the family's own p and of q, each with `log(q / p)`."""
 
-    def __init__(self, family: Family, p: np.ndarray, q: np.ndarray) -> None:
-        self.points = family.points(p), family.points(q, stream=1)
-        self.ratios = self.points[0].log_ratios(q), -self.points[1].log_ratios(p)
+    def __init__(self, family: Family, q: np.ndarray) -> None:
+        self.points = family.own_points, family.points(q, stream=1)
+        self.ratios = self.points[0].log_ratios(q), -self.points[1].log_ratios(family.theta)
         self._is_exact = family.is_exact
         # The integral of q - p is zero only if the density is normalised and matches the sampler.
         excess = self.integral(lambda ratio: np.tanh(ratio / 2))

@@ -1,5 +1,6 @@
 """A likelihood as a family of distributions, with a finite support or a sampler."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -66,6 +67,10 @@ class Family:
     @property
     def is_exact(self) -> bool:
         return self._support is not None
+
+    @cached_property
+    def own_points(self) -> Points:
+        return self.points(self.theta)
 
     def points(self, theta: np.ndarray, stream: int = 0, size: int | None = None) -> Points:
         """The same `stream` gives the same random numbers at every `theta`."""

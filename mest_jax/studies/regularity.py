@@ -123,7 +123,7 @@ def check_qmd(
         rows = []
         for length in lengths:
             with suppress(OutsideDomain):
-                pair = Pair(family, theta, theta + length * h)
+                pair = Pair(family, theta + length * h)
                 (p, q), (under_p, under_q) = pair.points, pair.ratios
                 remainder = p.weights @ (np.expm1(under_p / 2) - length * slopes / 2) ** 2
                 remainder += q.weights @ np.isinf(under_q)
@@ -175,7 +175,7 @@ def check_lan(
 def _samples(family: Family, largest: int, reps: int) -> Iterator[tuple[Points, Any]]:
     """Blocks of points, with a function that sums their values over each replicate of size n."""
     if family.is_exact:
-        points = family.points(family.theta)
+        points = family.own_points
 
         def by_counts(values: np.ndarray, n: int) -> np.ndarray:
             rng = np.random.default_rng([family.seed, n])
