@@ -192,7 +192,7 @@ def _samples(family: Family, largest: int, reps: int) -> Iterator[tuple[Points, 
 
 def _directions(family: Family, direction: Any) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
     """Each h, the score along it at the family's own points, and `h' I h`, which is 1 or 0."""
-    points, layout = family.points(family.theta), family.layout
+    points, layout = family.own_points, family.layout
     scores = _scores(points, family.theta)
     for h in np.eye(layout.size) if direction is None else [layout.flatten(direction, "direction")]:
         if not h.any():
