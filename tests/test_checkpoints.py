@@ -206,3 +206,13 @@ def test_a_sampler_with_another_spread_is_another_job(path):
     res.bootstrap(2, checkpoint=path, sampler=lambda key, t, _: t + jax.random.normal(key))
     with pytest.raises(mx.InputError, match="random draws"):
         res.bootstrap(2, checkpoint=path, sampler=lambda key, t, _: t + 2 * jax.random.normal(key))
+
+
+def test_a_multinomial_job_resumes_where_the_default_is_wild(path):
+    lone = np.c_[X[:, :2], np.arange(len(y)) == 3]
+    res = mx.fit(least_squares, np.zeros(3), (lone, y), cluster=np.arange(len(y)) // 10)
+    assert "wild" in res.bootstrap(20).summary()
+    begun = res.bootstrap(10, scheme="multinomial", checkpoint=path)
+    resumed = res.bootstrap(20, checkpoint=path)
+    assert_array_equal(resumed.replicates[:10], begun.replicates)
+    assert_allclose(resumed.replicates, res.bootstrap(20, scheme="multinomial").replicates)

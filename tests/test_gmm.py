@@ -161,3 +161,10 @@ def test_uncentred_columns_keep_their_digits(offset):
     change[1, 0] = -offset
     plain, shifted = fit(np.eye(4)), mx.fit(mx.moments(iv, change.T @ change), [0, 0], data)
     assert_allclose(shifted.se[1], plain.se[1], rtol=1e-9 if offset < 1e3 else 1e-5)
+
+
+@pytest.mark.parametrize("row", range(3))
+def test_rounding_error_is_not_taken_for_a_moments_variance(row):
+    lone = np.arange(300) == row
+    with pytest.raises(mx.InputError, match="singular"):
+        mx.fit(mx.moments(iv), np.zeros(3), (np.c_[X, lone], np.c_[Z, lone], Y))

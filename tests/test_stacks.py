@@ -279,3 +279,11 @@ def test_an_effect_that_rests_on_one_row_has_no_standard_error(table, cluster):
     assert np.isnan([res.se["mean1"], res.se["ate"]]).all()
     assert_allclose(res.se["mean0"], table.y.std() / np.sqrt(N), rtol=0.3)
     assert np.isnan(alone.average(lambda beta, row: row.at(a=1).predict(beta)).se)
+
+
+def test_unnormalised_weights_refuse_an_arm_of_one_unit(table):
+    table["g"] = np.arange(N) // 10
+    for treated, cluster, unit in (table.index == 5, None, "row"), (table.g == 3, "g", "cluster"):
+        for model in M.ipw("y", "a ~ x", normalized=False), M.horvitz_thompson("y", "a ~ x"):
+            with pytest.raises(mx.InputError, match=f"is 1 in a single {unit}"):
+                mx.fit(model, data=table.assign(a=1.0 * treated), cluster=cluster)

@@ -372,3 +372,10 @@ def test_an_exact_fit_at_zero(model):
     res = mx.fit(model, [1, 2, 3], (np.random.default_rng(0).normal(size=(50, 3)), np.zeros(50)))
     assert not res.estimate.any()
     assert np.isnan(res.se).all()
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-5, 1e7])
+def test_a_start_on_another_scale_costs_no_standard_error(unit):
+    y = np.random.default_rng(0).normal(size=50) * unit
+    res = mx.fit(mx.equations(lambda t, y: (y - t[0], (y - t[0]) ** 2 - t[1])), [1, 1], y)
+    assert_allclose(res.se, np.std([y, (y - y.mean()) ** 2], axis=1) / 50**0.5, rtol=1e-7)

@@ -12,7 +12,7 @@ import numpy as np
 from mest_jax.engine import faults, kernels, kinks, moments
 from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
-from mest_jax.errors import EstimationError, InputError
+from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import meat
 from mest_jax.inference.covariance import estimator_for
 from mest_jax.inference.fitted import Fitted, Moments
@@ -25,6 +25,7 @@ from mest_jax.solvers import failure
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.moments import Criterion, restated
+from mest_jax.solvers.solution import standard_errors, unit_frame
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 2000
@@ -77,7 +78,9 @@ def fit_moments(
         return system.full(found.theta if found.gap.distance <= _TOLERANCE else found.estimate)
 
     def efficient_root() -> np.ndarray:
-        return _checked_root(variance_at(theta), sample.n_units)
+        matrix = variance_at(theta)
+        _check_vary(matrix.diagonal() / sample.n_obs, sums_at(theta).jacobian, attempts[-1])
+        return _checked_root(matrix, sample.n_units)
 
     root = _first_root(rows, theta, weighting)
     theta = minimise(root)
@@ -150,6 +153,20 @@ def _first_root(rows: Rows, theta: np.ndarray, weighting: Weighting) -> np.ndarr
         return _checked_root(products, rows.sample.n_rows)
     values = rows.by_column(kernels.row_outputs, nudged(theta, 1e-6))
     return np.diag(1 / _scales((values * rows.sample.row_weights) @ values.T))
+
+
+def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Attempt) -> None:
+    """Refuse mean moments whose variance is rounding error, which would become their weight."""
+    se = np.nan_to_num(standard_errors(*unit_frame(last)[1:]), posinf=0.0)
+    by_error, by_size = np.abs([se, last.system.full(last.theta)]) @ np.abs(jacobian).T
+    if len(
+        still := np.flatnonzero(np.sqrt(variances) < np.minimum(1e-7 * by_error, 1e-9 * by_size))
+    ):
+        raise InputError(
+            f"The moments' covariance is singular: moment {listing(still)} (counting from 0) does "
+            "not vary, as when it rests on one row or cluster that is fitted exactly. Drop it "
+            "with its parameter, or pass a fixed weight matrix."
+        )
 
 
 def _checked_root(variance: np.ndarray, n_units: int) -> np.ndarray:

@@ -47,9 +47,12 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
                 weight, counted = _weight(seen, row, value, target)
                 return weight * (row.y - mean) if normalized else weight * row.y - counted * mean
 
-            return _linear(psi, seen.mean(seen["y"]), notes=_overlap(seen, target))
+            notes = _overlap(seen, target)
+            if not normalized:
+                _check_several_units(seen, value)
+            return _linear(psi, seen.mean(seen["y"]), notes=notes)
 
-        return Stage(inputs, plan)
+        return Stage(inputs, plan, reads_clusters=not normalized)
 
     title = f"inverse probability weighting ({'Hajek' if normalized else 'Horvitz-Thompson'})"
     return _effect({"propensity": _stage(treatment, logistic)}, arm, target, title)
@@ -154,11 +157,14 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
 
         columns = {"y": np.where(is_observed, seen["y"], 0.0)}
         notes = _overlap(seen, "observed") if is_modelled else None
+        if is_modelled:
+            _check_several_units(seen, 1)
         return _linear(psi, 0.0, "Horvitz-Thompson", names=["mean"], columns=columns, notes=notes)
 
     inputs = {"y": Input(y, "The response", may_be_missing=True)}
     if is_modelled:
-        stages = {"propensity": _stage(probability, logistic), "mean": Stage(inputs, plan)}
+        last = Stage(inputs, plan, reads_clusters=True)
+        stages = {"propensity": _stage(probability, logistic), "mean": last}
         return Stack(stages, "Horvitz-Thompson", "mean")
     inputs["probability"] = Input(probability, "The probability")
     return Single(Stage({**inputs, "observed": Input(observed, "The indicator")}, plan))
@@ -250,6 +256,18 @@ def _weight(seen: Seen, row: Any, value: int, target: str) -> tuple[Any, Any]:
 def _check_treatment(seen: Seen, name: str) -> None:
     if not np.ptp(seen.indicator(name)):
         raise InputError(f"{seen.readers[name].what} is the same in every row.")
+
+
+def _check_several_units(seen: Seen, value: int) -> None:
+    """With one, the fitted propensity cancels its variance, and no leverage shows that."""
+    own, sample = seen.earlier["propensity"], seen.sample
+    chosen = own["y"] == value
+    count = chosen.sum() if sample.counts is None else sample.counts[chosen].sum()
+    if count == 1 or any(not np.ptp(way[chosen]) for way in sample.ways):
+        raise InputError(
+            f"{own.readers['y'].what} is {value} in a single {'row' if count == 1 else 'cluster'}, "
+            "so the sample cannot show the variance of a Horvitz-Thompson estimate."
+        )
 
 
 def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:

@@ -102,7 +102,9 @@ class Gee(Recipe):
             raise InputError('GEE needs its clusters: mx.fit(model, data=table, cluster="id").')
         if not self.is_exchangeable:
             return self.independent.fit(init, data, **options)
-        prepared = prepare({"": self.independent.stage}, data, options, with_clusters=True)
+        prepared = prepare(
+            {"": replace(self.independent.stage, reads_clusters=True)}, data, options
+        )
         grouped, plan = Grouped(prepared.data, prepared.sample), prepared.stages[""].plan
         eta = plan.quantities["link"].function
 

@@ -114,8 +114,10 @@ class Stage:
 
     Attributes:
         is_users: Whether the function is the caller's, which may read any column.
+        reads_clusters: Whether the plan needs the sample's clusters, which are slow to read.
     """
 
     inputs: Mapping[str, Input]
     plan: Callable[[Seen], Plan]
     is_users: bool = False
+    reads_clusters: bool = False

@@ -40,7 +40,6 @@ def prepare(
     data: Any,
     options: Mapping[str, Any],
     also_read: Iterable[Hashable] = (),
-    with_clusters: bool = False,
 ) -> Prepared:
     """`also_read` names further columns of `data` whose missing values cost their row."""
     source, missing = Source(data), options.get("missing", "raise")
@@ -61,6 +60,7 @@ def prepare(
         source.data, lambda key: np.where(gaps[key.stage], np.nan, 0.0), n_rows, [], source.indexes
     )
     # Labels are slow to read, and cost a row only if it may be dropped.
+    with_clusters = any(stage.reads_clusters for stage in stages.values())
     design = DESIGN if with_clusters or missing == "drop" else DESIGN[:2]
     sample, _ = read_sample(
         marks,

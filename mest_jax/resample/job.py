@@ -116,6 +116,10 @@ class _Job:
         is_usual = covariance.is_serial or covariance.kind == usual
         sandwich = covariance if is_usual else covariance_of(fitted, usual)
         scheme = choose(fitted, sandwich, request)
+        # A stored job may have had the multinomial default for a fit whose default is wild.
+        is_wild_by_default = request.scheme is None and isinstance(scheme, wild.Wild)
+        if is_wild_by_default and self._ledger.scheme().startswith(Multinomial.name):
+            scheme = choose(fitted, sandwich, request._replace(scheme="multinomial"))
         self._plan = _plan(fitted, scheme, options.reps, request.rate)
         self._studentize = bool(options.studentize) or self._plan.method == "studentized"
         if self._studentize and (reason := self._plan.refused.get("studentized")):

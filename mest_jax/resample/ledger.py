@@ -24,6 +24,11 @@ class Ledger:
         self.is_leader = not is_joint or jax.process_index() == 0
         self._checkpoint = Checkpoint(path) if self._is_kept and self.is_leader else None
 
+    def scheme(self) -> str:
+        """That of the job which the checkpoint has begun, in words; empty if there is none."""
+        header = self._ask(Checkpoint.header) if self._is_kept or self._is_joint else None
+        return "" if header is None else header["identity"]["exact"]["scheme"]
+
     def open(
         self, source: Source, plan: Plan, subject: Subject, settings: dict[str, Any]
     ) -> dict[int, list[Replicates]]:

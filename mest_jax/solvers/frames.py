@@ -142,7 +142,12 @@ def _balance(jacobian: Any, spread: Any, guess: Any) -> tuple[Any, Any]:
         return _positive((1 / variance) @ squares)
 
     def refine(variance: Any) -> Any:
-        return _positive(spread + 0.9 * squares @ (1 / columns(variance)), variance)
+        parts = squares / columns(variance)
+        shares = parts / variance[:, None]
+        # Newton's step for each one's own share, or a scale from a far start would fade slowly.
+        own = xp.where(spread > 0, xp.minimum((shares**2).sum(1), 1.0), 0.0)
+        rest = xp.maximum(parts.sum(1) - own * variance, 0.0)
+        return _positive((spread + 0.9 * rest) / (1 - 0.9 * own), variance)
 
     variance = settle(refine, _positive(guess**2, _positive(spread)), 64)
     return xp.sqrt(variance), xp.sqrt(columns(variance))
