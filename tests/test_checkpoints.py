@@ -208,6 +208,7 @@ def test_a_sampler_with_another_spread_is_another_job(path):
         res.bootstrap(2, checkpoint=path, sampler=lambda key, t, _: t + 2 * jax.random.normal(key))
 
 
+@pytest.mark.filterwarnings("ignore:.*replicates failed")
 def test_a_multinomial_job_resumes_where_the_default_is_wild(path):
     lone = np.c_[X[:, :2], np.arange(len(y)) == 3]
     res = mx.fit(least_squares, np.zeros(3), (lone, y), cluster=np.arange(len(y)) // 10)

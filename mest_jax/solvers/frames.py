@@ -129,6 +129,15 @@ def diagonalise_equations(point: Point, on_bound: Any) -> Diagonal:
     )
 
 
+def is_lagging(spread: Any, diagonal: Diagonal) -> bool:
+    """Whether an equation's scale is still on its way down from that of a far start."""
+    jacobian = namespace(spread).linalg.solve(
+        diagonal.left, diagonal.curvature[:, None] * diagonal.right_inverse
+    )
+    further = _balance(jacobian, spread, diagonal.equation_scale)[0]
+    return bool(((spread > 0) & (3 * further < diagonal.equation_scale)).any())
+
+
 def _balance(jacobian: Any, spread: Any, guess: Any) -> tuple[Any, Any]:
     """Scales for the rows and columns of a Jacobian that do not depend on units.
 
@@ -142,12 +151,7 @@ def _balance(jacobian: Any, spread: Any, guess: Any) -> tuple[Any, Any]:
         return _positive((1 / variance) @ squares)
 
     def refine(variance: Any) -> Any:
-        parts = squares / columns(variance)
-        shares = parts / variance[:, None]
-        # Newton's step for each one's own share, or a scale from a far start would fade slowly.
-        own = xp.where(spread > 0, xp.minimum((shares**2).sum(1), 1.0), 0.0)
-        rest = xp.maximum(parts.sum(1) - own * variance, 0.0)
-        return _positive((spread + 0.9 * rest) / (1 - 0.9 * own), variance)
+        return _positive(spread + 0.9 * squares @ (1 / columns(variance)), variance)
 
     variance = settle(refine, _positive(guess**2, _positive(spread)), 64)
     return xp.sqrt(variance), xp.sqrt(columns(variance))

@@ -11,6 +11,7 @@ from mest_jax.engine.nudges import nudged
 from mest_jax.errors import InputError, rows_named
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.flow import follow_flow
+from mest_jax.solvers.frames import is_lagging
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
 from mest_jax.solvers.undamped import undamped_attempt
@@ -18,6 +19,7 @@ from mest_jax.solvers.warm_start import warm_attempt
 
 _CAUTIOUS = 0.03
 _MAX_LEAPS = 4
+_FRESH_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,14 @@ class Searcher:
             if further.stop == Stop.NOT_FINITE:
                 break
             found = further.after(found)
+        if (
+            found.regular
+            and not system.is_objective
+            and is_lagging(found.local.spread, found.diagonal)
+        ):
+            # In that frame the equation's variance would pass for rounding error.
+            afresh = attempt(system, found.estimate, _FRESH_STEPS)
+            found = afresh.after(found) if afresh.regular else found
         return found
 
     def _is_sum_of_squares(self, found: Attempt) -> bool:
