@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
-from mest_jax.engine.runtime import default_device, in_parallel
 from mest_jax.errors import InputError, listing
 from mest_jax.models import syntax
 from mest_jax.models.inputs import design, sides
@@ -103,8 +102,7 @@ def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarr
         return np.asarray(np.linalg.qr(block, mode="r"))
 
     with serial_if_small(sum(part.shape[1] for part in parts)):
-        starts = range(0, len(weights), _BLOCK_ROWS)
-        factors = list(in_parallel(of_block, starts, default_device()))
+        factors = [*map(of_block, range(0, len(weights), _BLOCK_ROWS))]
         return np.asarray(np.linalg.qr(np.vstack(factors), mode="r"))
 
 
