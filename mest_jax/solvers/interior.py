@@ -27,7 +27,7 @@ from mest_jax.solvers.system import System
 
 _MAX_TABLE_ENTRIES = 2**26
 # Compiling takes a second for each size of table. With fewer entries, it saves milliseconds.
-_FEWEST_COMPILED_ENTRIES = 2**15
+_FEWEST_COMPILED_ENTRIES = 2**13
 _MAX_STEPS = 60
 _TO_BOUNDARY = 0.999
 
