@@ -334,6 +334,12 @@ def test_dispersion_whose_formula_loses_its_digits_near_the_limit():
         mx.fit(mx.loglik(lambda t, y: negative_binomial(t[0], jnp.exp(t[1]), y)), [1, 0], y)
 
 
+def test_divergence_is_named_after_a_leap_into_rounding_error():
+    model = mx.loglik(lambda t, y: negative_binomial(t[0], jnp.exp(t[1]), y))
+    with pytest.raises(mx.EstimationError, match=r"No finite solution.*theta\[1\] to \+inf"):
+        mx.fit(model, [1, 0], np.random.default_rng(3).binomial(8, 0.5, 300))
+
+
 def test_interval_on_a_bound_where_the_score_vanishes():
     y = 0.9 * np.random.default_rng(0).normal(size=200)
 

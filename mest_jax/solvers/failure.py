@@ -1,5 +1,7 @@
 """Saying why there is no solution."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from mest_jax.engine import kernels
@@ -34,14 +36,22 @@ def unbounded(found: Attempt, names: tuple[str, ...], limits: dict[int, float]) 
     )
 
 
-def explain(found: Attempt, names: tuple[str, ...], max_steps: int) -> Exception:
-    """The error for the best attempt, which is not a solution."""
+def explain(
+    found: Attempt, names: tuple[str, ...], max_steps: int, others: Iterable[Attempt] = ()
+) -> Exception:
+    """The error for the best attempt, which is not a solution.
+
+    If it has leapt to where the function has lost its digits, one of the `others` may show the way.
+    """
     system, trace = found.system, found.trace
     had_time = found.stop != Stop.RUNNING or max_steps >= 100
     tests = divergence.along_rays, divergence.along_path, divergence.along_asymptotes
-    for test in tests if had_time else ():
-        if (signs := test(found)).any():
-            return no_finite_solution(found, names, signs)
+    for witness in (found, *others) if had_time else ():
+        lead = system.full(found.theta) - witness.system.full(witness.theta)
+        for test in tests:
+            if (signs := test(witness)).any() and (signs * lead >= 0).all():
+                return no_finite_solution(found, names, signs)
+
     middle, end = trace.estimates[len(trace) // 2], trace.estimates[-1]
     collapsing = np.abs(end) < 1e-3 * np.abs(middle)
     if system.is_objective and collapsing.any() and len(trace) > 20:

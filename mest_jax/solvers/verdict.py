@@ -1,6 +1,7 @@
 """From an attempt to a verified solution, a named irregularity, or an error that says why not."""
 
 from dataclasses import dataclass, replace
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class Judge:
         parameters, searcher = self.parameters, self.searcher
         start = parameters.start[system.free]
         found, others = first, searcher.others(first, parameters.start[first.system.free])
+        others, again = tee(others)
         for _ in range(_MAX_ESCAPES):
             found = edges.backed_off(found, parameters)
             reduction = singular.reduce(system, found)
@@ -54,7 +56,10 @@ class Judge:
             else:
                 _refuse_divergent(found, reduction, parameters)
                 return _solution(reduction.reduced, parameters, reduction)
-        raise failure.explain(found, self.names, searcher.max_steps)
+        witnesses = (
+            other for other in again if other.stop != Stop.NOT_FINITE and not other.regular
+        )
+        raise failure.explain(found, self.names, searcher.max_steps, witnesses)
 
 
 def _way_out(
