@@ -25,7 +25,7 @@ LINEAR = {"add", "add_any", "sub", "neg", *REARRANGING}
 _ADDRESS = re.compile(r" at 0x\w+")
 # JAX reuses the jaxprs of its own functions, so those are read once.
 _structures: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
-_JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
+_JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
 
 
 def bind(eqn: Any, inputs: Sequence[Any], **changes: Any) -> list[Any]:
@@ -121,11 +121,21 @@ def dependents(jaxpr: Any, sources: Iterable[Any], blocked: Any = None) -> set[A
     return reached
 
 
+def source_of(jaxpr: Any) -> tuple[str, str]:
+    """The name of the function that was traced, and the file and line of its definition."""
+    name, _, source = (as_closed(jaxpr).jaxpr.debug_info.func_src_info or "").partition(" at ")
+    return name, source
+
+
+def is_users(jaxpr: Any) -> bool:
+    return not source_of(jaxpr)[1].startswith(_JAX_SOURCE)
+
+
 def calls_user_code(eqn: Any) -> bool:
     """True if the equation holds a function that is not one of JAX's own."""
     inner = list(jaxprs_in_params(eqn.params))
     if eqn.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-        return any(_JAX_SOURCE not in (j.debug_info.func_src_info or "") for j in inner)
+        return any(map(is_users, inner))
     # Loops and branches hide the body's source behind JAX's wrappers.
     return bool(inner)
 

@@ -1,0 +1,201 @@
+"""Proving that autodiff gives a function's true slopes, from a list of smooth operations.
+
+An operation that the parameters reach and that is not on the list may hide a kink, a jump or a
+wrong derivative. Its name is passed on to every value that it touches.
+"""
+
+from collections.abc import Container, Iterable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine import jaxprs, special
+from mest_jax.engine.flow import Flow
+
+OWN_RULE = "a custom derivative rule"
+TO_INTEGER = "astype(int)"
+
+_MOVING = {
+    *jaxprs.REARRANGING,
+    *("convert_element_type", "device_put", "dynamic_slice", "dynamic_update_slice", "gather"),
+    *("name", "optimization_barrier", "rev", "select_n", "split", "tile", "unstack"),
+}
+_SUMS = {"add", "add_any", "cumsum", "reduce_sum"}
+_LINEAR = {*_MOVING, *_SUMS, "neg", "sub"}
+_PRODUCTS = {"div", "dot_general", "mul"}
+_SMOOTH = {
+    *_LINEAR,
+    *_PRODUCTS,
+    *("asinh", "atan", "atanh", "complex", "conj", "cos", "cosh", "exp", "exp2", "expm1", "imag"),
+    *("integer_pow", "log", "log1p", "logistic", "real", "sin", "sinh", "square", "tan", "tanh"),
+    *("bessel_i1e", "digamma", "erf", "erf_inv", "erfc", "igamma", "igammac", "lgamma"),
+    *("polygamma", "regularized_incomplete_beta", "zeta"),
+    *("conv_general_dilated", "cumlogsumexp", "cumprod", "fft", "reduce_prod", "reduce_window_sum"),
+    *("scatter", "scatter-add", "scatter-mul", "scatter-sub", "scatter_add", "scatter_mul"),
+    *("cholesky", "custom_linear_solve", "lu", "triangular_solve", "tridiagonal_solve"),
+}
+# These have a kink where a square touches zero, as in sqrt(r * r).
+_ROOTS = {"cbrt", "pow", "rsqrt", "sqrt"}
+_ALWAYS_POSITIVE = {"cosh", "exp", "exp2", "logistic"}
+# True or false at single points only.
+_POINT_TESTS = {"eq", "is_finite", "ne"}
+# JAX's own functions with derivative rules, less the affixes that vary between its versions.
+_SMOOTH_RULES = {
+    *("det", "det_2x2", "det_3x3", "slogdet", "slogdet_lu", "slogdet_small", "lstsq_solve"),
+    *("expit", "log1mexp", "logaddexp", "logaddexp2", "logit", "logsumexp", "softmax"),
+    *("erfcx", "log_ndtr", "ndtr", "ndtri", "log_ndtr_grad_and_shift", "exp_neg_half_sq"),
+    *("i0", "poch", "sinc_maclaurin", "xlog1py", "xlogx", "xlogy", "zeta"),
+}
+_NAMES = {
+    "convert_element_type": TO_INTEGER,
+    "custom_jvp_call": OWN_RULE,
+    "custom_vjp_call": OWN_RULE,
+    **dict.fromkeys(("ge", "gt", "le", "le_to", "lt", "lt_to"), "a comparison"),
+    **dict.fromkeys(("max", "reduce_max"), "maximum"),
+    **dict.fromkeys(("min", "reduce_min"), "minimum"),
+    "clamp": "clip",
+    "pow": "a fractional power",
+    "rem": "a remainder",
+}
+_PLACES = {"cond": "lax.cond", "scan": "a loop (scan or fori_loop)", "while": "a while_loop"}
+_STEPS = {
+    *(TO_INTEGER, "a comparison", "a remainder", "abs", "clip", "maximum", "minimum", "sign"),
+    *("argmax", "argmin", "ceil", "cummax", "cummin", "floor", "round", "sort", "top_k"),
+}
+
+
+class _Degree(IntEnum):
+    CONSTANT = 0
+    AFFINE = 1
+    OTHER = 2
+
+
+class _Sign(IntEnum):
+    ANY = 0
+    NOT_NEGATIVE = 1
+    POSITIVE = 2
+
+
+class _Fact(NamedTuple):
+    """How a value depends on the sources. `is_peak` marks the largest entry of an array."""
+
+    degree: _Degree = _Degree.CONSTANT
+    sign: _Sign = _Sign.ANY
+    doubts: frozenset[str] = frozenset()
+    is_peak: bool = False
+
+
+def unproved(closed: Any, sources: Iterable[Any], known: Container[int] = ()) -> tuple[str, ...]:
+    """The operations between the variables `sources` and the output that may not be smooth.
+
+    `known` holds the ids of equations whose breaks are dealt with elsewhere.
+    """
+    varying = set(sources)
+    facts = [_Fact(_Degree(v in varying)) for v in closed.jaxpr.invars]
+    outputs = _Proof(known).run(closed, facts)
+    return tuple(sorted(frozenset().union(*(fact.doubts for fact in outputs))))
+
+
+def may_step(operations: Iterable[str]) -> bool:
+    """Whether one of those is known to change from one formula to another."""
+    return any(name.partition(" inside ")[0] in _STEPS for name in operations)
+
+
+class _Proof(Flow[_Fact]):
+    def __init__(self, known: Container[int]) -> None:
+        self._known, self._places = known, list[str]()
+
+    def constant(self, value: Any) -> _Fact:
+        if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+            return _Fact()
+        return _Fact(sign=_Sign(int(value >= 0) + int(value > 0)))
+
+    def join(self, first: _Fact, second: _Fact) -> _Fact:
+        degree, sign = max(first.degree, second.degree), min(first.sign, second.sign)
+        return _Fact(degree, sign, first.doubts | second.doubts)
+
+    def chosen(self, fact: _Fact, condition: _Fact) -> _Fact:
+        return self.join(fact, condition._replace(sign=fact.sign))
+
+    def apply(self, eqn: Any, facts: list[_Fact]) -> list[_Fact]:
+        name = eqn.primitive.name
+        if name in ("jit", "remat2", "closed_call", *_PLACES):
+            self._places.append(_PLACES.get(name, ""))
+            outputs = self.within(eqn, facts)
+            self._places.pop()
+            assert outputs is not None
+            return outputs
+        if name == "custom_linear_solve":
+            # Its derivative comes from the matrix and the right-hand side, not from the solver.
+            lengths = eqn.params["const_lengths"]
+            facts[lengths.matvec : sum(lengths)] = [_Fact()] * (sum(lengths) - lengths.matvec)
+        moving = [(v, fact) for v, fact in zip(eqn.invars, facts, strict=True) if fact.degree]
+        sign, doubts = _sign_of(eqn, facts), frozenset[str]().union(*(f.doubts for f in facts))
+        # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
+        if not (moving and eqn.outvars) or (name == "stop_gradient" and facts[0].is_peak):
+            return [_Fact(sign=sign)] * len(eqn.outvars)
+        # A whole number that moves has come through a step, which is named already.
+        if any(_is_inexact(v) for v, _ in moving) and id(eqn) not in self._known:
+            if name in _POINT_TESTS:
+                return [_Fact(_Degree.OTHER if doubts else _Degree.CONSTANT, sign, doubts)]
+            doubts |= set() if _is_smooth(eqn, facts) else {self._named(name)}
+        is_scaling = len(moving) == 1 and (name != "div" or bool(facts[0].degree))
+        is_linear = name in _LINEAR or (name in _PRODUCTS and is_scaling)
+        degree = max(fact.degree for fact in facts) if is_linear else _Degree.OTHER
+        is_peak = name == "reduce_max" or (
+            name in (*_MOVING, "max") and all(f.is_peak for v, f in moving if _is_inexact(v))
+        )
+        fact = _Fact(degree, sign, doubts, is_peak and _is_inexact(eqn.outvars[0]))
+        return [fact] * len(eqn.outvars)
+
+    def _named(self, name: str) -> str:
+        name, place = _NAMES.get(name, name), next(filter(None, self._places), None)
+        return f"{name} inside {place}" if place and name in _STEPS else name
+
+
+def _is_smooth(eqn: Any, facts: list[_Fact]) -> bool:
+    name, first = eqn.primitive.name, facts[0]
+    if name == "convert_element_type":
+        return _is_inexact(eqn.outvars[0])
+    if name in _ROOTS:
+        # An affine argument crosses zero, which ends the domain, and does not merely touch it.
+        return first.degree < _Degree.OTHER or first.sign == _Sign.POSITIVE or _is_whole_power(eqn)
+    if name == "abs":
+        return first.sign == _Sign.POSITIVE
+    if name == "custom_jvp_call":
+        function, source = jaxprs.source_of(eqn.params["call_jaxpr"])
+        function = function.removeprefix("_").removesuffix("_impl")
+        is_jaxs = function in _SMOOTH_RULES and not jaxprs.calls_user_code(eqn)
+        return is_jaxs or source.startswith(special.__file__)
+    return name in _SMOOTH
+
+
+def _is_whole_power(eqn: Any) -> bool:
+    exponent = eqn.invars[-1]
+    return eqn.primitive.name == "pow" and jaxprs.is_literal(exponent) and exponent.val % 1 == 0
+
+
+def _sign_of(eqn: Any, facts: list[_Fact]) -> _Sign:
+    name, signs = eqn.primitive.name, [fact.sign for fact in facts]
+    if not eqn.outvars or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+        return _Sign.ANY
+    if name in _ALWAYS_POSITIVE:
+        return _Sign.POSITIVE
+    is_square = name == "mul" and eqn.invars[0] is eqn.invars[1]
+    if (
+        is_square
+        or name in ("abs", "square")
+        or (name == "integer_pow" and eqn.params["y"] % 2 == 0)
+    ):
+        return max(signs[0], _Sign.NOT_NEGATIVE)
+    if name in _SUMS:
+        return max(signs) if min(signs) else _Sign.ANY
+    if name in (*_PRODUCTS, *jaxprs.REARRANGING, "convert_element_type"):
+        return min(signs)
+    return signs[0] if name in (*_ROOTS, "integer_pow") else _Sign.ANY
+
+
+def _is_inexact(atom: Any) -> bool:
+    return bool(jnp.issubdtype(atom.aval.dtype, jnp.inexact))
