@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mest_jax.engine.runtime import default_device
+from mest_jax.engine.runtime import default_device, free_bytes
 from mest_jax.errors import InputError
 
 
@@ -49,8 +49,7 @@ def capacity(device: Any) -> float:
     """The bytes of data that may stay on a device, leaving as much again to work in."""
     if device.platform == "cpu":
         return np.inf
-    memory = device.memory_stats()
-    return (memory["bytes_limit"] - memory["bytes_in_use"]) / 2
+    return free_bytes(device) / 2
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -4,12 +4,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import local
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+
+from mest_jax.engine.jax_options import overrides
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -18,6 +20,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 # Past this many, threads mostly wait for Python's interpreter lock.
 _THREADS = min(CORES, 16)
 _CPU_WORKING_BYTES = 2**29
+_SMALL_ACCELERATOR_BYTES = 2**33
 
 # Compiler settings. XLA leaves 512-bit vectors unused by default; and for the small algebra of a
 # solver's step, optimising takes far longer than it saves.
@@ -32,20 +35,13 @@ _pool = ThreadPoolExecutor(_THREADS, "mest_jax", lambda: setattr(_thread, "is_wo
 
 @contextmanager
 def float64() -> Iterator[None]:
-    """Run in double precision, whatever the caller has set. Also a decorator.
+    """Run in double precision and under JAX's defaults, whatever the caller has set.
 
-    These settings are per thread, and restored on exit. NaN is an ordinary value here: it is
-    how a solver learns that a step left the function's domain.
+    Also a decorator. The settings are per thread, and restored on exit.
     """
-    with (
-        jax.enable_x64(True),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.threefry_partitionable(True),
-        np.errstate(all="ignore"),
-    ):
+    with jax.enable_x64(True), np.errstate(all="ignore"), ExitStack() as stack:
+        for setting in overrides():
+            stack.enter_context(setting)
         yield
 
 
@@ -65,8 +61,13 @@ def working_bytes(device: Any) -> int:
     """The memory that one worker may use for temporaries."""
     if device.platform == "cpu":
         return _CPU_WORKING_BYTES // workers(device)
-    memory = device.memory_stats()
-    return (memory["bytes_limit"] - memory["bytes_in_use"]) // 4
+    return free_bytes(device) // 4
+
+
+def free_bytes(accelerator: Any) -> int:
+    # Some allocators keep no statistics.
+    memory = accelerator.memory_stats() or {}
+    return memory.get("bytes_limit", _SMALL_ACCELERATOR_BYTES) - memory.get("bytes_in_use", 0)
 
 
 def in_parallel(
