@@ -16,6 +16,14 @@ def whole_number(value: Any, name: str, least: int = 1, bits: int = 63) -> int:
     return int(value)
 
 
+def read_count(value: Any, name: str, least: int = 1, bits: int = 63) -> int:
+    """A whole number that may be written as a float, as 1e4 is."""
+    if isinstance(value, bool):
+        raise InputError(f"{name} is a count, not {value!r}.")
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return whole_number(int(value) if is_whole else value, name, least, bits)
+
+
 def read_seed(seed: Any) -> int:
     return whole_number(seed, "seed", 0)
 

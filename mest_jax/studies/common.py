@@ -10,6 +10,11 @@ from mest_jax.errors import InputError
 from mest_jax.problem.parameters import read_only
 from mest_jax.report.summary import Printable
 
+# A study holds at least this much for each fit: its figures and its status, in blocks and joined.
+BYTES_PER_FIT = 136
+# And for each row: three samples are compared before it starts.
+BYTES_PER_ROW = 24
+
 
 class Frozen(Printable):
     """A printable dataclass whose arrays are read-only."""

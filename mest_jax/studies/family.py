@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from mest_jax.engine import faults, kernels
+from mest_jax.engine.memory import require_room
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device
 from mest_jax.errors import InputError
-from mest_jax.problem.arguments import read_seed, whole_number
+from mest_jax.problem.arguments import read_count, read_seed
 from mest_jax.problem.data import read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
@@ -60,7 +61,7 @@ class Family:
             )
         parameters = read_parameters(params)
         self.layout, self.theta = parameters.layout, parameters.start
-        self.draws, self.seed = whole_number(draws, "draws", 100), read_seed(seed)
+        self.draws, self.seed = read_count(draws, "draws", 100), read_seed(seed)
         self._model, self._sample = model, sample
         self._support = None if support is None else self._rows(support, self.theta)
 
@@ -82,6 +83,8 @@ class Family:
                     "List every outcome once, and keep the log-likelihood's constants."
                 )
             return Points(self._support, weights, logs)
+        # Each has its data, a copy, weights, a log-density and scores.
+        require_room(size or self.draws, 8 * (8 + len(theta)), "sizes" if size else "draws")
         key, size = jax.random.fold_in(jax.random.PRNGKey(self.seed), stream), size or self.draws
         data = self._sample(key, self.layout.unflatten(theta), size)
         if read_data(data).n_rows != size:

@@ -7,17 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine.memory import require_room
 from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import wald
-from mest_jax.problem.arguments import read_seed, whole_number
+from mest_jax.problem.arguments import read_count, read_seed
 from mest_jax.problem.model import Model, Recipe
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table, with_error
 from mest_jax.report.summary import Summary, summary
 from mest_jax.studies import replicates
-from mest_jax.studies.common import Frozen, sample_sizes, slope_weights
+from mest_jax.studies.common import (
+    BYTES_PER_FIT,
+    BYTES_PER_ROW,
+    Frozen,
+    sample_sizes,
+    slope_weights,
+)
 from mest_jax.studies.sampling import Sampler
 from mest_jax.studies.simulation import root_mean
 
@@ -96,7 +103,9 @@ def rate(
         measure: "rmse", or "median" for errors with heavy tails.
         options: Those of `fit`.
     """
-    sizes, reps, seed = sample_sizes(sizes), whole_number(reps, "reps", 10), read_seed(seed)
+    sizes, reps, seed = sample_sizes(sizes), read_count(reps, "reps", 10), read_seed(seed)
+    require_room(reps, BYTES_PER_FIT * len(sizes), "reps")
+    require_room(int(sizes[-1]), BYTES_PER_ROW, "sizes")
     if measure not in _MEASURES:
         raise InputError(f'measure must be "rmse" or "median", not {measure!r}.')
     samplers = {n: Sampler(draw, n, seed, options) for n in sizes.tolist()}

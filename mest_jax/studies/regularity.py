@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine.memory import require_room
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError
-from mest_jax.problem.arguments import whole_number
+from mest_jax.problem.arguments import read_count
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table
 from mest_jax.report.summary import Summary, summary
@@ -153,7 +154,9 @@ def check_lan(
     arguments are those of `check_qmd`.
     """
     family = Family(model, params, support, sample, DRAWS, seed)
-    theta, sizes, reps = family.theta, sample_sizes(sizes), whole_number(reps, "reps", 10)
+    theta, sizes, reps = family.theta, sample_sizes(sizes), read_count(reps, "reps", 10)
+    outcomes = len(family.own_points.weights) if family.is_exact else 0
+    require_room(reps, 32 * len(sizes) * len(theta) + 24 * outcomes, "reps")
     directions = list(_directions(family, direction))
     totals: dict[tuple[int, int], list[np.ndarray]] = {}
     for points, add_up in _samples(family, int(sizes[-1]), reps):

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine.memory import require_room
 from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import wald
-from mest_jax.problem.arguments import read_seed, whole_number
+from mest_jax.problem.arguments import read_count, read_seed
 from mest_jax.results.result import Result
 from mest_jax.studies import replicates
+from mest_jax.studies.common import BYTES_PER_FIT, BYTES_PER_ROW
 from mest_jax.studies.sampling import Sampler
 from mest_jax.studies.simulation import Simulation, describe
 
@@ -53,7 +55,9 @@ def simulate(
         >>> bool(abs(study.coverage[0] - 0.95) < 3 * study.mc_error["coverage"][0])
         True
     """
-    n, reps, seed = whole_number(n, "n", bits=32), whole_number(reps, "reps", 2), read_seed(seed)
+    n, reps, seed = read_count(n, "n", bits=32), read_count(reps, "reps", 2), read_seed(seed)
+    require_room(reps, BYTES_PER_FIT, "reps")
+    require_room(n, BYTES_PER_ROW, "n")
     wald.tail(level)
     if interval not in ("sandwich", "model", "bootstrap"):
         raise InputError(f'interval must be "sandwich", "model" or "bootstrap", not {interval!r}.')
