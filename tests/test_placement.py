@@ -1,5 +1,6 @@
 """Several devices, several processes, mapped files and float32 give the answers of one device."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import spread_analysis
 from helpers import all_weights, assert_within_se, irls, least_squares, logit, logit_data
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from spread_analysis import figures, fit
 
 import mest_jax as mx
@@ -69,6 +70,26 @@ def test_mapped_files_are_streamed_and_watched(on_one_device, small_chunks, monk
     mapped[[900, 901]] = mapped[[901, 900]]
     for use in (res.bootstrap, res.influence, lambda: res.average(lambda b, row: row[0] @ b)):
         with pytest.raises(mx.InputError, match="have changed"):
+            use()
+
+
+def test_a_mapped_file_that_shrinks_is_an_error_and_not_a_crash(
+    small_chunks, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(store, "LARGEST_COPY", 1000)
+    X, file = spread_analysis.X, tmp_path / "X"
+    file.write_bytes(bytes(2**16) + X.tobytes())
+    res = fit(X=np.memmap(file, float, "r", 2**16, X.shape))
+    before = res.influence()
+    # A file that is replaced whole stays mapped as it was, under any name that it still has.
+    os.link(file, kept := tmp_path / "kept")
+    file.unlink()
+    file.write_bytes(b"shorter")
+    assert_array_equal(res.influence(), before)
+    os.truncate(kept, 2**16 + 100)
+    uses = res.bootstrap, res.influence, res.jackknife, res.diagnose, lambda: res.with_cov("CR2")
+    for use in (*uses, lambda: res.average(lambda b, row: row[0] @ b)):
+        with pytest.raises(mx.InputError, match="shorter"):
             use()
 
 

@@ -7,7 +7,6 @@ the same compiled code. Padding repeats a real row with count zero, because zero
 
 import copy
 import math
-import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,8 @@ from xxhash import xxh3_128
 from mest_jax.engine.devices import capacity, is_host
 from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.errors import InputError
+from mest_jax.problem.columns import LARGEST_EXACT
+from mest_jax.problem.mapped import is_mapped, require_readable
 from mest_jax.problem.sample import Sample
 
 # XLA's CPU backend uses host memory in place when it starts on such a boundary.
@@ -73,7 +74,7 @@ class Store:
         self._first, self._n_rows = rows.start, len(rows)
 
         widths = [math.prod(s.shape) * s.dtype.itemsize for s in shapes]
-        mapped = [_is_mapped(source) for source in sources]
+        mapped = [is_mapped(source) for source in sources]
         if len(rows) * np.dot(widths, mapped) <= LARGEST_COPY:
             mapped = [False] * len(sources)
         self._mapped = {k: source for k, source in enumerate(sources) if mapped[k]}
@@ -119,9 +120,9 @@ class Store:
         return twin
 
     def pieces(self) -> Iterator[list[np.ndarray]]:
-        """The columns, a chunk at a time and without padding."""
+        """The columns' values, a chunk at a time, in bytes that do not depend on their types."""
         for number, span in enumerate(self.spans):
-            yield [piece[: span.stop - span.start] for piece in self._pieces(number)]
+            yield [_typeless(piece[: span.stop - span.start]) for piece in self._pieces(number)]
 
     def locate(self, rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray | None]:
         """Arrays that hold some of this process's rows, counted from its first; and where."""
@@ -140,7 +141,9 @@ class Store:
 
     def columns(self) -> list[np.ndarray]:
         if self._mapped:
-            all(self.pieces())  # Reading them checks that they are unchanged.
+            all(
+                map(self._pieces, range(len(self.spans)))
+            )  # Reading checks that they are unchanged.
         select = slice(None) if self._select is None else self._select
         return [
             self._mapped[k][select] if k in self._mapped else self._copies[k][: self._n_rows]
@@ -151,6 +154,7 @@ class Store:
         span = self.spans[number]
         here = slice(span.start - self._first, span.stop - self._first)
         filled = here.stop - here.start
+        require_readable(source, "the data")
         piece[:filled] = source[here] if select is None else gathered(source, select[here])
         piece[filled : -(-filled // self.shape[1]) * self.shape[1]] = piece[0]
 
@@ -232,10 +236,12 @@ def gathered(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return column.take(rows, 0) if column.flags.c_contiguous else column[rows]
 
 
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
+def _typeless(values: np.ndarray) -> np.ndarray:
+    """Each value's bytes as a float64; or as an int64, if a float64 could round it."""
+    floats = values.astype(float, copy=False)
+    if values.dtype.kind not in "iu":
+        return floats
+    return np.where(np.abs(floats) < LARGEST_EXACT, floats.view(np.int64), values.astype(np.int64))
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
