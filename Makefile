@@ -32,3 +32,5 @@ simulations: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.bias
 	$(BIN)/python -m benchmarks.worked_examples
+	$(BIN)/python -m benchmarks.random_functions
+	$(BIN)/python -m benchmarks.damage

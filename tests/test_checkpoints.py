@@ -5,9 +5,10 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import jax
@@ -18,7 +19,9 @@ from helpers import Y4, least_squares, linear_data, squared
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mest_jax as mx
-from mest_jax.resample import job, replicates
+from benchmarks import damage
+from mest_jax.resample import choice, identity, job, replicates, schemes
+from mest_jax.storage import container, format1
 
 X, y = linear_data()
 STORED = Path(__file__).parent / "stored"
@@ -74,12 +77,15 @@ def test_a_job_is_extended_and_never_repeated(path, solved):
     assert_array_equal(mx.load(path).replicates, longer.replicates)
 
 
+@pytest.mark.filterwarnings("ignore:.*is damaged")  # The kill may cut a write short.
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs SIGKILL and a limit on file size")
 def test_a_job_survives_a_full_disk_and_a_kill(path, solved):
     command = [sys.executable, "-c", JOB, path]
     with subprocess.Popen(command, cwd=STORED.parent, stdout=subprocess.PIPE, text=True) as process:
         try:
-            assert "the same call will resume" in process.stdout.readline()
+            error = process.stdout.readline()
+            assert "File too large" in error
+            assert "the same call will resume" in error
             deadline = time.monotonic() + 60
             while path.stat().st_size < 200_000 and time.monotonic() < deadline:
                 time.sleep(0.01)
@@ -128,28 +134,114 @@ def test_another_job_is_refused_and_changes_nothing(path):
     assert path.read_bytes() == before
 
 
-def test_other_files_are_left_alone(tmp_path):
-    text, database, newer, cut = (tmp_path / name for name in ("text", "other", "newer", "cut"))
+def test_other_files_are_left_alone(tmp_path, path, monkeypatch):
+    text, zeros, database, archive, newer = (tmp_path / name for name in "tzdan")
     text.write_text("my thesis\n" * 100)
-    regression().bootstrap(2000, checkpoint=newer)
-    cut.write_bytes(newer.read_bytes()[:-9000])
-    for file, statement in [(database, "CREATE TABLE t (x)"), (newer, "PRAGMA user_version = 2")]:
-        with closing(sqlite3.connect(file)) as connection:
-            connection.execute(statement)
-    causes = {
-        text: "not a checkpoint",
-        database: "not a checkpoint",
-        newer: "upgrade",
-        cut: "damaged",
-    }
-    for file, cause in causes.items():
+    zeros.write_bytes(bytes(5000))
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute("CREATE TABLE t (x)")
+    res = regression()
+    res.bootstrap(50, checkpoint=path)
+    with tarfile.open(archive, "w") as tar:
+        tar.add(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "VERSION", 3)
+        container.append(newer, [{}])
+    for file in (text, zeros, database, archive, newer):
         before = file.read_bytes()
-        with pytest.raises(mx.InputError, match=cause):
-            regression().bootstrap(50, checkpoint=file)
+        for call in (mx.load, lambda file: res.bootstrap(50, checkpoint=file)):
+            with pytest.raises(mx.InputError, match="upgrade" if file == newer else "not a checkp"):
+                call(file)
         assert file.read_bytes() == before
     with pytest.raises(mx.InputError, match="no file"):
         mx.load(tmp_path / "absent")
     assert not (tmp_path / "absent").exists()
+
+
+def test_a_file_that_takes_the_path_during_a_job_is_left_alone(path, monkeypatch):
+    res, add = regression(), job.Ledger.add
+    res.bootstrap(50, seed=1, checkpoint=path)
+    newcomers = {b"my thesis": "not a checkpoint", path.read_bytes(): "Another job", b"": None}
+    for newcomer, cause in newcomers.items():
+        path.unlink()
+        monkeypatch.setattr(
+            job.Ledger, "add", lambda *args, new=newcomer: (path.write_bytes(new), add(*args))
+        )
+        with pytest.raises(mx.InputError, match=cause) if cause else nullcontext():
+            live = res.bootstrap(50, checkpoint=path)
+        if cause:
+            assert path.read_bytes() == newcomer
+    assert_array_equal(mx.load(path).replicates, live.replicates)
+
+
+@pytest.mark.parametrize("harm", ["100", "2000", "zeroed", "header", "both ends"])
+def test_only_what_is_damaged_is_solved_again(harm, path, solved, monkeypatch):
+    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", np.inf)
+    res = regression()
+    whole = res.bootstrap(3000, checkpoint=path)
+    data, half = path.read_bytes(), path.stat().st_size // 2
+    harmed, lost = {
+        "100": (data[:-100], range(2816, 3000)),
+        "2000": (data[:-2000], range(2816, 3000)),
+        "zeroed": (data[:half] + bytes(512) + data[half + 512 :], range(1280, 1536)),
+        "header": (bytes(512) + data[512:], range(0)),
+        "both ends": (bytes(4096) + data[4096:-100], [*range(256), *range(2816, 3000)]),
+    }[harm]
+    path.write_bytes(harmed)
+    told = f"lacks replicates {lost[0]} to" if lost else "No replicate is lost"
+    with pytest.warns(RuntimeWarning, match=f"is damaged: .*bytes .*{told}"):
+        loaded = mx.load(path)
+    assert told in loaded.notes[0]
+    assert "damaged:" in loaded.summary()
+    assert loaded.is_complete == (not lost)
+    assert_array_equal(loaded.replicates, np.delete(whole.replicates, list(lost), 0))
+    solved.clear()
+    with pytest.warns(RuntimeWarning, match="is damaged"):
+        resumed = res.bootstrap(3000, checkpoint=path)
+    assert solved == list(lost)
+    assert_allclose(resumed.replicates, whole.replicates, rtol=1e-12)
+    assert mx.load(path).summary() == whole.summary()
+
+
+def test_blocks_outlive_every_copy_of_the_header(path, solved):
+    res = regression()
+    res.bootstrap(600, checkpoint=path)
+    path.write_bytes(path.read_bytes().replace(b'"header"', b'"heeder"'))
+    with pytest.raises(mx.InputError, match="No copy of its header"):
+        mx.load(path)
+    with pytest.warns(RuntimeWarning, match="is damaged"):
+        res.bootstrap(600, checkpoint=path)
+    assert solved == list(range(600))
+    assert mx.load(path).is_complete
+
+
+def test_damage_at_random_places_never_gives_wrong_numbers(tmp_path):
+    for (version, _), pairs in damage.trials(2, tmp_path).items():
+        loads, resumes = map(set, zip(*pairs, strict=True))
+        assert "wrong" not in resumes
+        if version == 2:
+            assert loads <= {"reported", "refused"}
+            assert resumes == {"reported"}
+
+
+def test_no_lock_is_taken(path):
+    fcntl = pytest.importorskip("fcntl")
+    shutil.copy(STORED / "format-1.mest", path)
+    res = mx.fit(squared, 0, Y4, names="mean")
+    with closing(sqlite3.connect(path)) as holder, path.open("rb") as file:
+        holder.execute("BEGIN EXCLUSIVE")
+        fcntl.flock(file, fcntl.LOCK_EX)
+        for reps in (50, 60):
+            res.bootstrap(reps, seed=7, checkpoint=path)
+        assert len(mx.load(path).ok) == 60
+
+
+def test_words_and_names_are_no_part_of_a_job(path, solved, monkeypatch):
+    regression().bootstrap(50, checkpoint=path)
+    monkeypatch.setattr(schemes.Multinomial, "description", "in other words")
+    regression(names=list("abc")).bootstrap(50, checkpoint=path)
+    assert solved == list(range(50))
+    assert mx.load(path).names == list("abc")
 
 
 def test_jobs_that_race_for_one_path_cannot_corrupt_it(path, monkeypatch):
@@ -188,6 +280,9 @@ def test_a_loaded_job_reads_like_the_live_one(path):
 def test_the_resamples_behind_an_estimated_rate_are_kept(path):
     live = mx.fit(squared, 0, y).bootstrap(100, m=30, rate="estimate", checkpoint=path)
     assert mx.load(path).summary() == live.summary()
+    path.write_bytes(path.read_bytes().replace(b'"size":10,', b'"size":11,'))
+    with pytest.raises(mx.InputError, match="from which its rate is estimated"):
+        mx.load(path)
 
 
 def test_a_checkpoint_of_format_1_opens_and_resumes(path, solved):
@@ -199,6 +294,72 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(path, solved):
     assert_allclose(stored.replicates[:, 0], [live.weights(b) @ Y4 / 4 for b in range(40)])
     again = mx.fit(squared, 0, Y4).bootstrap(40, seed=7)
     assert_allclose(stored.conf_int(0.8, "bca"), again.conf_int(0.8, "bca"))
+
+
+def test_format_1_is_checked_against_the_model(path, solved):
+    original, res = (STORED / "format-1-long.mest").read_bytes(), damage.fit()
+    stored = mx.load(STORED / "format-1-long.mest")
+    assert "format 1" in stored.notes[0]
+    value = stored.replicates[700, 1]
+    path.write_bytes(original.replace(value.tobytes(), (value + 1e-3).tobytes()))
+    live = res.bootstrap(1500, checkpoint=path)
+    assert 700 in solved
+    assert len(solved) < 150
+    truth = damage.least_squares(np.array([live.weights(b) for b in range(690, 710)]))
+    assert_allclose(live.replicates[690:710], truth, atol=1e-5 * stored.se["effect"], rtol=0)
+    assert mx.load(path).summary() == live.summary()
+
+    shuffled = {key: column[::-1] for key, column in damage.ROWS.items()}
+    path.write_bytes(original)
+    with pytest.raises(mx.InputError, match="differs in its data"):
+        mx.fit(damage.loss, res.params, shuffled).bootstrap(checkpoint=path)
+    assert path.read_bytes() == original
+
+
+def test_load_refuses_format_1_that_is_cut_or_zeroed(path):
+    data, whole = (
+        (STORED / "format-1-long.mest").read_bytes(),
+        mx.load(STORED / "format-1-long.mest"),
+    )
+    start = data.index(whole.replicates[700].tobytes())
+    for harmed in (data[:-100], data[:-2000], data[:start] + bytes(512) + data[start + 512 :]):
+        path.write_bytes(harmed)
+        with pytest.raises(mx.InputError, match="is damaged"):
+            mx.load(path)
+
+
+def test_format_1_killed_during_a_write_loads_as_it_was(tmp_path, path):
+    shutil.copy(STORED / "format-1-long.mest", running := tmp_path / "running")
+    with closing(sqlite3.connect(running)) as database:
+        database.execute("PRAGMA cache_size = 1")
+        database.execute("UPDATE blocks SET parameters = zeroblob(100000)")
+        for suffix in ("", "-journal"):
+            shutil.copy(f"{running}{suffix}", f"{path}{suffix}")
+    assert_array_equal(mx.load(path).replicates, mx.load(STORED / "format-1-long.mest").replicates)
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        ("Poisson over observations", {"scheme": "poisson"}),
+        ("Bayesian over observations", {"scheme": "bayesian"}),
+        ("stratified (Rao-Wu) over observations", {"strata": np.arange(200) % 2}),
+        ("multinomial over the clusters of each of 2 ways", {"cluster": (y > 0, X[:, 1] > 0)}),
+        ("wild (Webb) over observations", {"scheme": "webb"}),
+        ("wild (Rademacher) over observations", {"scheme": "wild"}),
+        ("m-out-of-n, m = 30 observations", {"m": 30}),
+        ("subsampling, m = 34 observations", {"scheme": "subsampling"}),
+        ("stationary, mean block length 5", {"block_length": 5}),
+        ("moving-block, block length 5", {"block_length": 5, "scheme": "moving-block"}),
+        ("the caller's weights", {"weights": np.ones((2, 200))}),
+    ],
+)
+def test_the_phrases_of_format_1_have_the_keys_of_their_schemes(words, options):
+    design = {name: options[name] for name in options.keys() & {"strata", "cluster"}}
+    res, request = regression(**design), choice.Request(**({} if design else options))
+    keys = identity._scheme(choice.choose(res._fitted, res._covariance, request))
+    for key, value in format1._scheme(words).items():
+        assert keys.get(key) == value
 
 
 def test_a_sampler_with_another_spread_is_another_job(path):

@@ -1,87 +1,160 @@
 """Whether a job is the one that a checkpoint, or another process, began.
 
 Data are compared by digest. Functions are compared by their values, because the text of a traced
-function changes with the version of JAX, and its last digits with the hardware.
+function changes with the version of JAX, and its last digits with the hardware. Checkpoints hold
+these keys and values, so a change here must leave those of a stored job as they were.
 """
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128
 
 from mest_jax.engine import kernels
-from mest_jax.engine.jaxprs import digest
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
+from mest_jax.resample.blocks import Blocks
 from mest_jax.resample.given import Given
 from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.schemes import Bayesian, Crossed, Multinomial, Poisson, Scheme, Stratified
+from mest_jax.resample.wild import Wild
 from mest_jax.solvers.solution import standard_errors
 
 # Probes lie this many standard errors from the estimate, around the region that replicates fill.
 _DISTANCES = (0.31, -1.3, 4.1, -4.3)
 _SIMULATED_ROWS = 2**16
+_SCHEMES = {
+    Bayesian: "bayesian",
+    Given: "weights",
+    Multinomial: "multinomial",
+    Parametric: "parametric",
+    Poisson: "poisson",
+    Stratified: "stratified",
+}
+# How a message names a key whose value would tell a reader nothing.
+_WORDS = {
+    "rows": "data",
+    "data": "data",
+    "weights": "weights",
+    "frequencies": "freq_weights",
+    "strata": "strata",
+    "clusters": "clusters",
+    "replicate_weights": "replicate weights",
+    "constraints": "bounds or fixed values",
+    "scores": "function",
+    "objectives": "function",
+    "draws": "random draws",
+}
+
+
+class Identity(NamedTuple):
+    """Settings and digests that must be equal, and values at `points` that must be close."""
+
+    exact: dict[str, Any]
+    close: dict[str, np.ndarray]
+    points: np.ndarray
+    tolerances: dict[str, Any]
+
+    def stored(self) -> dict[str, Any]:
+        return {"exact": self.exact, "close": self.close, "points": self.points}
+
+    def differences(self, known: dict[str, Any]) -> dict[str, str]:
+        """From each key in which a stored identity differs to the words for that."""
+        found = {}
+        for key in self.exact | known["exact"]:
+            theirs, ours = known["exact"].get(key), self.exact.get(key)
+            if theirs != ours:
+                found[key] = _WORDS.get(key, f"{key} ({theirs}, not {ours})")
+        for key, values in self.close.items():
+            theirs, tolerance = known["close"].get(key), np.nan_to_num(self.tolerances[key])
+            is_alike = theirs is not None and theirs.shape == values.shape
+            if not is_alike or not np.allclose(theirs, values, 0, tolerance, equal_nan=True):
+                found[key] = _WORDS.get(key, key)
+        return found
 
 
 def identify(
     fitted: Fitted, target: Target, scheme: Scheme, options: dict[str, Any], points: Any = None
-) -> dict[str, Any]:
+) -> Identity:
     """Pass the `points` of the identity with which this one is to be compared."""
-    solution, sample, rows = fitted.solution, fitted.sample, fitted.rows_as_written
-    parameters = fitted.parameters
+    solution, rows, parameters = fitted.solution, fitted.rows_as_written, fitted.parameters
     se = np.nan_to_num(standard_errors(solution.right, solution.meat))
-    if np.shape(points)[1:] != se.shape:
+    if np.shape(points)[1:] != se.shape or not np.isfinite(points).all():
         steps = np.where(se > 0, se, 1e-3 * np.abs(fitted.theta)) * irregular_pattern(len(se))
         points = [parameters.admissible(fitted.theta + d * steps) for d in _DISTANCES]
     points = np.array(points)
-    design = [sample.weights, sample.counts, sample.strata, *sample.ways]
-    design += [scheme.matrix] if isinstance(scheme, Given) else []
-    # Weights are normalised by a sum, whose last digit may differ between machines.
-    design[0] = None if sample.weights is None else sample.weights.astype(np.float32)
-    limits = parameters.lower, parameters.upper, np.where(parameters.free, np.inf, parameters.start)
-    exact = {
-        "data": [sample.n_rows, *rows.digests()],
-        "weights, clusters or strata": [a is not None and digest([a]).hex() for a in design],
-        "parameter names": list(target.layout.names),
-        "bounds or fixed values": digest(limits).hex(),
-        "scheme": scheme.description,
-        "seed": int(scheme.seed),
-        **options,
-    }
     slopes = [rows.sum(kernels.slope, point) for point in points]
     sizes = np.array([rows.sum(kernels.absolute_score, point) for point in points])
+    values = target.at(points)
+    # Each entry holds values, and how far they may differ.
+    probes = {
+        "scores": ([slope.score for slope in slopes], 1e-9 * sizes),
+        "estimate": (solution.estimate, 1e-4 * se + 1e-7 * np.abs(solution.estimate)),
+        "transform": (values, 1e-9 * np.abs(values)),
+        "draws": _draws(scheme, fitted.sample.n_rows),
+    }
+    if solution.cause in ("jump", "wall"):  # Their scores say little about the function.
+        objectives = np.array([slope.value for slope in slopes])
+        probes["objectives"] = objectives, 1e-9 * np.abs(objectives)
+    exact = {**_problem(fitted), **_scheme(scheme), "seed": int(scheme.seed), **options}
+    close = {key: np.array(values, float) for key, (values, _) in probes.items()}
+    return Identity(exact, close, points, {key: slack for key, (_, slack) in probes.items()})
+
+
+def _problem(fitted: Fitted) -> dict[str, Any]:
+    sample, parameters = fitted.sample, fitted.parameters
+    fixed = np.where(parameters.free, np.inf, parameters.start)
+
+    def digest(values: np.ndarray | None, dtype: str) -> str | None:
+        return None if values is None else _digest([values.astype(dtype, copy=False)])
+
+    return {
+        "rows": sample.n_rows,
+        "data": fitted.rows_as_written.digests(),
+        # Weights are normalised by a sum, whose last digit may differ between machines.
+        "weights": digest(sample.weights, "<f4"),
+        "frequencies": digest(sample.counts, "<f8"),
+        "strata": digest(sample.strata, "<i8"),
+        "clusters": [digest(way, "<i8") for way in sample.ways] or None,
+        "constraints": _digest([parameters.lower, parameters.upper, fixed]),
+    }
+
+
+def _scheme(scheme: Scheme) -> dict[str, Any]:
+    """Its key and its settings."""
+    match scheme:
+        case Crossed():
+            return _scheme(scheme._ways[0])
+        case Blocks():
+            key = "stationary" if scheme._is_geometric else "moving-block"
+            return {"scheme": key, "block_length": int(scheme.length)}
+        case Multinomial() if scheme.size < scheme.population:
+            return {"scheme": "m-out-of-n" if scheme.replace else "subsampling", "m": scheme.size}
+        case Wild():
+            multipliers = "rademacher" if len(scheme.values) == 2 else "webb"
+            return {"scheme": "wild", "multipliers": multipliers}
+        case Given():
+            return {"scheme": _SCHEMES[Given], "replicate_weights": _digest(scheme.matrix)}
+    return {"scheme": _SCHEMES[type(scheme)]}
+
+
+def _draws(scheme: Scheme, n_rows: int) -> tuple[float, Any]:
+    """A sum over the first replicate's counts or simulated data, and how far it may differ."""
     is_simulated = isinstance(scheme, Parametric)
     # Two samplers of discrete data can agree on one small sample.
-    count = np.clip(_SIMULATED_ROWS // sample.n_rows, 1, 256) if is_simulated else 1
+    count = np.clip(_SIMULATED_ROWS // n_rows, 1, 256) if is_simulated else 1
     drawn = scheme.unit_counts(np.arange(count))
     drawn = [*drawn.columns.values()] if is_simulated else [drawn]
     first = np.hstack([np.asarray(a, float)[:, : len(scheme.expected)].ravel() for a in drawn])
     # Some schemes' weights are drawn in float32.
     slack = (1e-10 if is_simulated else 1e-5) * np.linalg.norm(first)
-    values = target.at(points)
-    # Each entry holds values, and how far they may differ.
-    close = {
-        "function": ([slope.score for slope in slopes], 1e-9 * sizes),
-        "estimate": (solution.estimate, 1e-4 * se + 1e-7 * np.abs(solution.estimate)),
-        "transform": (values, 1e-9 * np.abs(values)),
-        "random draws": (first @ irregular_pattern(len(first)), slack),
-    }
-    if solution.cause in ("jump", "wall"):  # Their scores say little about the function.
-        objectives = np.array([slope.value for slope in slopes])
-        close["objective"] = objectives, 1e-9 * np.abs(objectives)
-    return {"exact": exact, "close": close, "points": points}
+    return first @ irregular_pattern(len(first)), slack
 
 
-def difference(known: dict[str, Any], ours: dict[str, Any]) -> str | None:
-    """The first thing in which two identities differ."""
-    for name, value in ours["exact"].items():
-        if known["exact"][name] != value:
-            is_readable = name in ("scheme", "seed", "tol", "dtype", "studentize", "rate")
-            return name + f" ({known['exact'][name]}, not {value})" * is_readable
-    for name, (values, tolerance) in ours["close"].items():
-        theirs = np.array(known["close"].get(name, [None])[0], float)
-        if theirs.shape != np.shape(values) or not np.allclose(
-            theirs, values, 0, np.nan_to_num(tolerance), equal_nan=True
-        ):
-            return name
-    return None
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    state = xxh3_128()
+    for array in arrays:
+        state.update(np.ascontiguousarray(array).data)
+    return state.hexdigest()

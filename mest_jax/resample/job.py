@@ -1,7 +1,8 @@
 """Checking a request for a bootstrap, and running it: across processes, and from a checkpoint."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -11,15 +12,17 @@ import numpy as np
 from mest_jax.engine import processes
 from mest_jax.engine.devices import Devices, read_devices, read_dtype
 from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.memory import memory_limit, require_room
 from mest_jax.engine.progress import Bar
+from mest_jax.engine.runtime import workers
+from mest_jax.engine.store import power_of_two
 from mest_jax.errors import InputError
 from mest_jax.inference.covariance import Covariance, read_kind
 from mest_jax.inference.covariance import covariance as covariance_of
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.problem.arguments import read_seed, whole_number
-from mest_jax.resample import rates, wild
-from mest_jax.resample.checkpoint import Checkpoint, read_subject
+from mest_jax.problem.arguments import read_count, read_seed
+from mest_jax.resample import rates, recheck, wild
 from mest_jax.resample.choice import Request, choose
 from mest_jax.resample.draws import Draws, Source
 from mest_jax.resample.given import Given
@@ -29,7 +32,6 @@ from mest_jax.resample.replicates import Batch, Lanes
 from mest_jax.resample.schemes import Multinomial, Scheme
 
 SECONDS_BETWEEN_SAVES = 2.0
-_REPLICATES_FOR_A_RATE = 200
 # With eight ways of clusters, the numbers of a replicate's draws must still fit in 32 bits.
 _COUNT_BITS = 29
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-3}
@@ -62,7 +64,10 @@ def run(
         processes.failing_together(devices.spans_processes or rows.is_spread),
         serial_if_small(len(fitted.theta)),
     ):
-        draws = _Job(fitted, target, covariance, request, options, devices).run()
+        job = _Job(fitted, target, covariance, request, options, devices)
+        if damage := job.saved.damage:
+            warnings.warn(f"{damage} What is lost is solved again.", RuntimeWarning, stacklevel=4)
+        draws = job.run()
     if not draws.ok.all():
         warnings.warn(draws.notes[0], RuntimeWarning, stacklevel=4)
     return draws
@@ -71,23 +76,16 @@ def run(
 def wild_test(
     fitted: Fitted, covariance: Covariance, fixed: Any, reps: int, request: Request
 ) -> wild.WildTest:
-    whole_number(reps, "reps", bits=_COUNT_BITS)
+    reps = read_count(reps, "reps", bits=_COUNT_BITS)
     read_seed(request.seed)
     scheme = choose(fitted, covariance, request)
     if not isinstance(scheme, wild.Wild):
         raise InputError(f'scheme must be "wild", "rademacher" or "webb", not {request.scheme!r}.')
+    # If there are no more sets of multipliers than `reps`, all of them are listed.
+    sets = len(scheme.values) ** min(scheme.population, _COUNT_BITS + 1)
+    is_listed = sets <= reps and not scheme.has_repeats
+    require_room(reps, (64 + 48 * scheme.population) * sets / reps if is_listed else 18, "reps")
     return wild.test(fitted, covariance, fixed, scheme, reps)
-
-
-def load(path: Any) -> Draws:
-    checkpoint = Checkpoint(path)
-    if not checkpoint.path.exists():
-        raise InputError(f"There is no file {checkpoint.path}.")
-    header = checkpoint.header()
-    if header is None or header["plan"].size not in (blocks := checkpoint.blocks()):
-        raise InputError(f"{checkpoint.path} holds no replicates yet.")
-    joined = {size: Replicates.join(parts, 2**32) for size, parts in blocks.items()}
-    return Draws.of(header["plan"], read_subject(**header["subject"]), joined, None)
 
 
 class _Job:
@@ -101,10 +99,8 @@ class _Job:
         devices: Devices,
     ) -> None:
         read_seed(request.seed)
-        counts = {"reps": options.reps, "batch_size": options.batch_size}
-        for name, value in {**counts, "m": request.m, "block_length": request.block_length}.items():
-            if value is not None:
-                whole_number(value, name, bits=_COUNT_BITS)
+        options = replace(options, **_counts(reps=options.reps, batch_size=options.batch_size))
+        request = request._replace(**_counts(m=request.m, block_length=request.block_length))
         self._dtype = read_dtype(fitted.dtype if options.dtype is None else options.dtype)
         self._tol = _TOLERANCES[self._dtype.name] if options.tol is None else options.tol
         if not isinstance(self._tol, float) or not 1e-10 <= self._tol <= 0.1:
@@ -118,26 +114,26 @@ class _Job:
         scheme = choose(fitted, sandwich, request)
         # A stored job may have had the multinomial default for a fit whose default is wild.
         is_wild_by_default = request.scheme is None and isinstance(scheme, wild.Wild)
-        if is_wild_by_default and self._ledger.scheme().startswith(Multinomial.name):
+        if is_wild_by_default and self._ledger.scheme() == "multinomial":
             scheme = choose(fitted, sandwich, request._replace(scheme="multinomial"))
         self._plan = _plan(fitted, scheme, options.reps, request.rate)
         self._studentize = bool(options.studentize) or self._plan.method == "studentized"
         if self._studentize and (reason := self._plan.refused.get("studentized")):
             raise InputError(f"There are no studentized intervals, because {reason}.")
-        lanes = Lanes(fitted, scheme, devices.local, options.batch_size)
+        # The replicates are held in blocks, joined, and then sorted.
+        width = 2 * len(fitted.theta) + (3 + 2 * self._studentize) * len(target.estimate)
+        require_room(self._plan.reps, 48 + 8 * width, "reps")
+        batch_size = options.batch_size and _fitting(options.batch_size, scheme, self._plan.reps)
+        lanes = Lanes(fitted, scheme, devices.local, batch_size)
         self._source = Source(lanes, target, covariance, sandwich)
-        self._wanted = {self._plan.size: self._plan.reps}
-        if not isinstance(self._plan.rate, float | int):
-            others = sorted(rates.other_sizes(scheme.size, scheme.population))
-            self._wanted = {**dict.fromkeys(others, _REPLICATES_FOR_A_RATE), **self._wanted}
+        self._wanted, self._subject = self._plan.wanted, self._source.subject()
+        if self._studentize:
+            self._subject = self._subject._replace(error=self._source.own_error())
+        settings = {"tol": self._tol, "dtype": self._dtype.name, "studentize": self._studentize}
+        self.saved = self._ledger.open(self._source, self._plan, self._subject, settings)
 
     def run(self) -> Draws:
-        plan, lanes, wanted = self._plan, self._source.lanes, self._wanted
-        subject = self._source.subject()
-        if self._studentize:
-            subject = subject._replace(error=self._source.own_error())
-        settings = {"tol": self._tol, "dtype": self._dtype.name, "studentize": self._studentize}
-        saved = self._ledger.open(self._source, plan, subject, settings)
+        plan, lanes, wanted, joined = self._plan, self._source.lanes, self._wanted, {}
         progress = self._options.progress if self._ledger.is_leader else False
         with Bar("Bootstrap", sum(wanted.values()), progress) as bar:
             for size, reps in wanted.items():
@@ -145,20 +141,40 @@ class _Job:
                 if size != plan.size:
                     scheme = Multinomial(lanes.fitted.rows, plan.seed, size, plan.replace)
                     own = Lanes(lanes.fitted, scheme, lanes.devices, lanes.batch_size)
-                self._complete(own, reps, saved[size], bar)
-        joined = {size: Replicates.join(saved[size], reps) for size, reps in wanted.items()}
-        return Draws.of(plan, subject, joined, self._source)
+                joined[size] = self._complete(own, reps, bar)
+        return Draws.of(plan, self._subject, joined, self._source)
 
-    def _complete(self, lanes: Lanes, reps: int, blocks: list[Replicates], bar: Bar) -> None:
-        """Add the replicates that `blocks` lacks, saving them every few seconds."""
-        target, is_missing = self._source.target, np.ones(reps, bool)
-        for block in blocks:
-            is_missing[block.numbers[block.numbers < reps]] = False
-        bar.update(reps - int(is_missing.sum()))
-        numbers = np.flatnonzero(is_missing)
-        if self._shares_replicates:
-            numbers = numbers[jax.process_index() :: jax.process_count()]
-        batches = lanes.solve(numbers, self._tol, self._dtype)
+    def _complete(self, lanes: Lanes, reps: int, bar: Bar) -> Replicates:
+        """The saved replicates, with those that they lack."""
+        blocks = self.saved.checked.pop(lanes.scheme.size, [])
+
+        def missing() -> np.ndarray:
+            is_missing = np.ones(reps, bool)
+            for block in blocks:
+                is_missing[block.numbers[block.numbers < reps]] = False
+            return np.flatnonzero(is_missing)
+
+        def own_share(numbers: np.ndarray) -> np.ndarray:
+            shares = jax.process_index(), None, jax.process_count()
+            return numbers[slice(*shares)] if self._shares_replicates else numbers
+
+        numbers = missing()
+        bar.update(reps - len(numbers))
+        if unchecked := self.saved.unchecked.pop(lanes.scheme.size, None):
+            stored = Replicates.join(unchecked, reps)
+            is_wanted = np.isin(stored.numbers, own_share(numbers))
+            stored = Replicates(*(column[is_wanted] for column in stored))
+            batches = recheck.confirmed(self._source._replace(lanes=lanes), stored, self._tol)
+            blocks += self._saving(lanes, batches, reps, bar)
+            numbers = missing()
+        batches = lanes.solve(own_share(numbers), self._tol, self._dtype)
+        return Replicates.join([*blocks, *self._saving(lanes, batches, reps, bar)], reps)
+
+    def _saving(
+        self, lanes: Lanes, batches: Iterator[Batch], reps: int, bar: Bar
+    ) -> Iterator[Replicates]:
+        """The batches of all processes, as blocks that are saved every few seconds."""
+        target = self._source.target
         studentizer = lanes.studentizer(target, reps) if self._studentize else None
         is_finished = False
         while not is_finished:
@@ -181,9 +197,24 @@ class _Job:
                 new = [block for theirs, _ in everyone for block in theirs]
                 is_finished = all(is_done for _, is_done in everyone)
                 bar.update(sum(len(block.numbers) for block in new))
-            blocks += new
             if new:
-                self._ledger.add(lanes.scheme.size, Replicates.join(new, reps))
+                block = Replicates.join(new, reps)
+                self._ledger.add(lanes.scheme.size, block)
+                yield block
+
+
+def _counts(**values: Any) -> dict[str, Any]:
+    return {k: read_count(v, k, bits=_COUNT_BITS) for k, v in values.items() if v is not None}
+
+
+def _fitting(batch_size: int, scheme: Scheme, reps: int) -> int:
+    """On a CPU, too large a batch may be killed before it can be told to shrink."""
+    rows, most = scheme.rows, float(power_of_two(reps))
+    if rows.device.platform == "cpu":
+        entries = rows.shape[1] * rows.program.width + rows.program.size**2
+        each = workers(rows.device) * (scheme.bytes_per_replicate + 64 * entries)
+        most = min(most, max(memory_limit() / 2 / each, 1))
+    return int(min(batch_size, most))
 
 
 def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> Plan:

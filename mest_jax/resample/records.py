@@ -7,6 +7,9 @@ import numpy as np
 
 from mest_jax.inference.estimates import Estimates
 from mest_jax.problem.parameters import Layout
+from mest_jax.resample import rates
+
+_REPLICATES_FOR_A_RATE = 200
 
 
 class Plan(NamedTuple):
@@ -18,6 +21,7 @@ class Plan(NamedTuple):
         method: The default interval.
         refused: Interval methods that do not hold, and why.
         note: What a reader needs to know of the scheme.
+        warning: What is amiss with the checkpoint from which the job was loaded.
     """
 
     sample: str
@@ -32,6 +36,14 @@ class Plan(NamedTuple):
     method: str
     refused: dict[str, str]
     note: str
+    warning: str = ""
+
+    @property
+    def wanted(self) -> dict[int, int]:
+        """How many resamples of each size the job solves, in order."""
+        is_known = isinstance(self.rate, float | int)
+        others = [] if is_known else sorted(rates.other_sizes(self.size, self.population))
+        return {**dict.fromkeys(others, _REPLICATES_FOR_A_RATE), self.size: self.reps}
 
 
 class Subject(NamedTuple):
@@ -81,5 +93,5 @@ class Replicates(NamedTuple):
     def join(parts: Sequence["Replicates"], reps: int) -> "Replicates":
         """Those numbered below `reps`, once each and in order."""
         numbers, first = np.unique(np.concatenate([p.numbers for p in parts]), return_index=True)
-        first = first[numbers < reps]
+        first = first[(numbers >= 0) & (numbers < reps)]
         return Replicates(*(np.concatenate(arrays)[first] for arrays in zip(*parts, strict=True)))

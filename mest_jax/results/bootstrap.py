@@ -1,5 +1,6 @@
 """What `Result.bootstrap` returns."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from mest_jax.inference import wald
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary, summary
-from mest_jax.resample import intervals, job
+from mest_jax.resample import intervals, loading
 from mest_jax.resample.draws import Draws
 
 
@@ -55,6 +56,11 @@ class Bootstrap(Printable):
     def failures(self) -> dict[str, int]:
         """How many replicates failed, by cause."""
         return self._draws.failures
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the replicates needs to know. The summary prints these."""
+        return [*filter(None, [self._draws.plan.warning]), *self._draws.notes]
 
     @property
     def rate(self) -> np.ndarray:
@@ -141,7 +147,7 @@ class Bootstrap(Printable):
         draws = self._draws
         method = draws.method(method)
         wald.tail(level)
-        notes = draws.notes
+        notes = self.notes
         try:
             ends = self.conf_int(level, method)
         except (EstimationError, InputError) as refusal:
@@ -170,5 +176,14 @@ class MonteCarloError(NamedTuple):
 
 @float64()
 def load(path: Any) -> Bootstrap:
-    """Read a bootstrap's checkpoint, finished or not. It needs neither the model nor the data."""
-    return Bootstrap(job.load(path))
+    """Read a bootstrap's checkpoint, finished or not. It needs neither the model nor the data.
+
+    Damaged replicates are left out, with a `RuntimeWarning` and a note that say which.
+
+    Raises:
+        InputError: If the file is not a checkpoint, or holds no replicate that can be trusted.
+    """
+    draws = loading.load(path)
+    if draws.plan.warning:
+        warnings.warn(draws.plan.warning, RuntimeWarning, stacklevel=3)
+    return Bootstrap(draws)

@@ -1,0 +1,1 @@
+"""Files that outlive a process: checksummed records, and the checkpoints made of them."""
