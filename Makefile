@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench simulations
+.PHONY: demo test test-lowest lint bench simulations
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -14,6 +14,11 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal $(TESTS)
+
+test-lowest:
+	mkdir -p .venv-lowest
+	grep -oE '[a-z]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-lowest/bounds.txt
+	PIP_CONSTRAINT=$(CURDIR)/.venv-lowest/bounds.txt $(MAKE) test VENV=.venv-lowest
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
