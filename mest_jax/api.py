@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from mest_jax.engine import faults
 from mest_jax.engine.devices import read_devices, read_dtype
@@ -42,6 +43,10 @@ def fit(
     freq_weights: Any = None,
     cluster: Any = None,
     strata: Any = None,
+    subset: Any = None,
+    fpc: Any = None,
+    replicate_weights: Any = None,
+    replicate_scale: Any = None,
     cov: Any = None,
     bounds: Any = None,
     fixed: Any = None,
@@ -71,8 +76,17 @@ def fit(
         cluster: Labels of any type, or their column's name. A tuple of arrays, or a list of
             names, gives multiway clusters.
         strata: Labels of the strata within which rows or clusters were sampled.
+        subset: True in the rows to use, or their column's name. The others stay in the design,
+            so that this is a survey's domain; so do rows that are dropped or of weight zero.
+        fpc: For each row, the clusters (or rows) in its stratum's population; or, if no value
+            exceeds 1, the fraction sampled. It corrects the variance, and sets no weights.
+        replicate_weights: A survey's, in place of its strata and clusters: rows by replicates,
+            or the columns' names. Each replaces `weights` in one refit.
+        replicate_scale: One number c, or one for each replicate: the covariance is
+            `sum_r c_r (theta_r - theta) (theta_r - theta)'`.
         cov: "HC0" (the default) to "HC3"; with clusters "CR0", "CR1" (the default), "CR1S", "CR2"
-            or "CR3"; `HAC()`; for a likelihood "model" or "opg"; for GMM "efficient".
+            or "CR3"; `HAC()`; for a likelihood "model" or "opg"; for GMM "efficient". With
+            replicate weights it is "replicates".
         bounds: `(low, high)` for all parameters, or `{name: (low, high)}`; None is open.
         fixed: `{name: value}`. For equations, those in the same positions are left out.
         names: A name for each parameter, or `{leaf: names}`.
@@ -118,7 +132,8 @@ def fit(
             arrays = [*traced.consts, parameters.start, parameters.lower, parameters.upper]
             require_same("their function or start", (traced.outline(), digest(arrays)))
             given = [value is None for value in design.values()]
-            require_same("their options", repr((given, cov, missing, seed, starts)))
+            scales = np.ravel(replicate_scale).tolist()
+            require_same("their options", repr((given, scales, cov, missing, seed, starts)))
         rows = load_rows(traced, source, devices, missing=missing, **design)
         kind = read_kind(cov, model.kind, rows.sample)
         faults.check_reads_its_row(traced, [*map(source.column, traced.dtypes)], source.n_rows)

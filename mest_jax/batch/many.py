@@ -15,11 +15,12 @@ from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.problem.model import Recipe, as_model
 from mest_jax.problem.parameters import read_parameters
+from mest_jax.problem.selection import SELECTING
 from mest_jax.results.fits import Fits, Record
 from mest_jax.results.result import Result
 
 # With any other option, every member is fitted singly.
-_STACKABLE = {"weights", "freq_weights", "cov", "bounds", "fixed", "names", "missing", "seed"}
+_STACKABLE = {*SELECTING, "cov", "bounds", "fixed", "names", "missing", "seed"}
 
 
 def fit_many(
@@ -40,7 +41,8 @@ def fit_many(
         init: The start values, which all members share.
         data: An array or a pytree of arrays with two leading axes, members by rows. With `by`,
             anything that `fit` takes.
-        by: Each row's group: labels, a column's name, or a list of names.
+        by: Each row's group: labels, a column's name, or a list of names. In a survey the groups
+            are domains, as with `subset=`: the strata and clusters of all rows count for each.
         progress: Whether to show a progress bar; by default, only on long runs.
         options: Those of `fit`. Without `by`, weights and labels are members by rows.
 
@@ -54,6 +56,7 @@ def fit_many(
         array([1.5, 6.5])
     """
     members = read_members(data, by, options)
+    members = members if by is None else members.as_domains(options)
     with Bar("Fits", len(members), progress) as bar:
         fits = fit_members(model, init, members, options, bar.update)
     return fits.unless_all_invalid()

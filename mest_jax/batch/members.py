@@ -1,6 +1,7 @@
 """The caller's data as one pool of rows, and which rows are whose."""
 
-from dataclasses import dataclass
+from collections.abc import Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ from mest_jax.engine.stack import side_by_side
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, compact
 from mest_jax.problem.data import is_column, read_data, row_labels
-from mest_jax.problem.selection import DESIGN, MAX_WAYS, check_alignment
+from mest_jax.problem.replicate_weights import column_names
+from mest_jax.problem.selection import MAX_WAYS, PER_ROW, check_alignment, is_number, stratum_sizes
+from mest_jax.problem.survey import Domain
 from mest_jax.problem.tree import flatten
 
 
@@ -22,6 +25,7 @@ class Members:
         design: The options that have a value for each row, pooled likewise.
         order: None if the rows are in order already.
         labels: Each member's group, or its number.
+        survey: If the members are domains of one sample, that of all the rows.
     """
 
     data: Any
@@ -29,6 +33,7 @@ class Members:
     order: np.ndarray | None
     edges: np.ndarray
     labels: np.ndarray
+    survey: Domain | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,11 +42,31 @@ class Members:
         """A member's own data and design."""
         rows = np.arange(self.edges[m], self.edges[m + 1])
         rows = rows if self.order is None else self.order[rows]
-        return _take(self.data, rows), {k: _take(v, rows) for k, v in self.design.items()}
+        design = {name: _take(value, rows) for name, value in self.design.items()}
+        if self.survey is not None:
+            sizes = None if self.survey.sizes is None else self.survey.sizes[rows]
+            design["subset"] = Domain(sizes, design.get("subset"))
+        return _take(self.data, rows), design
+
+    def as_domains(self, options: dict[str, Any]) -> "Members":
+        """The same groups as parts of one sample, each of which keeps the whole design."""
+        return replace(self, survey=Domain(stratum_sizes(read_data(self.data), options)))
+
+
+def per_row(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that have a value for each row, of which a member takes its own."""
+    given = {name: options[name] for name in PER_ROW if options.get(name) is not None}
+    if is_number(given.get("fpc")):
+        del given["fpc"]
+    if column_names(table := given.get("replicate_weights")) is not None:
+        del given["replicate_weights"]
+    elif isinstance(table, list | tuple):
+        given["replicate_weights"] = as_array(table, "replicate_weights")
+    return given
 
 
 def read_members(data: Any, by: Any, options: dict[str, Any]) -> Members:
-    design = {name: options[name] for name in DESIGN if options.get(name) is not None}
+    design = per_row(options)
     if data is None:
         raise InputError("There are no data. The order is fit_many(model, init, data).")
     if isinstance(data, np.ndarray) and data.dtype.names:
@@ -72,9 +97,10 @@ def _stacked(data: Any, design: dict[str, Any]) -> Members:
         if isinstance(value, tuple):
             return tuple(pooled(way, name) for way in value)
         array = as_array(value, name)
-        if array.shape not in (shape, shape[1:]):
-            raise InputError(f"{name} must have the shape {shape} or {shape[1:]}: {array.shape}.")
-        return np.broadcast_to(array, shape).ravel()
+        each = array.shape[-1:] if name == "replicate_weights" else ()
+        if array.shape not in (whole := (*shape, *each), whole[1:]):
+            raise InputError(f"{name} must have the shape {whole} or {whole[1:]}: {array.shape}.")
+        return np.broadcast_to(array, whole).reshape(-1, *each)
 
     size, n_rows = shape
     data = tree.rebuild(array.reshape(size * n_rows, *array.shape[2:]) for array in arrays)
@@ -94,7 +120,8 @@ def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]
     check_alignment({**source.indexes, **indexes})
     for name, value in {"by": keys[0], **design}.items():
         ways = value if isinstance(value, tuple) else [value]
-        if not names_columns(value) and any(len(way) != source.n_rows for way in ways):
+        lengths = (len(way) if isinstance(way, Sized) else None for way in ways)
+        if not names_columns(value) and any(length != source.n_rows for length in lengths):
             raise InputError(f"{name} needs one value for each of the {source.n_rows} rows.")
 
     each = np.array([as_codes(key, "by") for key in keys])

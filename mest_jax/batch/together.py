@@ -26,7 +26,7 @@ from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
-from mest_jax.problem.selection import DESIGN, read_sample
+from mest_jax.problem.selection import SELECTING, read_sample
 from mest_jax.solvers import stacked
 from mest_jax.solvers.stacked import Found, StackedSystem
 from mest_jax.solvers.system import System
@@ -114,7 +114,7 @@ def _read_rows(
     source: Data, dtypes: Any, members: Members, missing: str
 ) -> tuple[Sample, list[np.ndarray], np.ndarray]:
     """The pooled sample, and the members that have no missing value to be refused."""
-    design = {name: members.design.get(name) for name in DESIGN}
+    design = {name: members.design.get(name) for name in SELECTING}
     try:
         return *read_sample(source, dtypes, missing=missing, **design), np.ones(len(members), bool)
     except InputError:

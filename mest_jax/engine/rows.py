@@ -92,7 +92,10 @@ class Rows:
         return self._with(is_single=True)
 
     def clustered_by(self, clusters: np.ndarray | None) -> "Rows":
-        return self.seen_as(replace(self.sample, clusters=clusters, more_ways=()))
+        sample = replace(self.sample, clusters=clusters, more_ways=())
+        # The sizes of a survey's strata count its own units.
+        is_same = clusters is self.sample.clusters
+        return self.seen_as(sample if is_same else replace(sample, sizes=None))
 
     def seen_as(self, sample: Sample) -> "Rows":
         """The same rows and weights, under another account of how they were sampled."""

@@ -26,7 +26,10 @@ def first_order(fitted: Fitted, covariance: Covariance) -> np.ndarray:
     """The bias of all parameters."""
     fitted.require_regular("The bias")
     if fitted.sample.is_complex or covariance.is_serial:
-        raise InputError("The bias is defined for independent rows or one-way clusters.")
+        raise InputError(
+            "The bias is defined for independent rows or one-way clusters, without strata, "
+            "fpc or replicate weights."
+        )
     return fitted.solution.right @ _score_and_bias(fitted, fitted.theta)[1]
 
 

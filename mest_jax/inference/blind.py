@@ -81,6 +81,9 @@ def _of_single_units(fitted: Fitted, units: np.ndarray | None, meat: np.ndarray)
     is_sole &= np.abs(np.vecdot(left, left @ meat)) <= _NO_VARIANCE * np.trace(meat) * lengths**2
     if units is None and rows.sample.counts is not None:
         is_sole &= rows.sample.counts[nearest] == 1
+    if (fractions := rows.sample.fractions) is not None:
+        # A unit that was certain to be drawn has no variance to hide.
+        is_sole &= fractions[np.asarray(rows.sample.unit_strata)[nearest]] < 1
     directions = right.T[is_sole]
     return np.vstack([directions.real, directions.imag[directions.imag.any(1)]])
 

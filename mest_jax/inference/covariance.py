@@ -8,7 +8,7 @@ import numpy as np
 from mest_jax.engine import kernels, sparse
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError, listing
-from mest_jax.inference import leverage, meat
+from mest_jax.inference import leverage, meat, replication
 from mest_jax.inference.blind import blind_directions
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.hac import HAC, automatic_bandwidth
@@ -71,10 +71,18 @@ class Covariance:
 def read_kind(kind: Any, model: Kind, sample: Sample) -> str | HAC:
     """Check that the covariance `kind` suits the model and the sampling."""
     clustered, stratified = sample.clusters is not None, sample.strata is not None
+    is_replicated = sample.replicates is not None
+    if is_replicated and clustered:
+        raise InputError(
+            "replicate_weights cannot be combined with cluster: they and their scale stand for "
+            "the whole design. Pass one or the other."
+        )
+    if kind is None and is_replicated:
+        return "replicates"
     if kind is None:
         return "CR1" if clustered else "HC1" if stratified else "HC0"
     known: dict[str, str | HAC] = {
-        n.lower(): n for n in (*_INDEPENDENT, *_CLUSTERED, *_LIKELIHOOD, "efficient")
+        n.lower(): n for n in (*_INDEPENDENT, *_CLUSTERED, *_LIKELIHOOD, "efficient", "replicates")
     }
     if not isinstance(kind, HAC):
         if not isinstance(kind, str) or kind.lower() not in (*known, "hac"):
@@ -85,12 +93,16 @@ def read_kind(kind: Any, model: Kind, sample: Sample) -> str | HAC:
     name = "mx.HAC" if isinstance(kind, HAC) else f'cov="{kind}"'
     is_hac, is_likelihood = isinstance(kind, HAC), kind in _LIKELIHOOD
     conflicts = {
+        "needs replicate_weights=": kind == "replicates" and not is_replicated,
+        "would ignore the replicate weights. Leave cov= out, or fit without them": (
+            is_replicated and kind not in ("replicates", "efficient")
+        ),
         "needs cluster labels. Pass cluster=": kind in _CLUSTERED and not clustered,
         f"would ignore the clusters. Use one of {listing(_CLUSTERED)}, or fit without cluster=": (
             clustered and kind not in (*_CLUSTERED, "efficient")
         ),
         "is for mx.moments": kind == "efficient" and model != "moments",
-        "is not defined with strata. Use HC0, HC1, CR0, CR1 or CR1S": (
+        "is not defined with strata or fpc. Use HC0, HC1, CR0, CR1 or CR1S": (
             stratified and (is_hac or is_likelihood or kind in _LEVERAGE_POWERS)
         ),
         "holds only for a log-likelihood. If the function is one, wrap it in mx.loglik": (
@@ -131,10 +143,10 @@ def covariance(
     n, rank = sample.n_obs, fitted.rank
     rows = fitted.rows if fitted.moments is None else fitted.moments.rows
     estimator = estimator or estimator_for(kind, rows, fitted.theta[: rows.program.size])
-    plain = Covariance(kind, estimator, solution.meat, sample.design_df)
+    plain = Covariance(kind, estimator, solution.meat, sample.design_df, None, _remarks(sample))
 
     def unavailable(problem: str) -> Covariance:
-        return replace(plain, meat=solution.meat * np.nan, df=np.inf, problem=problem)
+        return replace(plain, meat=solution.meat * np.nan, df=np.inf, problem=problem, notes=[])
 
     if kind == "model":
         return replace(plain, meat=np.eye(rank) / n)
@@ -143,7 +155,7 @@ def covariance(
             f"{n} observation{'s' * (n > 1)} cannot show the sampling variation of "
             f"{rank} parameter{'s' * (rank > 1)}."
         )
-    if sample.design_df < 1:
+    if sample.ways and sample.fewest_units < 2:
         return unavailable("1 cluster cannot show the variation between clusters.")
     if kind == "opg":
         if rank and np.linalg.cond(solution.meat) > 1e12:
@@ -153,6 +165,13 @@ def covariance(
         return plain
     if kind == "efficient":
         return replace(plain, meat=_efficient(fitted))
+    if kind == "replicates":
+        refits = replication.refit(fitted)
+        if refits.problem is not None:
+            return unavailable(refits.problem)
+        return replace(
+            plain, meat=refits.meat, notes=plain.notes + refits.notes, blind=refits.blind
+        )
     if kind in _LEVERAGE_POWERS:
         return _with_leverage(fitted, plain, _LEVERAGE_POWERS[str(kind)])
 
@@ -167,11 +186,13 @@ def covariance(
     if kind == "CR1S":
         matrix = matrix * (n - 1) / (n - rank)
     blind = blind_directions(fitted, matrix if sample.ways else solution.meat)
-    return replace(plain, meat=matrix, notes=[_REPAIRED] * repaired, blind=blind)
+    return replace(plain, meat=matrix, notes=plain.notes + [_REPAIRED] * repaired, blind=blind)
 
 
 def effective_parameters(fitted: Fitted, chosen: Covariance) -> float:
     """`tr(A^-1 B)` under the sample's design, without small-sample corrections."""
+    if fitted.sample.replicates is not None:
+        return float(fitted.sample.n_obs * np.trace(chosen.meat))
     plain = chosen.kind if chosen.is_serial else "HC0" if fitted.sample.clusters is None else "CR0"
     return float(fitted.sample.n_obs * np.trace(covariance(fitted, plain).meat))
 
@@ -179,6 +200,24 @@ def effective_parameters(fitted: Fitted, chosen: Covariance) -> float:
 def unit_totals(fitted: Fitted, left: np.ndarray) -> np.ndarray:
     """Each cluster's share of `left @ mean psi`; without clusters, one observation's per row."""
     return sparse.unit_totals(fitted.rows, fitted.theta, left)
+
+
+def _remarks(sample: Sample) -> list[str]:
+    """What a reader needs to know of a survey's design."""
+    if sample.is_census:
+        return ["fpc says that every unit was observed, so there is no sampling variance."]
+    notes = []
+    if sample.is_complex and sample.design_df < 1:
+        notes.append(
+            "No intervals or p-values: the rows used lie in one unit of each stratum, which "
+            "leaves the design no degrees of freedom."
+        )
+    if sample.weights is None and sample.fractions is not None and np.ptp(sample.fractions):
+        notes.append(
+            "The strata were sampled at different rates, but the fit is unweighted: fpc sets no "
+            "weights. To describe the population, pass weights=, the inverse sampling fractions."
+        )
+    return notes
 
 
 def _efficient(fitted: Fitted) -> np.ndarray:

@@ -57,6 +57,8 @@ def quadratic_test(
     name: str, value: np.ndarray, cov: np.ndarray, rank: int | None, df: float
 ) -> Test:
     """`value' cov^- value`. The covariance must have the given rank, if one is given."""
+    if df < 1:
+        raise InputError(f"{name}: the design leaves no degrees of freedom for a test.")
     if not np.isfinite(cov).all() or (np.diag(cov) < 0).any():
         raise InputError(f"{name}: the variance is not finite and positive under the hypothesis.")
     scale = np.sqrt(np.diag(cov))
@@ -133,9 +135,9 @@ def score(fitted: Fitted, covariance: Covariance, fixed: Any) -> Test:
     if covariance.kind == "model":
         cov = curved.sum(kernels.score_and_jacobian, theta, left, right)[1] / sample.n_obs
     else:
-        # Not centred, and without the small-sample factors: under the null neither is needed.
+        # Under the null the mean is known, so only strata need centring and its factor.
         cov, _ = meat.variance(values, sample, covariance.estimator._replace(corrected=False))
-    return quadratic_test("Score test", mean, cov, len(tested), np.inf)
+    return quadratic_test("Score test", mean, cov, len(tested), meat.denominator_df(sample))
 
 
 def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classical: bool) -> Test:
@@ -146,7 +148,9 @@ def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classic
     """
     if fitted.kind not in ("loss", "loglik"):
         raise InputError("A likelihood-ratio test needs an objective. Use wald_test or score_test.")
-    if classical and (not trusts_likelihood(fitted) or covariance.is_serial):
+    if classical and (
+        not trusts_likelihood(fitted) or covariance.is_serial or fitted.sample.is_complex
+    ):
         raise InputError("The classical test needs a likelihood of independent, unweighted rows.")
     solution, n = fitted.solution, fitted.sample.n_obs
     tested, theta, restricted = restrict(fitted, fixed)
@@ -188,9 +192,8 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
         raise InputError("The information matrix test is for a function wrapped in mx.loglik.")
     size = len(solution.left)
     pairs = np.triu_indices(size)
-    if size > MAX_INFORMATION_TEST_PARAMETERS or len(pairs[0]) >= (
-        sample.n_clusters or sample.n_obs
-    ):
+    most = min(sample.design_df, sample.n_obs - 1)
+    if size > MAX_INFORMATION_TEST_PARAMETERS or len(pairs[0]) > most:
         raise InputError(
             f"The test compares {len(pairs[0]):,} entries, which takes more independent units than "
             f"that, and at most {MAX_INFORMATION_TEST_PARAMETERS} parameters."
@@ -209,9 +212,8 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
         raise InputError(
             "The two matrices agree identically in this model: there is nothing to test."
         )
-    return quadratic_test(
-        "Information matrix test", mean[varies], cov[np.ix_(varies, varies)], None, np.inf
-    )
+    mean, cov = mean[varies], cov[np.ix_(varies, varies)]
+    return quadratic_test("Information matrix test", mean, cov, None, meat.denominator_df(sample))
 
 
 def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted | None]:

@@ -15,7 +15,8 @@ class Estimator(NamedTuple):
     """A way of estimating that variance.
 
     Attributes:
-        corrected: Whether sums over G clusters, or G units in a stratum, get `G / (G - 1)`.
+        corrected: Whether sums over G clusters get `G / (G - 1)`. Strata always get their factor,
+            which undoes the centring and does not vanish as the sample grows.
         kernel, bandwidth: For rows in time order; otherwise None and 0.
     """
 
@@ -26,11 +27,13 @@ class Estimator(NamedTuple):
 
 def variance(values: np.ndarray, sample: Sample, estimator: Estimator) -> tuple[np.ndarray, bool]:
     """Of the mean of `values`, which has rows on its last axis; and whether it needed repair."""
+    if sample.replicates is not None:
+        return _over_replicates(values, sample), False
     shares = values * sample.unit_weights
     if estimator.kernel is not None:
         return long_run(in_time_order(shares, sample), estimator.kernel, estimator.bandwidth), False
     if sample.clusters is None:
-        return _over_units(shares, sample.counts, sample.strata, estimator.corrected), False
+        return of_units(shares, sample, sample.counts), False
     shares = shares if sample.counts is None else shares * sample.counts
 
     def over(clusters: np.ndarray) -> np.ndarray:
@@ -42,10 +45,51 @@ def variance(values: np.ndarray, sample: Sample, estimator: Estimator) -> tuple[
 
 def of_clusters(totals: np.ndarray, sample: Sample, estimator: Estimator) -> np.ndarray:
     """The variance of the sum of `totals`, which has the clusters of one way on its last axis."""
-    if sample.strata is not None:
-        return _over_units(totals, None, sample.unit_strata, estimator.corrected)
-    count = totals.shape[1]
-    return totals @ totals.T * (count / (count - 1) if estimator.corrected else 1.0)
+    if sample.strata is not None or not estimator.corrected:
+        return of_units(totals, sample)
+    count = totals.shape[1] if sample.sizes is None else sample.sizes.sum()
+    return of_units(totals, sample) * (count / (count - 1))
+
+
+def of_units(
+    totals: np.ndarray, sample: Sample, repeats: np.ndarray | None = None, lost: int = 0
+) -> np.ndarray:
+    """The variance of the sum of `totals`, whose last two axes are entries and independent units.
+
+    Without strata it is `sum t t'`. A stratum of m units, a fraction f of its population, adds
+    `(1 - f) m / (m - 1) sum (t - mean) (t - mean)'`, in which an absent unit has t = 0.
+
+    Args:
+        repeats: How often each unit counts; with leading axes, in each of some resamples.
+        lost: By how many units the draws of a resample fall short of each stratum's m.
+    """
+    if (strata := sample.unit_strata) is None:
+        return _products(totals, repeats)
+    centred, means, absent = centred_in_strata(totals, sample, repeats)
+    sizes = sample.stratum_sizes
+    factors = sample.unsampled * sizes / np.maximum(sizes - 1 - lost, 1)
+    present = _products(centred, factors[strata] * (1 if repeats is None else repeats))
+    return present + _products(means, factors * absent) if sample.absent.any() else present
+
+
+def centred_in_strata(
+    totals: np.ndarray, sample: Sample, repeats: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`totals` less their strata's means; those means; and how often absent units count in each."""
+    strata, sizes = np.asarray(sample.unit_strata), sample.stratum_sizes
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        each = [np.bincount(strata, row) for row in values.reshape(-1, len(strata))]
+        return np.reshape(each, (*values.shape[:-1], len(sizes)))
+
+    means = sums(totals if repeats is None else totals * repeats[..., None, :]) / sizes
+    absent = sample.absent if repeats is None else np.maximum(sizes - sums(repeats), 0)
+    return totals - means[..., strata], means, absent
+
+
+def denominator_df(sample: Sample) -> float:
+    """For a test's F reference: a variance that the design centres is as noisy as a Wald test's."""
+    return sample.design_df if sample.is_complex and not sample.more_ways else np.inf
 
 
 def multiway(sample: Sample, over: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, bool]:
@@ -81,13 +125,14 @@ def in_time_order(values: np.ndarray, sample: Sample) -> np.ndarray:
     return series
 
 
-def _over_units(
-    totals: np.ndarray, repeats: np.ndarray | None, strata: np.ndarray | None, corrected: bool
-) -> np.ndarray:
-    if strata is not None:
-        each = np.ones(len(strata)) if repeats is None else repeats
-        sizes = np.bincount(strata, each)
-        means = np.array([np.bincount(strata, row * each) for row in totals]) / sizes
-        totals = totals - means[:, strata]
-        repeats = each * (sizes / (sizes - 1))[strata] if corrected else each
-    return (totals if repeats is None else totals * repeats) @ totals.T
+def _over_replicates(values: np.ndarray, sample: Sample) -> np.ndarray:
+    """The scaled squares of each replicate's mean about the sample's."""
+    assert sample.replicates is not None
+    weights = sample.replicates.matrix
+    weights = weights if sample.counts is None else weights * sample.counts
+    centred = values - (values @ sample.row_weights)[:, None]
+    return _products(centred @ weights.T / weights.sum(1), sample.replicates.scales)
+
+
+def _products(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    return (values if weights is None else values * weights[..., None, :]) @ values.mT

@@ -24,7 +24,7 @@ from mest_jax.models.row import Reading, row_for
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.problem.model import Recipe, equations
-from mest_jax.problem.selection import DESIGN
+from mest_jax.problem.selection import DESIGN, SELECTING
 
 
 class _Family(NamedTuple):
@@ -101,6 +101,9 @@ class Gee(Recipe):
         if options.get("cluster") is None:
             raise InputError('GEE needs its clusters: mx.fit(model, data=table, cluster="id").')
         if not self.is_exchangeable:
+            if options.get("replicate_weights") is not None:
+                # The clusters shape no equation here, and the replicates give the variance.
+                options["cluster"] = None
             return self.independent.fit(init, data, **options)
         prepared = prepare(
             {"": replace(self.independent.stage, reads_clusters=True)}, data, options
@@ -126,7 +129,7 @@ class Gee(Recipe):
 
         whole = replace(plan, names=[*(plan.names or ()), "scale", "alpha"])
         if init is None or isinstance(init, Mapping):
-            sampling = {k: options.get(k) for k in ("weights", "cluster")}
+            sampling = {k: options.get(k) for k in (*SELECTING, "cluster")}
             beta = self.independent.fit(None, data, missing=options["missing"], **sampling).estimate
             every = Reading(None, lambda key: prepared.data.column(key)[prepared.sample.positions])
             row = row_for("", prepared.stages, {}, every)

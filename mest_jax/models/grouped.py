@@ -14,6 +14,7 @@ from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Joined, Key, Reading
 from mest_jax.problem.parameters import read_only
 from mest_jax.problem.sample import Sample
+from mest_jax.problem.survey import Domain
 from mest_jax.problem.tree import flatten_values
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
@@ -51,22 +52,38 @@ class Grouped(Joined):
     @property
     def design(self) -> dict[str, Any]:
         sample, first = self._sample, self._first
-        given = {"weights": sample.weights, "strata": sample.strata}
-        if sample.weights is not None:
-            differs = ~np.isclose(sample.weights, sample.weights[first][sample.clusters], 1e-12, 0)
-            if differs.any():
-                raise InputError(
-                    "The weights must be the same within a cluster, but differ in "
-                    f'{rows_named(sample.positions[differs])}. Use correlation="independence".'
-                )
-        own = {name: values[first] for name, values in given.items() if values is not None}
-        return {"cluster": np.arange(self.n_rows), **own}
+        design: dict[str, Any] = {"weights": self._shared(sample.weights, "weights")}
+        if (replicates := sample.replicates) is not None:
+            table = self._shared(replicates.matrix, "replicate weights").T
+            survey = {"replicate_weights": table, "replicate_scale": replicates.scales}
+            return {**design, **survey, "subset": Domain(None)}
+        strata = np.zeros(self.n_rows, np.int64) if sample.strata is None else sample.strata[first]
+        return {
+            **design,
+            "cluster": np.arange(self.n_rows),
+            "strata": None if sample.strata is None else strata,
+            "fpc": None if sample.fractions is None else sample.fractions[strata],
+            "subset": None if sample.sizes is None else Domain(sample.sizes[strata]),
+        }
 
     def column(self, key: Hashable) -> np.ndarray:
         return self.present * 1.0 if key == PRESENT else self._rows.column(key)[self._positions]
 
     def member(self, reading: Reading, slot: Any) -> Reading:
         return self._rows.row(lambda key: reading.read(key)[slot])
+
+    def _shared(self, weights: np.ndarray | None, what: str) -> Any:
+        """Each cluster's own, from those of the rows on the last axis."""
+        if weights is None:
+            return None
+        sample, own = self._sample, weights[..., self._first]
+        differs = np.atleast_2d(~np.isclose(weights, own[..., sample.clusters], 1e-12, 0)).any(0)
+        if differs.any():
+            raise InputError(
+                f"The {what} must be the same within a cluster, but differ in "
+                f'{rows_named(sample.positions[differs])}. Use correlation="independence".'
+            )
+        return own
 
 
 @dataclass(frozen=True)

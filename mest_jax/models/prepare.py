@@ -23,7 +23,7 @@ from mest_jax.problem.function import FLOAT, RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import Sample
-from mest_jax.problem.selection import DESIGN, read_sample
+from mest_jax.problem.selection import DESIGN, SELECTING, read_sample
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ def prepare(
     )
     # Labels are slow to read, and cost a row only if it may be dropped.
     with_clusters = any(stage.reads_clusters for stage in stages.values())
-    design = DESIGN if with_clusters or missing == "drop" else DESIGN[:2]
+    design = DESIGN if with_clusters or missing == "drop" else SELECTING
     sample, _ = read_sample(
         marks,
         dict.fromkeys([*(Key(label, "") for label in gaps), *also_read], FLOAT),
         missing="raise" if missing == "pass" else missing,
-        **{name: options.get(name) if name in design else None for name in DESIGN},
+        **{name: options.get(name) for name in design},
     )
 
     seen: dict[str, Seen] = {}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mest_jax.problem.columns import compact
+from mest_jax.problem.replicate_weights import ReplicateWeights
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Sample:
         counts: How many observations each row stands for, or None.
         clusters, strata: Codes from 0 without gaps, or None. Clusters lie within strata.
         more_ways: With multiway clusters, the codes of the second and further ways.
+        sizes: In a survey, the units drawn in each stratum, or in all if there are none. A unit
+            whose rows have left is absent: it is still counted here, and its score is zero.
+        fractions: Each stratum's sampling fraction, or None. They come with strata, if only one.
+        is_subset: Whether the caller chose some of the rows.
     """
 
     positions: np.ndarray
@@ -27,6 +32,10 @@ class Sample:
     strata: np.ndarray | None = None
     more_ways: tuple[np.ndarray, ...] = ()
     n_left_out: int = 0
+    sizes: np.ndarray | None = None
+    fractions: np.ndarray | None = None
+    replicates: ReplicateWeights | None = None
+    is_subset: bool = False
 
     @property
     def n_rows(self) -> int:
@@ -52,7 +61,7 @@ class Sample:
     @property
     def is_complex(self) -> bool:
         """Whether the units are anything other than independent draws from one population."""
-        return self.strata is not None or bool(self.more_ways)
+        return self.strata is not None or self.replicates is not None or bool(self.more_ways)
 
     @property
     def unit_strata(self) -> np.ndarray | None:
@@ -63,12 +72,48 @@ class Sample:
         return strata
 
     @property
+    def unit_repeats(self) -> np.ndarray | None:
+        """The units in each row, if rows are units and have frequency weights."""
+        return self.counts if self.clusters is None else None
+
+    @property
+    def stratum_sizes(self) -> np.ndarray:
+        """The units drawn in each stratum, absent ones included."""
+        return self._present if self.sizes is None else self.sizes
+
+    @property
+    def absent(self) -> np.ndarray:
+        """The units of each stratum that were drawn, and have no row here."""
+        return self.stratum_sizes - self._present
+
+    @property
+    def unsampled(self) -> Any:
+        """The finite-population correction, 1 less the sampling fraction: by stratum, or 1."""
+        return 1.0 if self.fractions is None else 1 - self.fractions
+
+    @property
+    def is_census(self) -> bool:
+        return not np.any(self.unsampled)
+
+    @property
+    def fewest_units(self) -> int:
+        """The independent units that have rows; with several ways, the fewest."""
+        return min((int(way.max()) + 1 for way in self.ways), default=self.n_obs)
+
+    @property
     def design_df(self) -> float:
-        """Units less strata, if there are clusters or strata; with several ways, the fewest."""
+        """Units less strata, of those that have rows; or the replicate weights' rank less 1."""
+        if self.replicates is not None:
+            return max(self.replicates.rank - 1, 0)
         if not self.ways and self.strata is None:
             return np.inf
-        units = min((int(way.max()) + 1 for way in self.ways), default=self.n_obs)
-        return units - (1 if self.strata is None else int(self.strata.max()) + 1)
+        return self.fewest_units - (1 if self.strata is None else int(self.strata.max()) + 1)
+
+    @property
+    def fingerprint_arrays(self) -> list[np.ndarray]:
+        """What resampling depends on besides the rows, their weights and their labels."""
+        arrays = [self.absent] if self.absent.any() else []
+        return arrays if self.fractions is None else [self.absent, self.fractions]
 
     @property
     def unit_weights(self) -> Any:
@@ -85,19 +130,27 @@ class Sample:
         details = [f"{self.n_obs:,}"]
         if self.counts is not None:
             details.append(f"counted from {self.n_rows:,} rows")
+        drawn = f"{self.stratum_sizes.sum():,}" if self.absent.any() else ""
         if self.clusters is not None:
             sizes = " by ".join(f"{way.max() + 1:,}" for way in self.ways)
+            sizes += f" of {drawn}" * bool(drawn)
             details.append(f"in {sizes} cluster{'s' * (sizes != '1')}")
-        if self.strata is not None:
+        elif drawn:
+            details.append(f"of {drawn}")
+        if self.strata is not None and self.strata.any():
             details.append(f"within {self.strata.max() + 1:,} strata")
-        if self.weights is not None:
-            details.append("with sampling weights")
+        extras = ["sampling weights"] * (self.weights is not None)
+        extras += ["a finite-population correction"] * (self.fractions is not None)
+        extras += [] if self.replicates is None else [f"{len(self.replicates):,} replicate weights"]
+        if extras:
+            details.append(f"with {' and '.join(extras)}")
         if self.n_left_out:
-            details.append(f"({self.n_left_out:,} left out: missing or of weight zero)")
+            reasons = "outside the subset, " * self.is_subset + "missing or of weight zero"
+            details.append(f"({self.n_left_out:,} left out: {reasons})")
         return " ".join(details)
 
     def take(self, rows: np.ndarray | slice) -> "Sample":
-        """The sample of some of the rows."""
+        """The sample of some of the rows. In a survey it is a domain, which keeps the design."""
         weights, counts = (None if a is None else a[rows] for a in (self.weights, self.counts))
         if weights is not None:
             weights = weights / weights.max()
@@ -108,4 +161,17 @@ class Sample:
         more_ways = tuple(compact(way[rows]) for way in self.more_ways)
         positions = self.positions[rows]
         left_out = self.n_left_out + self.n_rows - len(positions)
-        return Sample(positions, weights, counts, clusters, strata, more_ways, left_out)
+        sizes, fractions = self.sizes, self.fractions
+        if sizes is not None and self.strata is not None:
+            # A stratum without rows adds nothing to any variance.
+            kept = np.flatnonzero(np.bincount(self.strata[rows]))
+            sizes, fractions = sizes[kept], None if fractions is None else fractions[kept]
+        replicates = None if self.replicates is None else self.replicates.take(rows)
+        survey = sizes, fractions, replicates, self.is_subset
+        return Sample(positions, weights, counts, clusters, strata, more_ways, left_out, *survey)
+
+    @property
+    def _present(self) -> np.ndarray:
+        if (strata := self.unit_strata) is None:
+            return np.array([self.n_clusters or self.n_obs])
+        return np.bincount(strata, self.unit_repeats).astype(np.int64)

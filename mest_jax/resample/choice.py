@@ -47,7 +47,15 @@ def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
         if any(value is not None for value in request._replace(seed=None, weights=None)):  # type: ignore[arg-type]
             raise InputError("weights= is a scheme of its own, and takes no other's options.")
         return Given(rows, request.weights, covariance.is_serial)
-    if sample.design_df < 1 or sample.n_obs < 2:
+    if sample.replicates is not None:
+        raise InputError(
+            "Resampling the rows would ignore the design that the replicate weights stand for. "
+            "The fit's own standard errors are from refits under them. If they are a "
+            "bootstrap's, bootstrap(weights=) takes their transpose."
+        )
+    if sample.is_census:
+        raise InputError("fpc says that every unit was observed, so there is nothing to resample.")
+    if sample.fewest_units < 2:
         unit = "observation" if sample.clusters is None else "cluster"
         raise InputError(f"With 1 {unit}, every replicate would be the same sample.")
     name = _name(fitted, covariance, request)
@@ -89,10 +97,10 @@ def _name(fitted: Fitted, covariance: Covariance, request: Request) -> str:
         'would ignore the time order. Use "stationary" or "moving-block"': (
             is_serial and name not in _BLOCKS
         ),
-        'would ignore the strata. Use "stratified"': (
+        'would ignore the strata or fpc. Use "stratified"': (
             sample.strata is not None and name != "stratified"
         ),
-        "needs a fit with strata=": name == "stratified" and sample.strata is None,
+        "needs a fit with strata= or fpc=": name == "stratified" and sample.strata is None,
         "needs a fit with cluster=": name == "cluster" and not sample.ways,
         "would ignore the clusters": is_rowwise and bool(sample.ways),
         "would ignore all but one way of clusters": bool(sample.more_ways) and name not in _PLAIN,

@@ -19,8 +19,9 @@ class Given(Scheme):
     drops_runs = True
     name = "the caller's weights"
     note = (
-        "The weights are taken to be a bootstrap's. Those of a jackknife, or of Fay's method, "
-        "need their own variance formula, applied to the replicates."
+        "The weights are taken to be a bootstrap's. For those of a jackknife, of Fay's method or "
+        "of successive differences these figures do not hold: pass them to fit, as "
+        "replicate_weights= with their replicate_scale=."
     )
 
     def __init__(self, rows: Rows, weights: Any, is_serial: bool) -> None:
@@ -47,7 +48,7 @@ class Given(Scheme):
         self.matrix, self._own = matrix, sample.row_weights
         self._per_count = 1 / (sample.n_obs * np.broadcast_to(sample.unit_weights, sample.n_rows))
         self._check_they_replace_the_fits()
-        if is_serial or sample.ways or sample.strata is not None:
+        if is_serial or sample.ways or sample.is_complex:
             self.refused = dict.fromkeys(("bca", "studentized"), "the weights hide their design")
 
     @property

@@ -23,26 +23,37 @@ _TOLERANCE = 1e-9
 
 
 class LeaveOut(Scheme):
-    """Replicate g leaves out unit g. With strata, the rest of its stratum is weighted up."""
+    """Replicate g leaves out unit g. With strata, the rest of its stratum is weighted up.
+
+    After the units that have rows, one replicate stands for all the absent units of a stratum.
+
+    Attributes:
+        strata, repeats: For each replicate, its stratum and the units that it stands for.
+    """
 
     def __init__(self, fitted: Fitted) -> None:
         super().__init__(fitted.rows, seed=0)
-        strata = fitted.sample.unit_strata
-        self.strata = np.zeros(len(self.expected), np.int64) if strata is None else strata
-        self.sizes = np.bincount(self.strata, self.expected)[self.strata]
+        sample, count = fitted.sample, len(self.expected)
+        own = np.zeros(count, np.int64) if sample.strata is None else np.asarray(sample.unit_strata)
+        partial_strata = np.flatnonzero(sample.absent)
+        self.strata = np.r_[own, partial_strata]
+        self.repeats = np.r_[self.expected, sample.absent[partial_strata]]
+        self.sizes = sample.stratum_sizes[self.strata]
         # Without strata the weights' scale is immaterial, and near 1 they predict best.
-        growth = 0 * self.sizes if strata is None else 1 / (self.sizes - 1)
-        self._keep(design=[*map(self.padded, (self.expected, self.strata, growth))])
+        growth = (sample.strata is not None) / np.maximum(self.sizes - 1, 1)
+        spare = 0, self.width + len(partial_strata) - len(self.strata)
+        design = self.padded(self.expected), np.pad(self.strata, spare), np.pad(growth, spare)
+        self._keep(design=[*design, count])
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         return _leave_out(replicates, *self._arrays["design"])
 
 
 @jax.jit
-@partial(jax.vmap, in_axes=(0, None, None, None))
-def _leave_out(unit: Any, expected: Any, strata: Any, growth: Any) -> jax.Array:
-    counts = expected - (jnp.arange(len(expected)) == unit)
-    return counts * (1 + (strata == strata[unit]) * growth[unit])
+@partial(jax.vmap, in_axes=(0, None, None, None, None))
+def _leave_out(unit: Any, expected: Any, strata: Any, growth: Any, present: Any) -> jax.Array:
+    counts = expected - ((jnp.arange(len(expected)) == unit) & (unit < present))
+    return counts * (1 + (strata[: len(expected)] == strata[unit]) * growth[unit])
 
 
 @dataclass(frozen=True)
@@ -52,8 +63,13 @@ class LeftOut:
     fitted: Fitted
     target: Target
     scheme: LeaveOut
-    replicates: np.ndarray
+    refits: np.ndarray
     is_exact: bool
+
+    @property
+    def replicates(self) -> np.ndarray:
+        """Those of the units that have rows."""
+        return self.refits[: len(self.scheme.expected)]
 
     @property
     def ok(self) -> np.ndarray:
@@ -61,20 +77,27 @@ class LeftOut:
 
     @property
     def bias(self) -> np.ndarray:
-        """`(G - 1) (mean of the refits - estimate)`, summed over strata."""
-        return self._weights @ (self.replicates - self.target.estimate)
+        """`(1 - f) (G - 1) (mean of the refits - estimate)`, summed over strata."""
+        return self._weights @ self._deviations
 
     def cov(self, about_estimate: bool) -> np.ndarray:
-        """`(G - 1) / G` times the sum of squares, summed over strata."""
-        scheme, deviations = self.scheme, self.replicates - self.target.estimate
+        """`(1 - f) (G - 1) / G` times the sum of squares, summed over strata."""
+        scheme, deviations = self.scheme, self._deviations
         if not about_estimate:
-            sums = [np.bincount(scheme.strata, scheme.expected * column) for column in deviations.T]
+            sums = [np.bincount(scheme.strata, scheme.repeats * column) for column in deviations.T]
             deviations = deviations - np.array(sums).T[scheme.strata] / scheme.sizes[:, None]
         return (deviations.T * self._weights) @ deviations
 
     @property
     def _weights(self) -> np.ndarray:
-        return self.scheme.expected * (1 - 1 / self.scheme.sizes)
+        scheme, fractions = self.scheme, self.fitted.sample.fractions
+        weights = scheme.repeats * (1 - 1 / scheme.sizes)
+        return weights if fractions is None else weights * (1 - fractions[scheme.strata])
+
+    @property
+    def _deviations(self) -> np.ndarray:
+        """Zero in a census of a stratum, which needs no solution without any of its units."""
+        return np.where(self._weights[:, None] > 0, self.refits - self.target.estimate, 0.0)
 
 
 def leave_out(
@@ -88,9 +111,17 @@ def leave_out(
             "The jackknife needs independent rows or one-way clusters. For multiway clusters, "
             'cov="CR3" is its one-step form.'
         )
-    if sample.design_df < 1 or sample.n_obs < 2 or (not exact and sample.strata is not None):
-        raise InputError("The jackknife needs at least two units, and with strata exact=True.")
-    scheme, count = LeaveOut(fitted), sample.n_units
+    if sample.replicates is not None:
+        raise InputError(
+            "Leaving out rows would ignore the design that the replicate weights stand for. "
+            "The fit's own standard errors are from refits under them."
+        )
+    if sample.fewest_units < 2 or (not exact and sample.strata is not None):
+        raise InputError(
+            "The jackknife needs at least two units, and with strata or fpc exact=True."
+        )
+    scheme = LeaveOut(fitted)
+    count = len(scheme.strata)
     if exact:
         thetas = np.empty((count, len(fitted.theta)))
         lanes = Lanes(fitted, scheme, (fitted.rows.device,))
@@ -103,6 +134,7 @@ def leave_out(
         thetas = (solution.right @ steps.totals.T).T
         thetas += fitted.theta
         thetas[steps.sole_units] = np.nan
+        thetas = np.vstack([thetas, fitted.theta]) if len(thetas) < count else thetas
     replicates = target.at(thetas)
     if target.unidentified.any():
         replicates = np.where(target.unidentified, np.nan, replicates)

@@ -1,6 +1,7 @@
 """Resampling as counts: how much each unit counts in each replicate.
 
-A unit is a cluster if there are clusters, and otherwise an observation.
+A unit is a cluster if there are clusters, and otherwise an observation. A survey's absent units,
+whose rows have left the fit, are drawn like any other, and a draw of one adds nothing.
 """
 
 import copy
@@ -14,10 +15,13 @@ import numpy as np
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import rounded_up
 from mest_jax.errors import InputError
+from mest_jax.inference import meat
 from mest_jax.resample import generators
 
 # Past this many observations per row, it is cheaper to split totals than to draw one by one.
 _MAX_DRAWS_PER_ROW = 16
+# Up to this many units, a domain's draws cost little however few of them it has.
+_FEW_UNITS = 2**14
 
 
 class Scheme:
@@ -28,12 +32,13 @@ class Scheme:
         width: The length of a vector of counts, padding included.
         size: How many of the `population` of units a replicate stands for.
         drops_runs: Whether a replicate can lose many units together, as it loses a block.
+        may_be_empty: Whether every draw of a replicate can fall on an absent unit.
         refused: The interval methods that do not hold under this scheme, and why.
         note: What a reader of the results needs to know.
     """
 
     name = note = ""
-    drops_runs = False
+    drops_runs = may_be_empty = False
 
     def __init__(self, rows: Rows, seed: int) -> None:
         sample = rows.sample
@@ -90,6 +95,10 @@ class Scheme:
         """Values of the units, as the draws vary them."""
         return values
 
+    def powers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sums of the squares and of the cubes of the units' values, as the draws vary them."""
+        return self.expected @ values**2, self.expected @ values**3
+
     def padded(self, table: np.ndarray) -> np.ndarray:
         """A table with units on its first axis, and zeros up to `width`."""
         return np.pad(table, [(0, self.width - len(table))] + [(0, 0)] * (table.ndim - 1))
@@ -114,6 +123,10 @@ class Multinomial(Scheme):
     ) -> None:
         super().__init__(rows, seed)
         self.size, self.replace = size or self.population, replace
+        # A smaller resample needs rows to refit on, so it is drawn from the units that have any.
+        is_domain = size is None and rows.sample.sizes is not None
+        self._absent = int(rows.sample.absent.sum()) if is_domain else 0
+        self.may_be_empty = self._absent > 0
         self._splits = self.population > _MAX_DRAWS_PER_ROW * len(self.expected)
         if self._splits and not replace:
             raise InputError('With frequency weights this large, use scheme="m-out-of-n".')
@@ -135,7 +148,11 @@ class Multinomial(Scheme):
         own = int(8 * row_size * min(share * rows.sample.n_obs, rows.padded_rows)) * (share < 1)
         if not self.has_repeats and rows.device.platform == "cpu":
             return own + rows.padded_rows + self.width
-        return own + super().bytes_per_replicate + 12 * self.population * (not self._splits)
+        return (
+            own
+            + super().bytes_per_replicate
+            + 12 * (self.population + self._absent) * (not self._splits)
+        )
 
     def unit_counts(self, replicates: np.ndarray) -> Any:
         job, n, unit_of = (self.seed, replicates), self.population, self._arrays["unit_of"]
@@ -143,61 +160,85 @@ class Multinomial(Scheme):
             return generators.by_halving(*job, self.expected, self.size, self.width)
         if not self.replace:
             return generators.without_replacement(*job, n, self.size, unit_of, self.width)
+        # Absent clusters are numbered last, where no row looks its count up.
+        n, size = n + self._absent, self.size + self._absent
         digits = generators.digits_per_word(n)
-        shape = -(-rounded_up(self.size) // digits), digits, self.width
-        return generators.with_replacement(*job, n, 0, self.size, unit_of, *shape, _dtype(self))
+        shape = -(-rounded_up(size) // digits), digits, self.width
+        return generators.with_replacement(*job, n, 0, size, unit_of, *shape, _dtype(self))
 
 
 class Stratified(Scheme):
     """Rao and Wu's: draw n - 1 of a stratum's n units, and count each draw `n / (n - 1)` times.
 
     Drawing all n would understate the variance by `(n - 1) / n`: by half in a paired design.
+    With a sampling fraction f, such a count c becomes `1 + sqrt(1 - f) (c - 1)`.
     """
 
     name = "stratified (Rao-Wu)"
 
     def __init__(self, rows: Rows, seed: int) -> None:
         super().__init__(rows, seed)
-        strata = rows.sample.unit_strata
+        sample = rows.sample
+        strata, self.sizes, self._absent = sample.unit_strata, sample.stratum_sizes, sample.absent
         assert strata is not None
-        self.strata, self.sizes = strata, np.bincount(strata, self.expected).astype(np.int64)
+        self.strata, total = strata, int(self.sizes.sum())
+        self.may_be_empty = bool(self._absent.all() and np.all(sample.unsampled == 1))
+        self._shrinkage = np.broadcast_to(np.sqrt(sample.unsampled), len(self.sizes))
+        growth = self._shrinkage * self.sizes / np.maximum(self.sizes - 1, 1)
+        self._least = self.expected * (1 - self._shrinkage[strata])
+        self._keep(growth=self.padded(growth[strata]))
+        self._keep(least=None if sample.fractions is None else self.padded(self._least))
         order = np.argsort(strata, kind="stable").astype(np.int32)
         self._members = np.split(order, np.cumsum(np.bincount(strata))[:-1])
-        self._is_large = self.population > _MAX_DRAWS_PER_ROW * len(self.expected)
-        self._keep(growth=self.padded((self.sizes / (self.sizes - 1))[strata]))
+        is_sparse = total > _MAX_DRAWS_PER_ROW * len(self.expected)
+        self._is_large = is_sparse and (self.has_repeats or total > _FEW_UNITS)
         if not self._is_large:
             self._digits = generators.digits_per_word(self.sizes.max())
-            self._draws = self.population - len(self.sizes)
+            self._draws = total - len(self.sizes)
             words = -(-rounded_up(self._draws) // self._digits)
             bases, offsets = (
                 np.resize(a.repeat(self.sizes - 1), (words, self._digits)).T.astype(np.int32)
                 for a in (self.sizes, np.cumsum(self.sizes) - self.sizes)
             )
             unit_of = order.repeat(self.expected[order].astype(int))
-            self._keep(bases=bases, offsets=offsets, unit_of=unit_of)
+            # Each stratum ends with its absent units, whose draws fall off the end of the counts.
+            ends = np.cumsum(self.sizes - self._absent).repeat(self._absent)
+            self._keep(bases=bases, offsets=offsets, unit_of=np.insert(unit_of, ends, self.width))
+
+    @property
+    def bytes_per_replicate(self) -> int:
+        return super().bytes_per_replicate + 12 * int(self._absent.sum()) * (not self._is_large)
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         arrays = self._arrays
         if self._is_large:
-            return self._on_host(replicates, self._share_out) * arrays["growth"]
-        draws = arrays["bases"], arrays["offsets"], self._draws, arrays["unit_of"]
-        shape = arrays["bases"].shape[1], self._digits, self.width
-        counts = generators.with_replacement(self.seed, replicates, *draws, *shape, _dtype(self))
-        return by_row(counts, None, arrays["growth"])
+            counts = self._on_host(replicates, self._share_out)
+        else:
+            draws = arrays["bases"], arrays["offsets"], self._draws, arrays["unit_of"]
+            shape = arrays["bases"].shape[1], self._digits, self.width, _dtype(self)
+            counts = generators.with_replacement(self.seed, replicates, *draws, *shape)
+        counts = by_row(counts, None, arrays["growth"])
+        return counts if arrays["least"] is None else counts + arrays["least"]
+
+    def unshrunk(self, counts: np.ndarray) -> np.ndarray:
+        """The units' counts as they were before the finite-population correction."""
+        shrinkage = self._shrinkage[self.strata]
+        return (counts - self._least) / np.where(shrinkage > 0, shrinkage, 1.0)
 
     def centred(self, values: np.ndarray) -> np.ndarray:
-        return values - self.means(values.T * self.expected).T
+        return meat.centred_in_strata(values.T, self.rows.sample, self.expected)[0].T
 
-    def means(self, totals: np.ndarray) -> np.ndarray:
-        """For each unit on the last axis, its stratum's sum of `totals` over the stratum's size."""
-        starts = np.cumsum([0, *map(len, self._members[:-1])])
-        sums = np.add.reduceat(totals[..., np.concatenate(self._members)], starts, axis=-1)
-        return (sums / self.sizes)[..., self.strata]
+    def powers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        present, means, absent = meat.centred_in_strata(values.T, self.rows.sample, self.expected)
+        values = np.hstack([present * self._shrinkage[self.strata], -means * self._shrinkage])
+        repeats = np.r_[self.expected, absent]
+        return values**2 @ repeats, values**3 @ repeats
 
     def _share_out(self, rng: np.random.Generator) -> np.ndarray:
         counts = np.zeros(len(self.expected))
-        for members, size in zip(self._members, self.sizes, strict=True):
-            counts[members] = rng.multinomial(size - 1, self.expected[members] / size)
+        for members, size, absent in zip(self._members, self.sizes, self._absent, strict=True):
+            shares = np.r_[self.expected[members], absent] if absent else self.expected[members]
+            counts[members] = rng.multinomial(size - 1, shares / size)[: len(members)]
         return counts
 
 

@@ -10,6 +10,7 @@ from mest_jax.engine import indexes, kernels
 from mest_jax.engine.groups import Groups, suits_clusters
 from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
+from mest_jax.inference import meat
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import wild
@@ -29,12 +30,13 @@ def numbers_per_row(fitted: Fitted, scheme: Scheme) -> int:
 
 def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
     left, right = frame = fitted.solution.left, fitted.solution.right
-    if isinstance(scheme, Stratified) and scheme.sizes.min() < 3:
+    sample = scheme.rows.sample
+    if isinstance(scheme, Stratified) and ((scheme.sizes < 3) & (sample.unsampled > 0)).any():
         raise InputError("Studentized intervals need at least three units in each stratum.")
     if isinstance(scheme, wild.Wild):
         shares = wild.Shares.of(scheme, fitted, fitted.theta, *frame)
     rows, curved = fitted.rows, fitted.curved.system.rows
-    is_plain = scheme.rows.sample.clusters is None and not isinstance(scheme, Stratified)
+    is_plain = sample.clusters is None and not isinstance(scheme, Stratified)
     clusters = None if is_plain or isinstance(scheme, wild.Wild) else Groups.of_clusters(rows)
     sandwich = kernels.sandwich if isinstance(scheme, Parametric) else indexes.sandwich
 
@@ -60,15 +62,11 @@ def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
             scores = rows.unit_sums(kernels.row_scores_at_each, thetas, left).transpose(1, 2, 0)
         else:
             scores = left @ clusters.sum(_scores_at_each, shared=(thetas,)).transpose(1, 2, 0)
-        weights = np.asarray(drawn, float)[:, None, : scores.shape[-1]]
+        counts = np.asarray(drawn, float)[:, : scores.shape[-1]]
         if isinstance(scheme, Stratified):
-            # A resample has one unit fewer in each stratum.
-            factors = scheme.sizes / (scheme.sizes - 1 - is_resample)
-            scores, weights = (
-                scores - scheme.means(scores * weights),
-                weights * factors[scheme.strata],
-            )
-        return (scores * weights) @ scores.mT
+            counts = scheme.unshrunk(counts)
+        # A resample has one unit fewer in each stratum.
+        return meat.of_units(scores, sample, counts, lost=is_resample)
 
     def errors(numbers: np.ndarray | None, thetas: np.ndarray) -> np.ndarray:
         jacobians, meats = parts(numbers, thetas)

@@ -152,6 +152,6 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
     if not np.isfinite(observed):
         raise InputError("The function has no finite derivatives under the hypothesis.")
     pvalue = ((~(drawn < observed * (1 - 1e-9))).sum() + 1 - is_exact) / (len(drawn) + 1 - is_exact)
-    observed *= 1 - (scheme.units == "clusters") / units
+    observed *= 1 - (scheme.units == "clusters") / int(fitted.sample.stratum_sizes.sum())
     name = f"Bootstrap test, {scheme.description}"
     return WildTest(name, observed, len(tested), float(pvalue), replicates=len(drawn))

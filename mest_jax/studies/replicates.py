@@ -112,7 +112,8 @@ def population_target(
     experiment: Experiment, draw: Any, size: int, seed: int, names: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The estimate from one sample of `size`, and its standard errors."""
-    options = {name: value for name, value in experiment.options.items() if name != "cov"}
+    # The large sample stands for the population, and may well be larger than fpc says that is.
+    options = {k: value for k, value in experiment.options.items() if k not in ("cov", "fpc")}
     result = fit(experiment.model, experiment.init, draw(key_for(seed, size), size), **options)
     if (
         result._fitted.sample.n_rows + result._fitted.sample.n_left_out

@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from mest_jax.batch.members import Members, is_table, names_columns, read_members
+from mest_jax.batch.members import Members, is_table, names_columns, per_row, read_members
 from mest_jax.engine import reuse, threefry
 from mest_jax.engine.runtime import default_device, in_parallel, workers
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
 from mest_jax.problem.data import is_column, read_data
-from mest_jax.problem.selection import DESIGN
 from mest_jax.problem.tree import flatten
 
 _BLOCK_BYTES = 2**25
@@ -36,8 +35,8 @@ class Sampler:
     def __init__(self, draw: Callable[[Any, int], Any], n: int, seed: int, options: Any) -> None:
         if not callable(draw):
             raise InputError(f"draw must be a function (key, n) that returns data, not {draw!r}.")
-        for name in DESIGN:
-            if options.get(name) is not None and not names_columns(options[name]):
+        for name, value in per_row(options).items():
+            if not names_columns(value):
                 raise InputError(
                     f"In a study, {name} must name a column. Return the data as a dict of arrays."
                 )
