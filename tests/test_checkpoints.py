@@ -296,6 +296,31 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(path, solved):
     assert_allclose(stored.conf_int(0.8, "bca"), again.conf_int(0.8, "bca"))
 
 
+def survey(**changes):
+    """The job of format-2.mest: a domain, which has no row in two of its ten clusters."""
+    steps = damage.STEPS
+    design = {"strata": steps // 20, "cluster": steps // 4, "weights": 1 + steps % 3}
+    design |= {"subset": steps % 20 >= 4, "fpc": np.full(40, 50)}
+    return damage.fit(**design | changes).transform(lambda p: {"gap": p["site"][1] - p["site"][0]})
+
+
+def test_a_checkpoint_of_format_2_opens_and_resumes(path, solved):
+    shutil.copy(STORED / "format-2.mest", path)
+    stored = mx.load(path)
+    split = damage.STEPS // 4 - (damage.STEPS == 0)  # One more cluster outside the domain.
+    for cause, changes in {"fpc": {"fpc": np.full(40, 60)}, "no rows": {"cluster": split}}.items():
+        with pytest.raises(mx.InputError, match=f"differs in its .*{cause}"):
+            survey(**changes).bootstrap(60, seed=7, studentize=True, checkpoint=path)
+    live = survey().bootstrap(60, seed=7, studentize=True, checkpoint=path)
+    assert solved == list(range(40, 60))
+    assert stored.se.keys() == {"gap"}
+    weights = np.zeros((40, 40))
+    weights[:, damage.STEPS % 20 >= 4] = [live.weights(b) for b in range(40)]
+    assert_allclose(stored.replicates, damage.least_squares(weights) @ [[-1], [1], [0]], atol=1e-6)
+    again = survey().bootstrap(40, seed=7)
+    assert_allclose(stored.conf_int(0.5, "studentized"), again.conf_int(0.5, "studentized"))
+
+
 def test_format_1_is_checked_against_the_model(path, solved):
     original, res = (STORED / "format-1-long.mest").read_bytes(), damage.fit()
     stored = mx.load(STORED / "format-1-long.mest")

@@ -41,6 +41,8 @@ _WORDS = {
     "frequencies": "freq_weights",
     "strata": "strata",
     "clusters": "clusters",
+    "absent_units": "count of the sampled units that have no rows",
+    "sampling_fractions": "fpc",
     "replicate_weights": "replicate weights",
     "constraints": "bounds or fixed values",
     "scores": "function",
@@ -118,6 +120,8 @@ def _problem(fitted: Fitted) -> dict[str, Any]:
         "frequencies": digest(sample.counts, "<f8"),
         "strata": digest(sample.strata, "<i8"),
         "clusters": [digest(way, "<i8") for way in sample.ways] or None,
+        "absent_units": digest(sample.absent if sample.absent.any() else None, "<i8"),
+        "sampling_fractions": digest(sample.fractions, "<f8"),
         "constraints": _digest([parameters.lower, parameters.upper, fixed]),
     }
 

@@ -38,54 +38,29 @@ class Ledger:
         return header["identity"]["exact"]["scheme"] if header else None
 
     def open(self, source: Source, plan: Plan, subject: Subject, settings: dict[str, Any]) -> Saved:
-        lanes, settings = source.lanes, {**settings, "rate": plan.rate}
-        latest: Identity | None = None
-
-        def ours(points: Any = None) -> Identity:
-            nonlocal latest
-            if latest is None or not (points is None or np.array_equal(points, latest.points)):
-                latest = identify(lanes.fitted, source.target, lanes.scheme, settings, points)
-            return latest
-
-        def require_same_job(contents: Contents) -> None:
-            assert contents.header is not None
-            known = contents.header["identity"]
-            differences = ours(known["points"]).differences(known)
-            # The digest of format 1 also changes with the types in which columns are held.
-            if contents.is_format_1 and differences.keys() == {"data"}:
-                parts = schema.read_blocks(contents.unchecked).get(plan.size)
-                stored = parts and Replicates.join(parts, contents.header["plan"]["reps"])
-                if not stored or recheck.come_again(
-                    source, stored, settings["tol"], settings["dtype"]
-                ):
-                    return
-            for what in differences.values():
-                doubt = ", or else its header is damaged" * contents.is_format_1
-                raise InputError(
-                    f"The checkpoint is of another job, which differs in its {what}{doubt}. It was "
-                    "left as it is; choose another path, or delete it."
-                )
-
+        ours = _Claim(source, plan, settings)
         if self._is_joint:
             processes.require_same("reps or checkpoint", (plan.reps, self._is_kept))
         if (found := self._found) is None:
             if self._is_joint:
-                known = processes.gather(ours().stored())[0]
-                for what in ours(known["points"]).differences(known).values():
+                known = processes.gather(ours.identity().stored())[0]
+                for what in ours.differences(known).values():
                     raise InputError(f"The processes differ in their {what}; it must be the same.")
             return Saved({}, {}, "")
 
         contents, header = found, found.header
         if header is not None:
-            require_same_job(found)
+            ours.require_same_job(found)
         if header is None or _is_outdated(found, header, plan, subject):
-            identity = header["identity"] if header and not found.is_format_1 else ours().stored()
+            identity = (
+                header["identity"] if header and not found.is_format_1 else ours.identity().stored()
+            )
             if "bca" not in plan.refused:
                 subject = subject._replace(acceleration=source.acceleration())
             longest = plan._replace(reps=max(plan.reps, header["plan"]["reps"] if header else 0))
             written = schema.header(identity, longest, subject)
             contents = self._ask(Checkpoint.write_header, written) or found
-            require_same_job(contents)
+            ours.require_same_job(contents)
         del self._found
         checked, unchecked = map(schema.read_blocks, (contents.blocks, contents.unchecked))
         return Saved(checked, unchecked, found.damage)
@@ -103,8 +78,44 @@ class Ledger:
         return processes.gather(answer)[0] if self._is_joint else answer
 
 
+class _Claim:
+    """This process's job, as it compares with a stored one."""
+
+    def __init__(self, source: Source, plan: Plan, settings: dict[str, Any]) -> None:
+        self._source, self._plan, self._settings = source, plan, {**settings, "rate": plan.rate}
+        self._latest: Identity | None = None
+
+    def identity(self, points: Any = None) -> Identity:
+        latest, lanes = self._latest, self._source.lanes
+        if latest is None or not (points is None or np.array_equal(points, latest.points)):
+            job = lanes.fitted, self._source.target, lanes.scheme, self._settings
+            latest = self._latest = identify(*job, points)
+        return latest
+
+    def differences(self, known: dict[str, Any]) -> dict[str, str]:
+        return self.identity(known["points"]).differences(known)
+
+    def require_same_job(self, found: Contents) -> None:
+        assert found.header is not None
+        differences = self.differences(found.header["identity"])
+        # Format 1 did not count absent units, and its digest changes with the columns' types.
+        is_open = found.is_format_1 and differences.keys() <= {"absent_units", "data"}
+        if differences and not (is_open and self._reproduces(found)):
+            what, doubt = next(iter(differences.values())), ", or else its header is damaged"
+            raise InputError(
+                f"The checkpoint is of another job, which differs in its {what}"
+                f"{doubt * found.is_format_1}. It was left as it is; choose another path, or "
+                "delete it."
+            )
+
+    def _reproduces(self, found: Contents) -> bool:
+        if not (parts := schema.read_blocks(found.unchecked).get(self._plan.size)):
+            return True
+        stored, settings = Replicates.join(parts, self._plan.reps), self._settings
+        return recheck.come_again(self._source, stored, settings["tol"], settings["dtype"])
+
+
 def _is_outdated(found: Contents, header: dict[str, Any], plan: Plan, subject: Subject) -> bool:
     is_renamed = header["subject"]["names"] != list(subject.layout.names)
-    return (
-        found.is_format_1 or bool(found.damage) or is_renamed or plan.reps > header["plan"]["reps"]
-    )
+    is_longer = plan.reps > header["plan"]["reps"]
+    return found.is_format_1 or bool(found.damage) or is_renamed or is_longer
