@@ -57,8 +57,7 @@ def quadratic_test(
     name: str, value: np.ndarray, cov: np.ndarray, rank: int | None, df: float
 ) -> Test:
     """`value' cov^- value`. The covariance must have the given rank, if one is given."""
-    if df < 1:
-        raise InputError(f"{name}: the design leaves no degrees of freedom for a test.")
+    _require_df(name, df)
     if not np.isfinite(cov).all() or (np.diag(cov) < 0).any():
         raise InputError(f"{name}: the variance is not finite and positive under the hypothesis.")
     scale = np.sqrt(np.diag(cov))
@@ -176,6 +175,7 @@ def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classic
     basis = np.linalg.qr(solution.right[tested].T)[0]
     weights = np.linalg.eigvalsh(n * basis.T @ covariance.meat @ basis)
     df = float(np.min(covariance.df_of(solution.right[tested])))
+    _require_df(name, df)
     pvalue = weighted_chi_square_tail(statistic, weights, df)
     test = Test(name, statistic, len(tested), pvalue, df, tuple(weights.tolist()))
     return _on_the_boundary(test, fitted, tested, theta)
@@ -236,6 +236,11 @@ def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted
         return tested, start, None
     restricted = fitted.refit(replace(parameters, start=start, free=free))
     return tested, restricted.theta, restricted
+
+
+def _require_df(name: str, df: float) -> None:
+    if df < 1:
+        raise InputError(f"{name}: the design leaves no degrees of freedom for a test.")
 
 
 def _on_the_boundary(test: Test, fitted: Fitted, tested: np.ndarray, theta: np.ndarray) -> Test:

@@ -1,7 +1,7 @@
 """Data whose rows are whole clusters, for a function that couples a cluster's members."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -100,7 +100,8 @@ class _Clusters(Sample):
 def counting_members(result: Result, members: Sample) -> Result:
     """The same fit, of which every summary counts the observations in the clusters."""
     fitted, attempt = result._fitted, result._fitted.solution.attempt
-    rows = fitted.rows.seen_as(_Clusters(**vars(fitted.sample), members=members.description))
+    parts = {field.name: getattr(fitted.sample, field.name) for field in fields(Sample)}
+    rows = fitted.rows.seen_as(_Clusters(**parts, members=members.description))
     attempt = replace(attempt, system=replace(attempt.system, rows=rows))
     solution = replace(fitted.solution, attempt=attempt)
     return replace(result, _fitted=replace(fitted, solution=solution))

@@ -1,6 +1,7 @@
 """The rows that enter a fit, with their weights and clusters."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Sample:
     def n_obs(self) -> int:
         return self.n_rows if self.counts is None else int(self.counts.sum())
 
-    @property
+    @cached_property
     def n_clusters(self) -> int | None:
         return None if self.clusters is None else int(self.clusters.max()) + 1
 
@@ -63,7 +64,7 @@ class Sample:
         """Whether the units are anything other than independent draws from one population."""
         return self.strata is not None or self.replicates is not None or bool(self.more_ways)
 
-    @property
+    @cached_property
     def unit_strata(self) -> np.ndarray | None:
         if self.strata is None or self.clusters is None:
             return self.strata
@@ -95,7 +96,7 @@ class Sample:
     def is_census(self) -> bool:
         return not np.any(self.unsampled)
 
-    @property
+    @cached_property
     def fewest_units(self) -> int:
         """The independent units that have rows; with several ways, the fewest."""
         return min((int(way.max()) + 1 for way in self.ways), default=self.n_obs)
@@ -170,7 +171,7 @@ class Sample:
         survey = sizes, fractions, replicates, self.is_subset
         return Sample(positions, weights, counts, clusters, strata, more_ways, left_out, *survey)
 
-    @property
+    @cached_property
     def _present(self) -> np.ndarray:
         if (strata := self.unit_strata) is None:
             return np.array([self.n_clusters or self.n_obs])

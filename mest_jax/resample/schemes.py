@@ -32,13 +32,12 @@ class Scheme:
         width: The length of a vector of counts, padding included.
         size: How many of the `population` of units a replicate stands for.
         drops_runs: Whether a replicate can lose many units together, as it loses a block.
-        may_be_empty: Whether every draw of a replicate can fall on an absent unit.
         refused: The interval methods that do not hold under this scheme, and why.
         note: What a reader of the results needs to know.
     """
 
     name = note = ""
-    drops_runs = may_be_empty = False
+    drops_runs = False
 
     def __init__(self, rows: Rows, seed: int) -> None:
         sample = rows.sample
@@ -126,7 +125,6 @@ class Multinomial(Scheme):
         # A smaller resample needs rows to refit on, so it is drawn from the units that have any.
         is_domain = size is None and rows.sample.sizes is not None
         self._absent = int(rows.sample.absent.sum()) if is_domain else 0
-        self.may_be_empty = self._absent > 0
         self._splits = self.population > _MAX_DRAWS_PER_ROW * len(self.expected)
         if self._splits and not replace:
             raise InputError('With frequency weights this large, use scheme="m-out-of-n".')
@@ -182,7 +180,6 @@ class Stratified(Scheme):
         strata, self.sizes, self._absent = sample.unit_strata, sample.stratum_sizes, sample.absent
         assert strata is not None
         self.strata, total = strata, int(self.sizes.sum())
-        self.may_be_empty = bool(self._absent.all() and np.all(sample.unsampled == 1))
         self._shrinkage = np.broadcast_to(np.sqrt(sample.unsampled), len(self.sizes))
         growth = self._shrinkage * self.sizes / np.maximum(self.sizes - 1, 1)
         self._least = self.expected * (1 - self._shrinkage[strata])
