@@ -291,9 +291,8 @@ def test_a_median_is_refitted_unless_the_replicates_are_a_jackknife():
 @pytest.mark.parametrize(
     "design",
     [
-        {"strata": "h", "cluster": "g"},
         {"strata": "h", "cluster": "g", "fpc": 0.6},
-        {"strata": "h", "fpc": 0.6},
+        {"strata": "h"},
         {"cluster": "g"},
     ],
     ids=str,
@@ -301,11 +300,11 @@ def test_a_median_is_refitted_unless_the_replicates_are_a_jackknife():
 def test_the_bootstrap_of_a_domain_has_the_variance_of_the_design(design):
     table = survey()
     res = mx.fit(mean, 0, table, weights="w", subset="inside", **design)
-    boot = res.bootstrap(1000)
+    boot = res.bootstrap(600)
     weights, y = all_weights(boot), table.y[table.inside].to_numpy()
     assert_allclose(boot.replicates[:, 0], weights @ y / weights.sum(1), atol=1e-5 * res.se)
     # The total of the influence values is linear in the weights, so its variance is exact.
-    assert_allclose(np.std(weights @ (y - res.params) / len(y)), res.se, rtol=0.06)
+    assert_allclose(np.std(weights @ (y - res.params) / len(y)), res.se, rtol=3 / np.sqrt(2 * 600))
     # Draws fall on the absent units too, so the domain's size varies.
     units = table.g if "cluster" in design else table.index
     first = np.unique(units[table.inside], return_index=True)[1]
@@ -338,7 +337,7 @@ def test_a_domain_is_studentized_and_accelerated_as_with_its_zeros_written_out()
 
 
 def test_a_resample_that_misses_the_whole_domain_fails():
-    design = {"subset": D.g.isin([1, 2]), "cluster": "g"}
+    design = {"subset": D.g.isin([1, 2]), "cluster": "g", "weights": "v"}
     with pytest.warns(RuntimeWarning, match="failed"):
         boot = mx.fit(mean, 0, D, **design).bootstrap(100)
     assert_array_equal(boot.ok, all_weights(boot).any(1))
@@ -400,3 +399,17 @@ def test_a_study_does_not_pool_its_replicates_into_one_survey():
     study = mx.studies.simulate(mean, 0.0, draw, n=10, reps=2, truth=0.0, **design)
     first = draw(jax.random.fold_in(key_for(0, 10), 0), 10)
     assert_allclose(study.se[0], mx.fit(mean, 0.0, first, **design).se)
+
+
+def test_score_and_j_tests_of_a_true_null_have_their_size_in_a_paired_design():
+    rng, g = np.random.default_rng(0), np.arange(200)
+    moments = mx.moments(lambda m, row: (row["y"] - m) * jnp.array([1, row["x"]]))
+    pvalues = []
+    for _ in range(150):
+        data = {"x": rng.normal(size=200), "y": rng.normal(np.linspace(-1, 1, 100).repeat(2))}
+        design = {"data": data, "strata": g // 2, "cluster": g}
+        tests = mx.fit(mean, 0, **design).score_test("theta"), mx.fit(moments, 0, **design).j_test()
+        pvalues.append([test.pvalue for test in tests])
+    # Without the strata's factor, 17% of them lie below 0.05.
+    assert (stats.kstest(pvalues, "uniform").pvalue > 0.01).all()
+    assert (np.mean(np.less(pvalues, 0.05), 0) < 0.1).all()

@@ -20,6 +20,11 @@ from mest_jax.problem.parameters import Layout, read_fixed
 from mest_jax.problem.tree import flatten_values
 
 MAX_INFORMATION_TEST_PARAMETERS = 40
+_UNITS_FOR_AN_ENTRY = 1000
+_SLOW_TO_SETTLE = (
+    "At this sample size the p-value can be much too small. Before rejecting the model, compare "
+    "the statistic with those of fits to data simulated from it."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Test:
         statistic: On the chi-square scale.
         denominator_df: If finite, `statistic / df` is referred to an F distribution.
         weights: If not None, the reference is a sum of chi-squares with these weights.
+        note: What a reader of the p-value needs to know.
     """
 
     __test__ = False
@@ -40,6 +46,7 @@ class Test:
     pvalue: float
     denominator_df: float = np.inf
     weights: tuple[float, ...] | None = None
+    note: str = ""
 
     @staticmethod
     def of(name: str, statistic: float, df: int, denominator_df: float = np.inf) -> "Test":
@@ -50,7 +57,8 @@ class Test:
         reference = f"{'weighted ' * (self.weights is not None)}chi-square({self.df})"
         if np.isfinite(self.denominator_df):
             reference += f" with {self.denominator_df:.4g} denominator df"
-        return f"{self.name}: {self.statistic:.6g} on {reference}, p = {self.pvalue:.4g}"
+        figures = f"{self.name}: {self.statistic:.6g} on {reference}, p = {self.pvalue:.4g}"
+        return f"{figures}\n{self.note}" if self.note else figures
 
 
 def quadratic_test(
@@ -213,7 +221,9 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
             "The two matrices agree identically in this model: there is nothing to test."
         )
     mean, cov = mean[varies], cov[np.ix_(varies, varies)]
-    return quadratic_test("Information matrix test", mean, cov, None, meat.denominator_df(sample))
+    test = quadratic_test("Information matrix test", mean, cov, None, meat.denominator_df(sample))
+    # The variance rests on the scores' fourth moments, which a sample cannot tell it understates.
+    return replace(test, note=_SLOW_TO_SETTLE * (most < _UNITS_FOR_AN_ENTRY * test.df))
 
 
 def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted | None]:

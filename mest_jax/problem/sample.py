@@ -111,12 +111,6 @@ class Sample:
         return self.fewest_units - (1 if self.strata is None else int(self.strata.max()) + 1)
 
     @property
-    def fingerprint_arrays(self) -> list[np.ndarray]:
-        """What resampling depends on besides the rows, their weights and their labels."""
-        arrays = [self.absent] if self.absent.any() else []
-        return arrays if self.fractions is None else [self.absent, self.fractions]
-
-    @property
     def unit_weights(self) -> Any:
         """The weight of one observation in each row, or in all; observations sum to 1."""
         return (1.0 if self.weights is None else self.weights) / self.n_obs
