@@ -94,7 +94,7 @@ def trials(count, folder, seed=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=500, help="for each format and kind")
+    parser.add_argument("--trials", type=int, default=200, help="for each format and kind")
     with tempfile.TemporaryDirectory() as folder:
         found = trials(parser.parse_args().trials, folder)
     rows = []
