@@ -114,6 +114,23 @@ def test_ctrl_c_keeps_what_was_saved(path, monkeypatch):
     assert_array_equal(res.bootstrap(checkpoint=path).replicates, res.bootstrap().replicates)
 
 
+def test_a_job_that_is_cut_short_does_not_lack_its_extreme_replicates(path, monkeypatch):
+    def interrupt(self, count):
+        if path.stat().st_size > 20_000:
+            raise KeyboardInterrupt
+
+    # The fast path leaves to Newton's method every replicate that ends on the bound.
+    shifted = y - y.mean() + 1.5 * y.std() / np.sqrt(len(y))
+    res = mx.fit(squared, 1.0, shifted, bounds=(0, None))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0.0)
+        patch.setattr(job.Bar, "update", interrupt)
+        res.bootstrap(10_000, checkpoint=path)
+    partial = mx.load(path)
+    assert_array_equal(partial.numbers, np.arange(len(partial.ok)))
+    assert partial.conf_int()[0, 0] == 0
+
+
 def test_another_job_is_refused_and_changes_nothing(path):
     res = regression()
     res.bootstrap(50, checkpoint=path)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import repeat
 from time import monotonic
 from typing import Any
 
@@ -105,6 +106,7 @@ class _Job:
         self._tol = _TOLERANCES[self._dtype.name] if options.tol is None else options.tol
         if not isinstance(self._tol, float) or not 1e-10 <= self._tol <= 0.1:
             raise InputError(f"tol is in standard errors, from 1e-10 to 0.1, not {self._tol!r}.")
+        self._is_due = False
         self._options, self._shares_replicates = options, devices.spans_processes
         self._ledger = Ledger(options.checkpoint, devices.spans_processes or fitted.rows.is_spread)
 
@@ -164,14 +166,25 @@ class _Job:
             stored = Replicates.join(unchecked, reps)
             is_wanted = np.isin(stored.numbers, own_share(numbers))
             stored = Replicates(*(column[is_wanted] for column in stored))
-            batches = recheck.confirmed(self._source._replace(lanes=lanes), stored, self._tol)
-            blocks += self._saving(lanes, batches, reps, bar)
+            sound = recheck.confirmed(self._source._replace(lanes=lanes), stored, self._tol)
+            blocks += self._saving(lanes, zip(sound, repeat(True)), reps, bar)
             numbers = missing()
-        batches = lanes.solve(own_share(numbers), self._tol, self._dtype)
+        batches = self._solving(lanes, own_share(numbers))
         return Replicates.join([*blocks, *self._saving(lanes, batches, reps, bar)], reps)
 
+    def _solving(self, lanes: Lanes, numbers: np.ndarray) -> Iterator[tuple[Batch, bool]]:
+        """Each batch, and whether all replicates before its last are then solved.
+
+        Those that are put off are often the extreme ones. A checkpoint that lacked them would
+        load with intervals that are too narrow, so they are solved before each save.
+        """
+        is_kept, count, highest = self._options.checkpoint is not None, 0, -1
+        for batch in lanes.solve(numbers, self._tol, self._dtype, lambda: is_kept and self._is_due):
+            count, highest = count + len(batch.numbers), batch.numbers.max(initial=highest)
+            yield batch, not is_kept or count == np.searchsorted(numbers, highest, "right")
+
     def _saving(
-        self, lanes: Lanes, batches: Iterator[Batch], reps: int, bar: Bar
+        self, lanes: Lanes, batches: Iterator[tuple[Batch, bool]], reps: int, bar: Bar
     ) -> Iterator[Replicates]:
         """The batches of all processes, as blocks that are saved every few seconds."""
         target = self._source.target
@@ -179,11 +192,15 @@ class _Job:
         is_finished = False
         while not is_finished:
             wave, due, is_finished = [], monotonic() + SECONDS_BETWEEN_SAVES, True
-            for batch in batches:
+            self._is_due = False
+            for batch, may_end in batches:
                 wave.append(batch)
                 bar.update(len(batch.numbers) * (not self._shares_replicates))
                 is_due = monotonic() > due
-                if processes.gather(is_due)[0] if lanes.fitted.rows.is_spread else is_due:
+                self._is_due = (
+                    processes.gather(is_due)[0] if lanes.fitted.rows.is_spread else is_due
+                )
+                if self._is_due and may_end:
                     is_finished = False
                     break
             new = []

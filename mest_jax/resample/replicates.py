@@ -72,9 +72,16 @@ class Lanes:
     batch_size: int | None = None
 
     def solve(
-        self, numbers: np.ndarray, tolerance: float, dtype: Any = np.float64
+        self,
+        numbers: np.ndarray,
+        tolerance: float,
+        dtype: Any = np.float64,
+        is_urgent: Callable[[], bool] = bool,
     ) -> Iterator[Batch]:
-        """Every one of the replicates, once and in no fixed order."""
+        """Every one of the replicates, once and in no fixed order.
+
+        Those that the fast path leaves wait until they fill several batches, unless it `is_urgent`.
+        """
         if not len(numbers):
             return
         quick, thorough = self._stages(len(numbers), tolerance, dtype)
@@ -83,7 +90,8 @@ class Lanes:
             solved = batch.outcomes == Outcome.SOLVED
             yield self._finished(*(values[solved] for values in batch))
             waiting = np.append(waiting, batch.numbers[~solved])
-            if len(waiting) >= (many := 8 * thorough.size * len(self.devices)):
+            many = 8 * thorough.size * len(self.devices)
+            while len(waiting) >= (1 if is_urgent() else many):
                 yield from (self._finished(*batch) for batch in thorough(waiting[:many]))
                 waiting = waiting[many:]
         yield from (self._finished(*batch) for batch in thorough(waiting))
