@@ -38,7 +38,7 @@ def damaged(data, kind, rng):
     length = int(2 ** rng.uniform(0, 13))
     start = int(rng.integers(2048 if rng.random() < 1 / 3 else len(data)))
     before, run, after = data[:start], data[start : start + length], data[start + length :]
-    return {
+    harmed = {
         "truncated": data[: -length if rng.random() < 0.5 else start],
         "zeroed": before + bytes(len(run)) + after,
         "overwritten": before + rng.bytes(len(run)) + after,
@@ -46,6 +46,7 @@ def damaged(data, kind, rng):
         "removed": before + after,
         "repeated": before + run + run + after,
     }[kind]
+    return harmed if harmed != data else damaged(data, kind, rng)
 
 
 KINDS = ("truncated", "zeroed", "overwritten", "one bit", "removed", "repeated")

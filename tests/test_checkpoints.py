@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mest_jax as mx
 from benchmarks import damage
-from mest_jax.resample import choice, identity, job, replicates, schemes
+from mest_jax.resample import choice, job, replicates, schemes
 from mest_jax.storage import container, format1
 
 X, y = linear_data()
@@ -399,9 +399,9 @@ def test_format_1_killed_during_a_write_loads_as_it_was(tmp_path, path):
 def test_the_phrases_of_format_1_have_the_keys_of_their_schemes(words, options):
     design = {name: options[name] for name in options.keys() & {"strata", "cluster"}}
     res, request = regression(**design), choice.Request(**({} if design else options))
-    keys = identity._scheme(choice.choose(res._fitted, res._covariance, request))
-    for key, value in format1._scheme(words).items():
-        assert keys.get(key) == value
+    scheme = choice.choose(res._fitted, res._covariance, request)
+    keys = {key: value for key, value in format1._scheme(words).items() if value is not None}
+    assert keys == {"scheme": scheme.key, **scheme.settings}
 
 
 def test_a_sampler_with_another_spread_is_another_job(path):

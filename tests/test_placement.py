@@ -93,6 +93,14 @@ def test_a_mapped_file_that_shrinks_is_an_error_and_not_a_crash(
             use()
 
 
+def test_mapped_replicate_weights_that_shrink_are_an_error(tmp_path):
+    np.save(file := tmp_path / "weights.npy", np.random.default_rng(0).exponential(size=(9, 200)))
+    boot = mx.fit(logit, np.zeros(3), logit_data()).bootstrap(weights=np.load(file, mmap_mode="r"))
+    np.save(file, np.ones(3))
+    with pytest.raises(mx.InputError, match=r"behind weights .* shorter"):
+        boot.weights(8)
+
+
 def test_two_processes(on_one_device, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

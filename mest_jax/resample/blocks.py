@@ -29,6 +29,8 @@ class Blocks(Multinomial):
         times = fitted.sample.positions - fitted.sample.positions[0]
         self._span, self._is_geometric = int(times[-1]) + 1, is_geometric
         self.length = length or automatic_length(_influence(fitted), is_geometric)
+        self.key = "stationary" if is_geometric else "moving-block"
+        self.settings = {"block_length": int(self.length)}
         if self.length > self._span / 2:
             raise InputError(
                 f"Blocks of {self.length:,} rows are too long for a series of {self._span:,}; "

@@ -10,6 +10,7 @@ from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import aligned
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.columns import as_numbers
+from mest_jax.problem.mapped import require_readable
 from mest_jax.resample.schemes import Scheme
 
 
@@ -17,7 +18,7 @@ class Given(Scheme):
     """Row b of a matrix holds replicate b's weights, in place of the fit's own."""
 
     drops_runs = True
-    name = "the caller's weights"
+    key, name = "weights", "the caller's weights"
     note = (
         "The weights are taken to be a bootstrap's. For those of a jackknife, of Fay's method or "
         "of successive differences these figures do not hold: pass them to fit, as "
@@ -59,6 +60,7 @@ class Given(Scheme):
         counts, n_rows = aligned((len(replicates), self.width), float), self.matrix.shape[1]
         counts[:, n_rows:] = 0
         for own, b in zip(counts[:, :n_rows], replicates, strict=True):
+            require_readable(self.matrix, "weights")
             if not abs(self.matrix[b] @ self._pattern / self._checks[b] - 1) < 1e-11:
                 raise InputError("weights has changed since the bootstrap read it. Run it again.")
             np.multiply(self.matrix[b], self.population / self._totals[b], out=own)

@@ -15,24 +15,14 @@ from mest_jax.engine import kernels
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.blocks import Blocks
 from mest_jax.resample.given import Given
 from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.schemes import Bayesian, Crossed, Multinomial, Poisson, Scheme, Stratified
-from mest_jax.resample.wild import Wild
+from mest_jax.resample.schemes import Scheme
 from mest_jax.solvers.solution import standard_errors
 
 # Probes lie this many standard errors from the estimate, around the region that replicates fill.
 _DISTANCES = (0.31, -1.3, 4.1, -4.3)
 _SIMULATED_ROWS = 2**16
-_SCHEMES = {
-    Bayesian: "bayesian",
-    Given: "weights",
-    Multinomial: "multinomial",
-    Parametric: "parametric",
-    Poisson: "poisson",
-    Stratified: "stratified",
-}
 # How a message names a key whose value would tell a reader nothing.
 _WORDS = {
     "rows": "data",
@@ -127,21 +117,8 @@ def _problem(fitted: Fitted) -> dict[str, Any]:
 
 
 def _scheme(scheme: Scheme) -> dict[str, Any]:
-    """Its key and its settings."""
-    match scheme:
-        case Crossed():
-            return _scheme(scheme._ways[0])
-        case Blocks():
-            key = "stationary" if scheme._is_geometric else "moving-block"
-            return {"scheme": key, "block_length": int(scheme.length)}
-        case Multinomial() if scheme.size < scheme.population:
-            return {"scheme": "m-out-of-n" if scheme.replace else "subsampling", "m": scheme.size}
-        case Wild():
-            multipliers = "rademacher" if len(scheme.values) == 2 else "webb"
-            return {"scheme": "wild", "multipliers": multipliers}
-        case Given():
-            return {"scheme": _SCHEMES[Given], "replicate_weights": _digest(scheme.matrix)}
-    return {"scheme": _SCHEMES[type(scheme)]}
+    given = {"replicate_weights": _digest(scheme.matrix)} if isinstance(scheme, Given) else {}
+    return {"scheme": scheme.key, **scheme.settings, **given}
 
 
 def _draws(scheme: Scheme, n_rows: int) -> tuple[float, Any]:

@@ -116,7 +116,7 @@ class _Job:
         scheme = choose(fitted, sandwich, request)
         # A stored job may have had the multinomial default for a fit whose default is wild.
         is_wild_by_default = request.scheme is None and isinstance(scheme, wild.Wild)
-        if is_wild_by_default and self._ledger.scheme() == "multinomial":
+        if is_wild_by_default and self._ledger.scheme() == Multinomial.key:
             scheme = choose(fitted, sandwich, request._replace(scheme="multinomial"))
         self._plan = _plan(fitted, scheme, options.reps, request.rate)
         self._studentize = bool(options.studentize) or self._plan.method == "studentized"

@@ -14,7 +14,7 @@ from mest_jax.resample.schemes import Scheme
 
 
 class Parametric(Scheme):
-    name = "parametric"
+    key = name = "parametric"
 
     def __init__(self, fitted: Fitted, seed: int, sampler: Callable[..., Any]) -> None:
         if not callable(sampler):

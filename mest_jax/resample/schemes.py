@@ -28,6 +28,7 @@ class Scheme:
     """A way of drawing replicates.
 
     Attributes:
+        key, settings: What a checkpoint knows it by. Unlike its name, they must never change.
         expected: The units in each position: 1, or the observations in a row that repeats.
         width: The length of a vector of counts, padding included.
         size: How many of the `population` of units a replicate stands for.
@@ -36,7 +37,7 @@ class Scheme:
         note: What a reader of the results needs to know.
     """
 
-    name = note = ""
+    key = name = note = ""
     drops_runs = False
 
     def __init__(self, rows: Rows, seed: int) -> None:
@@ -45,6 +46,7 @@ class Scheme:
         self.expected = np.broadcast_to(1.0, sample.n_units)
         self.width = rows.padded_rows
         self.refused: dict[str, str] = {}
+        self.settings: dict[str, Any] = {}
         self._arrays: dict[str, Any] = {}
         if sample.clusters is not None:
             self.width = rounded_up(sample.n_units)
@@ -115,13 +117,15 @@ class Scheme:
 class Multinomial(Scheme):
     """Draw units with or without replacement: as many as there are, or `size` of them."""
 
-    name = "multinomial"
+    key = name = "multinomial"
 
     def __init__(
         self, rows: Rows, seed: int, size: int | None = None, replace: bool = True
     ) -> None:
         super().__init__(rows, seed)
         self.size, self.replace = size or self.population, replace
+        if self.size < self.population:
+            self.key, self.settings = "m-out-of-n" if replace else "subsampling", {"m": self.size}
         # A smaller resample needs rows to refit on, so it is drawn from the units that have any.
         is_domain = size is None and rows.sample.sizes is not None
         self._absent = int(rows.sample.absent.sum()) if is_domain else 0
@@ -136,7 +140,7 @@ class Multinomial(Scheme):
     def description(self) -> str:
         if self.size == self.population:
             return super().description
-        return f"{'m-out-of-n' if self.replace else 'subsampling'}, m = {self.size:,} {self.units}"
+        return f"{self.key}, m = {self.size:,} {self.units}"
 
     @property
     def bytes_per_replicate(self) -> int:
@@ -172,7 +176,7 @@ class Stratified(Scheme):
     With a sampling fraction f, such a count c becomes `1 + sqrt(1 - f) (c - 1)`.
     """
 
-    name = "stratified (Rao-Wu)"
+    key, name = "stratified", "stratified (Rao-Wu)"
 
     def __init__(self, rows: Rows, seed: int) -> None:
         super().__init__(rows, seed)
@@ -242,7 +246,7 @@ class Stratified(Scheme):
 class Poisson(Scheme):
     """Each unit counts a Poisson(1) number of times."""
 
-    name = "Poisson"
+    key, name = "poisson", "Poisson"
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         if self.has_repeats:
@@ -253,7 +257,7 @@ class Poisson(Scheme):
 class Bayesian(Scheme):
     """Rubin's: flat Dirichlet weights, under which no unit is ever left out."""
 
-    name = "Bayesian"
+    key, name = "bayesian", "Bayesian"
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         if self.has_repeats:
@@ -275,7 +279,7 @@ class Crossed(Scheme):
         super().__init__(rows.clustered_by(None), seed)
         ways = _outermost(rows.sample.ways)
         self._ways = [kind(rows.clustered_by(way), seed) for way in ways]
-        self.name, self.note = kind.name, self.note * (len(ways) > 1)
+        self.key, self.name, self.note = kind.key, kind.name, self.note * (len(ways) > 1)
         self.refused = dict.fromkeys(("bca", "studentized"), "the clusters are multiway")
         counts = rows.sample.counts
         self._keep(ways=[way._arrays["clusters"] for way in self._ways])

@@ -51,6 +51,7 @@ class Wild(Scheme):
                 f"not {multipliers!r}."
             )
         self.name, self.values = f"wild ({multipliers.capitalize()})", MULTIPLIERS[multipliers]
+        self.key, self.settings = "wild", {"multipliers": multipliers}
         self.refused = {"bca": "the multipliers are symmetric"}
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
