@@ -42,7 +42,11 @@ class Pointwise(NamedTuple):
 def pointwise(
     fitted: Fitted, covariance: Covariance, g: Callable[[Any, Any], Any], data: Data
 ) -> Pointwise:
-    """`g(params, row)` for each row of `data`, with its standard error."""
+    """`g(params, row)` for each row of `data`, with its standard error.
+
+    That is 0 where g does not depend on the parameters. An infinite value counts as such: it is a
+    link's for a quantity at the end of its range, such as the mean count of no exposure.
+    """
     traced = trace(RowFunction(Model(g, "values"), fitted.visible_layout, data))
     columns = [data.column(key) for key in traced.dtypes]
     complete = np.ones(data.n_rows, bool)
@@ -90,7 +94,8 @@ def _trusted_root(fitted: Fitted, covariance: Covariance) -> np.ndarray | None:
 
 def _row_values_and_errors(tile: Tile, theta: jax.Array, directions: jax.Array) -> jax.Array:
     slopes = tile.derivatives(tile.outputs, theta, directions)
-    return jnp.stack([tile.outputs(theta), jnp.sqrt(jnp.sum(slopes**2, axis=0))])
+    values = tile.outputs(theta)
+    return jnp.stack([values, jnp.where(jnp.isinf(values), 0, jnp.sqrt(jnp.sum(slopes**2, 0)))])
 
 
 def _judged_by_row(
@@ -105,11 +110,14 @@ def _judged_by_row(
         for start in range(0, rows.sample.n_rows, _BLOCK):
             span = slice(start, start + _BLOCK)
             slopes = np.pad(found[1:, span], ((0, len(fitted.theta) - size), (0, 0))).T
-            other = None if elsewhere is None else elsewhere[span, k]
-            target = linearised(fitted, _UNNAMED, found[0, span], slopes, other)
+            values, other = found[0, span], None if elsewhere is None else elsewhere[span, k]
+            slopes[np.isinf(values)] = 0.0
+            with np.errstate(invalid="ignore"):
+                target = linearised(fitted, _UNNAMED, values, slopes, other)
             variances = np.vecdot(target.right @ covariance.meat, target.right)
             unknown = np.logical_or(*untrusted(fitted, target, covariance, variances))
             errors = np.sqrt(np.where(unknown | target.irregular, np.nan, variances))
+            errors[target.constant & ~target.irregular & ~np.isnan(values)] = 0.0
             df = np.nan_to_num(covariance.df_of(target.right), nan=np.inf, posinf=np.inf)
             parts = target.estimate, errors, df, target.unidentified
             for whole, part in zip(result, parts, strict=True):

@@ -4,15 +4,25 @@ from dataclasses import replace
 from statistics import NormalDist
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr
 
 from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.regression import Predictor, regression, with_constant, without_likelihood
 from mest_jax.models.single import Single
-from mest_jax.models.special import is_whole, log_factorial, softplus
+from mest_jax.models.special import (
+    MODERATE,
+    log_expit,
+    log_factorial,
+    poisson_excess,
+    saturated,
+    softplus,
+)
 from mest_jax.models.starts import level, offsets
 from mest_jax.problem.model import loglik
+
+_ROUNDING = 1e-14
 
 
 def logistic(
@@ -24,6 +34,7 @@ def logistic(
 
     Args:
         trials: A column's name or an array. The response then counts the successes among them.
+            A row of no trials adds nothing.
 
     The other arguments are those of `linear`.
     """
@@ -39,7 +50,8 @@ def logistic(
 
         share = _share(seen)
         start = level(seen["x"], np.log(share / (1 - share)) - seen.mean(offsets(seen)))
-        return _binomial(seen, eta.plan(loglik(kernel), "logistic regression", start, "expit"))
+        own = eta.plan(loglik(kernel), "logistic regression", start, "expit")
+        return _binomial(seen, own, log_expit)
 
     return regression(formula, plan, offset, ridge, trials=trials)
 
@@ -51,7 +63,7 @@ def probit(
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
         is_counted = "trials" in seen
-        is_binary = not is_counted and is_whole(seen["y"]).all()
+        is_binary = not is_counted and seen.whole("y").all()
 
         def kernel(beta: Any, row: Any) -> Any:
             linear = eta(beta, row)
@@ -61,27 +73,39 @@ def probit(
             return row.y * log_ndtr(linear) + failures * log_ndtr(-linear)
 
         start = level(seen["x"], NormalDist().inv_cdf(_share(seen)) - seen.mean(offsets(seen)))
-        return _binomial(seen, eta.plan(loglik(kernel), "probit regression", start, "normal"))
+        own = eta.plan(loglik(kernel), "probit regression", start, "normal")
+        return _binomial(seen, own, log_ndtr)
 
     return regression(formula, plan, offset, ridge, trials=trials)
 
 
 def _share(seen: Seen) -> float:
     """The overall share of successes, kept off 0 and 1, once the response's range is checked."""
-    y, trials = seen["y"], 1.0
+    is_whole, trials = seen.whole("y"), 1.0
+    y = seen["y"]
     if "trials" in seen:
-        seen.require("trials", (seen["trials"] >= 1) & is_whole(seen["trials"]), "be 1, 2, ...")
+        seen.require("trials", seen.whole("trials") & (seen["trials"] >= 0), "be 0, 1, 2, ...")
         rule = "count the successes, from 0 to the number of trials"
-        seen.require("y", (y >= 0) & (y <= seen["trials"]) & is_whole(y), rule)
-        trials = seen.mean(seen["trials"])
+        seen.require("y", is_whole & (np.rint(y) >= 0) & (np.rint(y) <= seen["trials"]), rule)
+        trials = seen.mean(seen["trials"]) or 1.0
     else:
-        seen.require("y", (y >= 0) & (y <= 1), "lie between 0 and 1, unless trials= is given")
+        rule = "lie between 0 and 1, unless trials= is given"
+        seen.require("y", (y >= -_ROUNDING) & (y <= 1 + _ROUNDING), rule)
     return float(np.clip(seen.mean(y) / trials, 1e-6, 1 - 1e-6))
 
 
-def _binomial(seen: Seen, plan: Plan) -> Plan:
+def _binomial(seen: Seen, plan: Plan, log_cdf: Any) -> Plan:
     y, plan = seen["y"], replace(plan, has_one_root=True)
-    if "trials" in seen:
-        n = seen["trials"]
+    if "trials" not in seen:
+        return without_likelihood(plan, "fractional ") if ((y > 0) & (y < 1)).any() else plan
+    if (n := seen["trials"]).max() <= MODERATE:
         return with_constant(plan, log_factorial(n) - log_factorial(y) - log_factorial(n - y))
-    return without_likelihood(plan, "fractional ") if ((y > 0) & (y < 1)).any() else plan
+
+    def excess(beta: Any, row: Any) -> Any:
+        """A binomial is two Poisson counts, given their sum."""
+        linear, log_n = plan.quantities["link"].function(beta, row), jnp.log(row.trials)
+        successes = poisson_excess(row.y, log_n + log_cdf(linear))
+        return successes + poisson_excess(row.trials - row.y, log_n + log_cdf(-linear))
+
+    constant = saturated(y) + saturated(n - y) - saturated(n)
+    return with_constant(replace(plan, model=loglik(excess)), constant)

@@ -11,6 +11,7 @@ from jax.scipy.special import gammaln, log_ndtr, ndtr
 
 from mest_jax.errors import InputError
 from mest_jax.models.inputs import Input
+from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Quantity, Seen
 from mest_jax.models.regression import Predictor, regression
 from mest_jax.models.settings import choice, constants, number, unpack
@@ -98,9 +99,20 @@ def accelerated_failure_time(
         def time_at(shift: Callable[[Any], Any]) -> Quantity:
             return Quantity(lambda p, row: eta(p, row) + shift(jnp.exp(log_sigma(p))), "exp")
 
+        def survival(params: Any, row: Any) -> Any:
+            """At the times 0 and infinity it is 1 and 0, whatever the parameters."""
+            is_end, first = _at_an_end(row.time), row.time == 0
+            z = standardised(params, row, jnp.where(is_end, 1.0, row.time))
+            return jnp.where(is_end, 1.0 * first, INVERSES[errors.inverse].traced(-z))
+
+        def linked(params: Any, row: Any) -> Any:
+            is_end = _at_an_end(row.time)
+            z = standardised(params, row, jnp.where(is_end, 1.0, row.time))
+            return -jnp.where(is_end, jnp.log(row.time), z)
+
         quantities = {
             "median": time_at(lambda sigma: sigma * errors.median),
-            "survival": Quantity(lambda p, row: -standardised(p, row, row.time), errors.inverse),
+            "survival": Quantity(linked, errors.inverse, traced=survival),
             **({"mean": time_at(errors.log_mean)} if errors.log_mean else {}),
             "link": Quantity(eta),
         }
@@ -176,6 +188,10 @@ def tobit(
         )
 
     return regression(formula, plan, offset, ridge)
+
+
+def _at_an_end(time: Any) -> Any:
+    return (time == 0) | (time == np.inf)
 
 
 def _as_recorded(limit: float, y: np.ndarray) -> float:

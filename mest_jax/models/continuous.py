@@ -4,13 +4,18 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 
+from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.regression import Predictor, regression
 from mest_jax.models.settings import number
 from mest_jax.models.single import Single
-from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.models.special import (
+    MODERATE,
+    beta_log_density,
+    gamma_log_density,
+    log_normal_density,
+)
 from mest_jax.models.starts import least_squares, level, location_and_spread, log_level, offsets
 from mest_jax.problem.model import Model, loglik
 
@@ -68,9 +73,7 @@ def gamma(
         seen.require("y", seen["y"] > 0, "be positive")
 
         def log_density(params: Any, row: Any) -> Any:
-            shape, log_y, log_mu = jnp.exp(params[-1]), jnp.log(row.y), eta(params, row)
-            constant = shape * params[-1] - gammaln(shape)
-            return shape * (log_y - log_mu - row.y * jnp.exp(-log_mu)) - log_y + constant
+            return gamma_log_density(row.y, eta(params, row), params[-1])
 
         start, spread = location_and_spread(seen, np.log(seen["y"]))
         more = {"log_shape": max(-2 * spread, -1.0)}
@@ -119,14 +122,20 @@ def beta(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Sing
         rule = "lie strictly between 0 and 1 (mx.models.logistic takes both ends)"
         seen.require("y", (y > 0) & (y < 1), rule)
 
-        def log_density(params: Any, row: Any) -> Any:
-            a, b = (jnp.exp(params[-1] + log_expit(s * eta(params, row))) for s in (1, -1))
-            constant = gammaln(jnp.exp(params[-1])) - gammaln(a) - gammaln(b)
-            return constant + (a - 1) * jnp.log(row.y) + (b - 1) * jnp.log1p(-row.y)
+        def rough(margin: float) -> tuple[float, np.ndarray]:
+            logits = np.log((y + margin) / (1 - y + margin))
+            start = least_squares(seen["x"], logits - offsets(seen))
+            mu = INVERSES["expit"].value(seen["x"] @ start + offsets(seen))
+            return seen.mean(mu * (1 - mu)) / (seen.mean((y - mu) ** 2) or 1.0), start
 
-        start = least_squares(seen["x"], np.log((y + 0.01) / (1.01 - y)) - offsets(seen))
-        mu = 1 / (1 + np.exp(-seen["x"] @ start - offsets(seen)))
-        precision = seen.mean(mu * (1 - mu)) / (seen.mean((y - mu) ** 2) or 1.0)
+        # A margin tames values next to 0 or 1, but would hide a high precision.
+        with np.errstate(over="ignore"):
+            precision, start = max(rough(0.01), rough(0.0), key=lambda found: found[0])
+        is_moderate = precision < MODERATE / 100
+
+        def log_density(params: Any, row: Any) -> Any:
+            return beta_log_density(row.y, eta(params, row), params[-1], is_moderate)
+
         more = {"log_precision": np.log(max(precision - 1, 0.5))}
         return eta.plan(loglik(log_density), "beta regression", start, "expit", more)
 

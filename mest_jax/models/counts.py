@@ -12,18 +12,19 @@ from mest_jax.models.regression import Predictor, regression, with_constant, wit
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.special import (
-    is_whole,
+    MODERATE,
     log_factorial,
+    negative_binomial_excess,
     negative_binomial_kernel,
+    poisson_excess,
     poisson_kernel,
+    saturated,
     softplus,
 )
-from mest_jax.models.starts import level, log_level
+from mest_jax.models.starts import is_overdispersed, level, log_level, negative_binomial_start
 from mest_jax.problem.model import loglik
 
-_NO_OVERDISPERSION = (
-    "If log_theta grows without end, the counts are not overdispersed: use Poisson."
-)
+_NO_OVERDISPERSION = "If log_theta grows without end, the counts are not overdispersed: use Poisson"
 _NO_INFLATION = "If a zero: coefficient falls without end, there are no excess zeros to explain."
 
 
@@ -35,19 +36,21 @@ def poisson(
     A response that is not whole is fitted by quasi-likelihood, with the same estimating equations.
 
     Args:
-        exposure: A column's name, an expression or an array, which multiplies the mean.
+        exposure: A column's name, an expression or an array, which multiplies the mean. A row
+            of no exposure and no count adds nothing.
 
     The other arguments are those of `linear`.
     """
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
-        y = seen["y"]
-        seen.require("y", y >= 0, "be zero or positive")
-        model = loglik(lambda beta, row: poisson_kernel(row.y, eta(beta, row)))
-        kernel = eta.plan(model, "Poisson regression", log_level(seen), "exp", has_one_root=True)
-        if not is_whole(y).all():
-            return without_likelihood(kernel, "quasi-")
-        return with_constant(kernel, -log_factorial(y))
+        is_whole = seen.whole("y").all()
+        seen.require("y", seen["y"] >= 0, "be zero or positive")
+        kernel, constant = _poisson(seen["y"]) if is_whole else (poisson_kernel, None)
+        model = loglik(lambda beta, row: kernel(row.y, eta(beta, row)))
+        own = eta.plan(model, "Poisson regression", log_level(seen), "exp", has_one_root=True)
+        return (
+            without_likelihood(own, "quasi-") if constant is None else with_constant(own, constant)
+        )
 
     return regression(formula, plan, offset, ridge, exposure=exposure)
 
@@ -62,15 +65,18 @@ def negative_binomial(
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
         _require_counts(seen)
+        start, log_theta = negative_binomial_start(seen)
+        is_moderate = (y := seen["y"]).max() <= MODERATE and is_overdispersed(seen)
+        function = negative_binomial_kernel if is_moderate else negative_binomial_excess
         kernel = eta.plan(
-            loglik(lambda p, row: negative_binomial_kernel(row.y, eta(p, row), p[-1])),
+            loglik(lambda p, row: function(row.y, eta(p, row), p[-1])),
             "negative binomial regression",
-            log_level(seen),
+            start,
             "exp",
-            {"log_theta": 0.0},
-            advice=_NO_OVERDISPERSION,
+            {"log_theta": log_theta},
+            advice=f"{_NO_OVERDISPERSION} regression, mx.models.poisson.",
         )
-        return with_constant(kernel, -log_factorial(seen["y"]))
+        return with_constant(kernel, -log_factorial(y) if is_moderate else saturated(y))
 
     return regression(formula, plan, offset, ridge, exposure=exposure)
 
@@ -102,6 +108,7 @@ def zero_inflated(
         if (share := seen.mean(seen["y"] == 0)) == 0:
             raise InputError(f"{seen.readers['y'].what} has no zeros, so none can be in excess.")
         span = slice(len(eta.names), len(eta.names) + len(seen.names("zero")))
+        plain, constant = (None, saturated(seen["y"])) if has_theta else _poisson(seen["y"])
 
         def zeta(params: Any, row: Any) -> Any:
             return row.zero @ params[span]
@@ -109,33 +116,40 @@ def zero_inflated(
         def log_probability(params: Any, row: Any) -> Any:
             log_mu, odds = eta(params, row), zeta(params, row)
             counted = (
-                negative_binomial_kernel(row.y, log_mu, params[-1])
-                if has_theta
-                else poisson_kernel(row.y, log_mu)
+                plain(row.y, log_mu)
+                if plain
+                else negative_binomial_excess(row.y, log_mu, params[-1])
             )
             return jnp.where(row.y == 0, jnp.logaddexp(odds, counted), counted) - softplus(odds)
 
-        start = log_level(seen)
+        start, log_theta = negative_binomial_start(seen, without_zeros=True)
         gamma = level(seen["zero"], np.log(share / (2 - share)))
         more = {f"zero:{name}": g for name, g in zip(seen.names("zero"), gamma, strict=True)}
         kernel = eta.plan(
             loglik(log_probability),
             f"zero-inflated {'negative binomial' if has_theta else 'Poisson'} regression",
             start,
-            more=more | ({"log_theta": 0.0} if has_theta else {}),
+            more=more | ({"log_theta": log_theta} if has_theta else {}),
             quantities={
                 "mean": Quantity(lambda p, row: eta(p, row) - softplus(zeta(p, row)), "exp"),
                 "count": Quantity(eta, "exp"),
                 "zero": Quantity(zeta, "expit"),
                 "link": Quantity(eta),
             },
-            advice=_NO_INFLATION + f" {_NO_OVERDISPERSION}" * has_theta,
+            advice=_NO_INFLATION + f' {_NO_OVERDISPERSION} counts, count="poisson".' * has_theta,
         )
-        return with_constant(kernel, -log_factorial(seen["y"]))
+        return with_constant(kernel, constant)
 
     zeros = design(zero, "The design of the zeros")
     return regression(formula, plan, offset, ridge, exposure=exposure, zero=zeros)
 
 
+def _poisson(y: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The log probability's part that has the parameters, and the rest in each row."""
+    if y.max() <= MODERATE:
+        return poisson_kernel, -log_factorial(y)
+    return poisson_excess, saturated(y)
+
+
 def _require_counts(seen: Seen) -> None:
-    seen.require("y", (seen["y"] >= 0) & is_whole(seen["y"]), "be a count: 0, 1, 2, ...")
+    seen.require("y", seen.whole("y") & (np.rint(seen["y"]) >= 0), "be a count: 0, 1, 2, ...")

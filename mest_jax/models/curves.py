@@ -34,7 +34,9 @@ def emax(formula: Any = None) -> Single:
     """The dose-response curve `e0 + emax * dose / (ed50 + dose)`, from "response ~ dose"."""
 
     def curve(params: Any, dose: Any) -> Any:
-        return params["e0"] + params["emax"] * dose / (params["ed50"] + dose)
+        return (
+            params["e0"] + params["emax"] * dose / (params["ed50"] + dose) + _unless_negative(dose)
+        )
 
     def plan(seen: Seen) -> Plan:
         base, rise, ed50, _ = _sigmoid_start(seen, [1.0])
@@ -53,7 +55,7 @@ def log_logistic(formula: Any = None) -> Single:
     def curve(params: Any, dose: Any) -> Any:
         distance = jnp.log(jnp.where(dose > 0, dose, 1.0)) - jnp.log(params["ed50"])
         share = jnp.where(dose > 0, jax.nn.sigmoid(params["hill"] * distance), 0.0)
-        return params["e0"] + params["emax"] * share
+        return params["e0"] + params["emax"] * share + _unless_negative(dose)
 
     def plan(seen: Seen) -> Plan:
         values = _sigmoid_start(seen, [0.5, 1.0, 2.0, 4.0])
@@ -72,6 +74,11 @@ def _plan(seen: Seen, curve: Callable[[Any, Any], Any], start: Any) -> Plan:
 
     model = Model(lambda params, row: (row.y - mean(params, row)) ** 2 / 2, "loss")
     return Plan(model, start, "non-linear regression", quantities={"mean": Quantity(mean)})
+
+
+def _unless_negative(dose: Any) -> Any:
+    """0, or NaN for a new dose at which the curve means nothing."""
+    return jnp.where(dose < 0, jnp.nan, 0.0)
 
 
 def _first_column(seen: Seen) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.inputs import Input
 from mest_jax.models.reader import Reader
+from mest_jax.models.source import nearly_whole
 from mest_jax.problem.model import Model
 from mest_jax.problem.sample import Sample
 
@@ -21,11 +22,13 @@ class Quantity(NamedTuple):
 
     Attributes:
         outputs: A name for each of the values in a row, if there are several.
+        traced: The quantity itself, if `function` may be infinite, where it has no derivative.
     """
 
     function: Callable[..., Any]
     inverse: str = "identity"
     outputs: list[str] | None = None
+    traced: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +101,21 @@ class Seen:
             raise InputError(
                 f"{self.readers[name].what} must {rule}, but is not in "
                 f"{rows_named(self.sample.positions[~holds])}: the first value is "
-                f"{self[name][~holds][0]:g}."
+                f"{self[name][~holds][0]:.15g}."
             )
+
+    def whole(self, name: str) -> np.ndarray:
+        """Which of an input's values are whole up to rounding. If all are, it is rounded."""
+        rounded, holds = nearly_whole(self[name])
+        if holds.all():
+            self.values[name] = rounded
+        return holds
 
     def indicator(self, name: str) -> np.ndarray:
         """An input of zeros and ones. NaN stays where the input may be missing."""
-        values = self[name]
-        self.require(name, (values == 0) | (values == 1) | np.isnan(values), "be 0 or 1")
-        return values
+        is_whole = self.whole(name)
+        self.require(name, is_whole & ~(np.abs(np.rint(self[name]) - 0.5) > 1), "be 0 or 1")
+        return self[name]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +125,14 @@ class Stage:
     Attributes:
         is_users: Whether the function is the caller's, which may read any column.
         reads_clusters: Whether the plan needs the sample's clusters, which are slow to read.
+        sizes: For some inputs, the value at which a row can only have the response 0, and so says
+            nothing: 0 for trials, or minus infinity for the log of an exposure.
+        is_decisive: Whether such rows leave every stage. Otherwise the others still use them.
     """
 
     inputs: Mapping[str, Input]
     plan: Callable[[Seen], Plan]
     is_users: bool = False
     reads_clusters: bool = False
+    sizes: Mapping[str, float] = field(default_factory=dict)
+    is_decisive: bool = False

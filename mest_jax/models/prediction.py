@@ -39,17 +39,23 @@ class Prediction(Printable):
     @np.errstate(all="ignore")
     def se(self) -> np.ndarray:
         """Delta-method standard errors."""
-        return self._shaped(self._found.se * INVERSES[self._inverse].slope(self._found.values))
+        values, se, _, _ = self._found
+        slopes = INVERSES[self._inverse].slope(values)
+        if (is_end := np.isinf(values)).any():
+            is_finite = np.isfinite(INVERSES[self._inverse].value(values))
+            slopes = np.where(is_end, np.where(is_finite, 0.0, np.nan), slopes)
+        return self._shaped(se * slopes)
 
     @property
     def notes(self) -> list[str]:
         values, se, _, unidentified = self._found
+        is_infinite = np.isinf(self.estimate).reshape(values.shape)
         counts = {
+            "have an infinite prediction, with no standard error": is_infinite,
             "have no prediction, because an input is missing or out of range": np.isnan(values),
             "are not identified: their predictions are arbitrary": unidentified,
-            "have no standard error; the fit's notes say why": np.isnan(se + values)
-            & ~np.isnan(values)
-            & ~unidentified,
+            "have no standard error: the fit's notes say why, or else the function has no slope "
+            "there": np.isnan(se) & ~np.isnan(values) & ~unidentified,
         }
         return [f"{m.any(1).sum():,} rows {text}." for text, m in counts.items() if m.any()]
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from mest_jax.errors import InputError
+from mest_jax.errors import InputError, optional
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
 from mest_jax.problem.data import Data, read_data, row_labels
 from mest_jax.problem.selection import check_alignment
@@ -16,11 +17,16 @@ from mest_jax.problem.tree import Flat
 
 @dataclass(frozen=True)
 class Labels:
-    """A column of categories. `codes` index `levels`, and are -1 where missing."""
+    """A column of categories. `codes` index `levels`, and are -1 where missing.
+
+    Attributes:
+        are_dates: Whether the column holds dates or durations, and does not declare categories.
+    """
 
     codes: np.ndarray
     levels: list[Any]
     is_ordered: bool
+    are_dates: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -35,6 +41,22 @@ class Labels:
         levels = [self.levels[k] for k in np.flatnonzero(is_used)]
         return replace(self, codes=(np.cumsum(is_used) - 1)[self.codes], levels=levels)
 
+    def codes_among(self, levels: list[Any]) -> tuple[np.ndarray, list[str]]:
+        """The codes of these rows among other `levels`, and the labels that are not there."""
+        if self.levels == levels:
+            return self.codes, []
+        place = {level: k for k, level in enumerate(levels)}
+        own = as_levels(self.levels, levels)
+        codes = np.array([place.get(level, -1) for level in own], np.int64)[self.codes]
+        return codes, [repr(self.levels[k]) for k in np.unique(self.codes[codes < 0])]
+
+    def as_dates(self, like: list[Any], name: str) -> "Labels":
+        """These labels as dates of the same kind as others."""
+        levels = as_levels(self.levels, like)
+        if any(type(level) is not type(like[0]) for level in levels):
+            raise InputError(f"{name} must hold values such as {like[0]}, as it did in the fit.")
+        return Labels(self.codes, levels, True, True)
+
 
 Column = np.ndarray | Labels
 
@@ -44,12 +66,19 @@ class Source:
 
     def __init__(self, given: Any) -> None:
         self.given = given
+        if isinstance(given, dict):
+            given = {k: np.array(x, object) if _lists_dates(x) else x for k, x in given.items()}
         self.data: Data | None = None if given is None else read_data(given)
         self.n_rows = None if self.data is None else self.data.n_rows
         self.indexes = {} if self.data is None else dict(self.data.indexes)
         form = [] if self.data is None else self.data.outline()
         is_named = isinstance(given, dict) or getattr(getattr(given, "dtype", None), "names", None)
-        self.names: list[str] = (form.names if is_named else []) if isinstance(form, Flat) else form
+        labels = (form.names if is_named else []) if isinstance(form, Flat) else form
+        # A table's labels may be numbers, which a formula can only spell as text.
+        self.labels: dict[str, Any] = {str(label): label for label in labels}
+        self.names = list(self.labels)
+        if len(self.names) < len(labels):
+            raise InputError("Two columns have labels that read alike, such as 1 and '1'.")
         self._columns: dict[str, Column] = {}
 
     def column(self, name: str) -> Column:
@@ -59,7 +88,7 @@ class Source:
                 "mx.fit(model, data=table)."
             )
         if name not in self._columns:
-            column = read_column(self.data.lookup(name), f"Column {name!r}")
+            column = read_column(self.data.lookup(self.labels.get(name, name)), f"Column {name!r}")
             self._columns[name] = one_per_row(column, f"Column {name!r}")
         return self._columns[name]
 
@@ -100,7 +129,7 @@ def broadcast(data: Any, others: Iterable[Any]) -> Any:
 
 
 def read_column(value: Any, name: str) -> Column:
-    """Labels if `value` holds text or is categorical, and otherwise float64."""
+    """Labels if `value` holds text or dates or is categorical, and otherwise float64."""
     native = value.to_native() if isinstance(value, nw.Series) else value
     series = nw.from_native(native, series_only=True, pass_through=True)
     is_series = isinstance(series, nw.Series)
@@ -113,6 +142,8 @@ def read_column(value: Any, name: str) -> Column:
         return as_numbers(native, name).astype(float, copy=False)
     except InputError:
         array = as_array(native, name)
+        if array.ndim == 1 and (array.dtype.kind in "mM" or any(map(_is_date, array))):
+            return _dates(native, name)
         if array.ndim != 1 or not any(isinstance(item, str) for item in array):
             raise
         return as_labels(native, name)
@@ -125,7 +156,8 @@ def as_labels(value: Any, name: str) -> Labels:
     examples[codes] = np.arange(len(codes))
     series = nw.from_native(value, series_only=True, pass_through=True)
     if not isinstance(series, nw.Series):
-        return Labels(codes, as_array(value, name)[examples[:-1]].tolist(), False)
+        found = as_array(value, name)[examples[:-1]]
+        return Labels(codes, list(found) if found.dtype.kind in "mM" else found.tolist(), False)
     levels, is_ordered = series[examples[:-1]].to_list(), nw.is_ordered_categorical(series)
     if isinstance(series.dtype, nw.Enum):
         declared = list(series.dtype.categories)
@@ -139,22 +171,91 @@ def as_labels(value: Any, name: str) -> Labels:
     return Labels(np.array([*(place[level] for level in levels), -1])[codes], declared, is_ordered)
 
 
+def _dates(value: Any, name: str) -> Labels:
+    """In pandas's types and in order of time, whichever library held them."""
+    labels = as_labels(value, name)
+    try:
+        return _merged(labels, [*map(_in_pandas, labels.levels)], are_dates=True)
+    except TypeError:
+        raise InputError(f"{name} mixes dates with other values, or with time zones.") from None
+
+
+def _is_date(value: Any) -> bool:
+    kinds = date, time, timedelta, np.datetime64, np.timedelta64
+    return isinstance(value, kinds) or type(value).__name__ == "Period"
+
+
+def _lists_dates(value: Any) -> bool:
+    return isinstance(value, list) and any(map(_is_date, value[:1]))
+
+
+def _in_pandas(value: Any) -> Any:
+    pandas = optional("pandas", "formula")
+    if isinstance(value, timedelta | np.timedelta64):
+        return pandas.Timedelta(value)
+    return pandas.Timestamp(value) if isinstance(value, date | np.datetime64) else value
+
+
+def as_levels(values: list[Any], levels: list[Any]) -> list[Any]:
+    """`values`, each spelled as `levels` would: text may stand for a date or a number."""
+    if not levels or isinstance(levels[0], str):
+        return values
+    known, by_text = set(levels), {str(level): level for level in levels}
+
+    def spelled(value: Any) -> Any:
+        if value in known:
+            return levels[levels.index(value)] if isinstance(value, np.generic) else value
+        if not (isinstance(levels[0], date) and isinstance(value, str | date | np.datetime64)):
+            return by_text.get(str(value), _in_pandas(value) if _is_date(value) else value)
+        zone = getattr(levels[0], "tzinfo", None)
+        try:
+            found = optional("pandas", "formula").Timestamp(value)
+        except ValueError:
+            return value
+        if zone is not None:
+            return found.tz_localize(zone) if found.tz is None else found.tz_convert(zone)
+        if found.tz is not None:
+            return str(value)
+        return found if isinstance(levels[0], datetime) else found.date()
+
+    return [*map(spelled, values)]
+
+
+def tidied(labels: Labels) -> Labels:
+    """Levels that are numbers, with whole ones as integers and the others to 15 digits, as in R."""
+    rounded = (x if x.is_integer() else float(f"{x:.15g}") for x in labels.levels)
+    return _merged(labels, [int(x) if x.is_integer() else x for x in rounded])
+
+
+def _merged(labels: Labels, renamed: list[Any], **changes: Any) -> Labels:
+    """With other names for the levels, sorted. Some may coincide."""
+    if (levels := sorted(set(renamed))) == renamed:
+        return replace(labels, levels=levels, **changes)
+    place = {level: k for k, level in enumerate(levels)}
+    codes = np.array([*(place[level] for level in renamed), -1])[labels.codes]
+    return replace(labels, codes=codes, levels=levels, **changes)
+
+
 def labels_of(column: Column) -> Labels:
-    """Numbers as ordered labels, whole ones without a decimal point."""
+    """Numbers as ordered labels."""
     if isinstance(column, Labels):
         return column
     levels = np.unique(column[~np.isnan(column)])
     codes = np.where(np.isnan(column), -1, np.searchsorted(levels, column))
-    return Labels(codes, [int(x) if x.is_integer() else x for x in levels.tolist()], True)
+    return tidied(Labels(codes, levels.tolist(), True))
 
 
 def numbers_of(column: Column, name: str) -> np.ndarray:
     if not isinstance(column, Labels):
         return column
+    if any(map(_is_date, column.levels)):
+        raise InputError(
+            f"{name} holds dates or durations. Convert it to numbers in the unit that you want."
+        )
     if any(not isinstance(level, int | float | np.number | np.bool_) for level in column.levels):
         raise InputError(
             f"{name} must hold numbers, not labels such as {column.levels[-1]!r}. For an "
-            f"indicator, compare the column with a label: `column == {column.levels[-1]!r}`."
+            f"indicator, compare the column with a label: column == {column.levels[-1]!r}."
         )
     return np.array([*column.levels, np.nan], float)[column.codes]
 
@@ -174,6 +275,22 @@ def gaps_in(column: Column) -> np.ndarray:
     if not np.isnan(column.max(initial=0.0)):
         return np.zeros(len(column), bool)
     return np.asarray(np.isnan(column).any(tuple(range(1, column.ndim))))
+
+
+def nearly_whole(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest whole numbers, and which values are those but for rounding error, or missing.
+
+    The room is that of a product in single precision, such as a rate times its denominator.
+    """
+    rounded = np.rint(values)
+    if (is_exact := rounded == values).all():
+        return values, is_exact
+    sizes = np.abs(values)
+    # Amounts that are all tiny are not all zero.
+    room = 2.5e-7 * np.maximum(sizes, min(np.nanmax(sizes, initial=0.0), 1.0))
+    return rounded + 0.0, ~(
+        np.abs(values - rounded) > np.maximum(room.clip(0, 0.01), 1e-15 * sizes)
+    )
 
 
 def same_values(first: Column, second: Column) -> bool:

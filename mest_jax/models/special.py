@@ -1,14 +1,24 @@
-"""Log densities that keep their accuracy in the tails, and have no branch on a parameter."""
+"""Log densities that keep their digits at extremes, and have no branch on a parameter.
+
+A log density is often a small difference of huge terms, such as `y log(mu)` and `log(y!)`. Written
+as its value at `mu = y` less half a deviance, every term is as small as the result.
+"""
 
 import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# Up to here, the plain and faster form of a log density loses less than 1e-9.
+MODERATE = 1e5
+
 _SHIFT = 8
+# Stirling's series in the odd powers of 1 / x, and rearranged into the powers of 1 / (1 + x).
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_REARRANGED = [sum(c * math.comb(k, 2 * j) for j, c in enumerate(_STIRLING)) for k in range(7)]
 
 
 def softplus(x: Any) -> Any:
@@ -23,10 +33,6 @@ def log_normal_density(z: Any) -> Any:
     return -(z**2) / 2 - LOG_ROOT_TWO_PI
 
 
-def is_whole(values: np.ndarray) -> np.ndarray:
-    return np.asarray(values == np.floor(values))
-
-
 def log_factorial(y: np.ndarray) -> np.ndarray:
     """Of whole numbers in the data: once, and not in every pass over the rows."""
     from scipy.special import gammaln
@@ -36,31 +42,111 @@ def log_factorial(y: np.ndarray) -> np.ndarray:
     return gammaln(y + 1)
 
 
+def saturated(y: np.ndarray) -> np.ndarray:
+    """The Poisson log probability of each count in the data at its own mean."""
+    if (largest := y.max()) + 1 < len(y):
+        return saturated(np.arange(largest + 1))[y.astype(np.intp)]
+    small, large = np.minimum(y, 100), np.maximum(y, 100)
+    error = _stirling_series(large)
+    direct = small * np.log(np.maximum(small, 1)) - small - log_factorial(small)
+    return np.where(y < 100, direct, -np.log(large) / 2 - LOG_ROOT_TWO_PI - error)
+
+
 def poisson_kernel(y: Any, eta: Any) -> Any:
     """The Poisson log probability of mean exp(eta), plus log(y!)."""
     return y * eta - jnp.exp(eta)
 
 
+def poisson_excess(y: Any, eta: Any) -> Any:
+    """The same less `saturated(y)`."""
+    size = jnp.where(y > 0, y, 1.0)
+    return -jnp.where(y > 0, size * _exp_remainder(eta - jnp.log(size)), jnp.exp(eta))
+
+
 def negative_binomial_kernel(y: Any, eta: Any, log_theta: Any) -> Any:
-    """The same for variance `mu + mu^2 / theta`. It tends smoothly to Poisson's as theta grows."""
-    theta = jnp.exp(log_theta)
-    return _log_rising(y, theta) + y * eta - (y + theta) * softplus(eta - log_theta)
-
-
-def _log_rising(y: Any, theta: Any) -> Any:
-    """`lgamma(theta + y) - lgamma(theta) - y log(theta)`, whose terms cancel for large theta.
+    """The plain form for the variance `mu + mu^2 / theta`, plus log(y!), for moderate y and theta.
 
     The recurrence of the gamma function moves theta to where Stirling's series is exact.
     """
+    theta = jnp.exp(log_theta)
     shifted = theta + _SHIFT
     steps = math.prod(1 + y * (1 / (theta + k)) for k in range(_SHIFT))
     leading = (shifted + y - 0.5) * jnp.log1p(y / shifted) - y + y * jnp.log1p(_SHIFT / theta)
-    return leading + _stirling(shifted + y) - _stirling(shifted) - jnp.log(steps)
+    rising = leading + _stirling_series(shifted + y) - _stirling_series(shifted) - jnp.log(steps)
+    return rising + y * eta - (y + theta) * softplus(eta - log_theta)
 
 
-def _stirling(x: Any) -> Any:
+def negative_binomial_excess(y: Any, eta: Any, log_theta: Any) -> Any:
+    """The log probability less `saturated(y)`, for any y and theta.
+
+    Half the deviance is `y h(a) + theta h(b)`, where `h(t) = t - log(1 + t)`,
+    `b = (y - mu) / (mu + theta)` and `a = -b theta / y`. Each term that involves theta fades like
+    1 / theta with all its digits, so the slope in `log_theta` keeps its sign however large that is.
+    """
+    theta, inverse, mu = jnp.exp(log_theta), jnp.exp(-log_theta), jnp.exp(eta)
+    p = 1 / (1 + mu * inverse)
+    error, one_plus_b = p * (mu - y), p * (1 + y * inverse)
+    # log(1 + a), which log1p would lose near a = -1, and log near a = 0.
+    size, other = (jnp.where(y > 0, x, 1.0) for x in (y, mu * one_plus_b))
+    log_ratio = jnp.arcsinh(error * (0.5 / size + 0.5 / other))
+    deviance = error - y * log_ratio + theta * _log_remainder(-error * inverse, one_plus_b)
+    spread = _stirling_error(y + theta) - _stirling_error(theta) - jnp.log1p(y * inverse) / 2
+    return spread - deviance
+
+
+def gamma_log_density(y: Any, eta: Any, log_shape: Any) -> Any:
+    """Of mean exp(eta)."""
+    shape, log_y = jnp.exp(log_shape), jnp.log(y)
+    constant = log_shape / 2 - LOG_ROOT_TWO_PI - _stirling_error(shape)
+    return constant - log_y - shape * _exp_remainder(log_y - eta)
+
+
+def beta_log_density(y: Any, eta: Any, log_precision: Any, is_moderate: bool) -> Any:
+    """Of mean expit(eta). The plain form serves if the precision `is_moderate`."""
+    logs, log_means = (jnp.log(y), jnp.log1p(-y)), (log_expit(eta), log_expit(-eta))
+    precision, shapes = jnp.exp(log_precision), [jnp.exp(log_precision + x) for x in log_means]
+    sides = list(zip(shapes, logs, log_means, strict=True))
+    if is_moderate:
+        return gammaln(precision) + sum((a - 1) * log_y - gammaln(a) for a, log_y, _ in sides)
+    constant = log_precision / 2 - LOG_ROOT_TWO_PI + _stirling_error(precision)
+    return constant + sum(
+        log_mu / 2 - log_y - _stirling_error(a) - a * _exp_remainder(log_y - log_mu)
+        for a, log_y, log_mu in sides
+    )
+
+
+def _exp_remainder(s: Any) -> Any:
+    return jnp.expm1(s) - s
+
+
+def _log_remainder(t: Any, one_plus_t: Any) -> Any:
+    """`t - log(1 + t)`. The logarithm is twice the inverse tanh of r."""
+    r = t / (2 + t)
+    square = r * r
+    series = r * (t - square * (2 / 3 + square * (2 / 5 + square * (2 / 7))))
+    return _blended(series, t - jnp.log(one_plus_t), r)
+
+
+def _stirling_series(x: Any) -> Any:
     inverse, total = 1 / x, _STIRLING[-1]
     square = inverse * inverse
     for coefficient in _STIRLING[-2::-1]:
         total = total * square + coefficient
     return total * inverse
+
+
+def _stirling_error(x: Any) -> Any:
+    """`lgamma(x)` less `(x - 1/2) log(x) - x + log(2 pi) / 2`."""
+    t, series = 1 / (1 + x), 0.0
+    for coefficient in _REARRANGED[::-1]:
+        series = (series + coefficient) * t
+    return _blended(series, gammaln(x) - (x - 0.5) * jnp.log(x) + x - LOG_ROOT_TWO_PI, t)
+
+
+def _blended(series: Any, direct: Any, t: Any) -> Any:
+    """A series whose error is of order t^8, or beyond t = 0.01 the formula that cancels near 0.
+
+    The weight is smooth, and leaves at most 1e-16 of the series' error.
+    """
+    power = t**8
+    return series + power / (power + 1e-16) * (direct - series)

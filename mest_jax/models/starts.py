@@ -10,6 +10,7 @@ from mest_jax.models.plan import Seen
 # Starts come from about this many of the rows.
 START_ROWS = 2000
 _BLOCK = 2**14
+_LARGE_COUNT = 20
 
 
 def varying(x: np.ndarray) -> np.ndarray:
@@ -24,7 +25,8 @@ def varying(x: np.ndarray) -> np.ndarray:
 def offsets(seen: Seen) -> Any:
     """What the linear predictor adds to `x @ beta` in each row, or 0 for all."""
     total = seen["offset"] if "offset" in seen else np.zeros(())
-    return total + np.log(seen["exposure"]) if "exposure" in seen else total
+    with np.errstate(divide="ignore"):
+        return total + np.log(seen["exposure"]) if "exposure" in seen else total
 
 
 def least_squares(x: np.ndarray, target: Any) -> np.ndarray:
@@ -50,6 +52,43 @@ def log_level(seen: Seen) -> np.ndarray:
     shift = offsets(seen)
     exposure = np.log(seen.mean(np.exp(shift - shift.max()))) + shift.max()
     return level(seen["x"], np.log(seen.mean(seen["y"])) - exposure)
+
+
+def negative_binomial_start(seen: Seen, without_zeros: bool = False) -> tuple[np.ndarray, float]:
+    """The coefficients and log_theta from which a negative binomial starts.
+
+    Large counts pin the mean down so tightly that their overall rate is far too rough. Their logs
+    have about the variance `1 / mu + 1 / theta`.
+    """
+    y, start = seen["y"], log_level(seen)
+    rows = np.flatnonzero(y)
+    if y[rows].min() < _LARGE_COUNT or not (without_zeros or len(rows) == len(y)):
+        return start, 0.0
+    x, target = seen["x"][rows], np.log(y[rows]) - np.broadcast_to(offsets(seen), len(y))[rows]
+    beta, poisson = least_squares(x, target), np.mean(1 / y[rows])
+    return beta, -float(np.log(max(np.mean((target - x @ beta) ** 2) - poisson, poisson)))
+
+
+def is_overdispersed(seen: Seen) -> bool:
+    """Whether a Poisson fit to some rows leaves no doubt that theta is finite and moderate."""
+    n_rows, width = seen["x"].shape
+    count = max(START_ROWS, 10 * width)
+    rows: Any = slice(None) if n_rows <= count else np.random.default_rng(0).choice(n_rows, count)
+    x, y, shift = seen["x"][rows], seen["y"][rows], np.broadcast_to(offsets(seen), n_rows)[rows]
+    weights = np.ones(len(y)) if seen.weights is None else seen.weights[rows] * n_rows
+    x, mu = x / np.maximum(np.abs(x).max(0), 1e-300), y + 0.5
+    with np.errstate(all="ignore"):
+        for _ in range(10):
+            weighted, before = x.T * (weights * mu), mu
+            score = weighted @ (np.log(mu) - shift + y / mu - 1)
+            if not np.isfinite(score).all():
+                return False
+            mu = np.exp(x @ np.linalg.lstsq(weighted @ x, score)[0] + shift)
+            if weights @ ((mu - before) ** 2 / before) < 0.1:
+                excess = weights * ((y - mu) ** 2 - y) / (1 + mu) ** 2
+                # Five standard errors above a variance of mu + mu^2 / 1000.
+                return bool(excess.sum() - 5 * np.linalg.norm(excess) > weights.sum() / 1000)
+    return False
 
 
 def location_and_spread(seen: Seen, y: np.ndarray) -> tuple[np.ndarray, float]:
