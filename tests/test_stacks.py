@@ -1,15 +1,20 @@
 """Stacks, and the causal and measurement models built from them."""
 
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from delicatessen import estimating_equations as ee
 from helpers import Y4, assert_cov, compilations, irls, ols
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit
 
 import mest_jax as mx
+from mest_jax.models.prepare import prepare
 
 M = mx.models
 N = 400
@@ -257,6 +262,7 @@ def reads_ahead(t, row, earlier):
         (lambda: M.aipw(M.quantile("y ~ a"), "a ~ x"), "must predict a mean"),
         (lambda: M.g_formula("y ~ d + x", "d"), "must be 0 or 1"),
         (lambda: M.g_formula((["one", "a"], "y"), "a", designs=SWAPPED), "swapped"),
+        (lambda: M.ipw("y", "I(a + b) ~ x"), "must be 0 or 1"),
         (lambda: M.ipw("y", "one ~ x"), "the same in every row"),
         (lambda: M.two_stage_least_squares("y ~ d + x | z1"), "include the exogenous"),
         (lambda: M.horvitz_thompson("y", "one / 2", observed="one"), "Every row is observed"),
@@ -287,3 +293,47 @@ def test_unnormalised_weights_refuse_an_arm_of_one_unit(table):
         for model in M.ipw("y", "a ~ x", normalized=False), M.horvitz_thompson("y", "a ~ x"):
             with pytest.raises(mx.InputError, match=f"is 1 in a single {unit}"):
                 mx.fit(model, data=table.assign(a=1.0 * treated), cluster=cluster)
+
+
+def test_dropping_the_censored_rows_names_them(table):
+    def weighted(mean, row, earlier):
+        return jnp.where(row["a"], (row["y"] - mean) ** 2, 0) / earlier.predict("seen")
+
+    table["y"], rows = (
+        table.y.where(table.a == 1),
+        ", ".join(map(str, table.index[table.a == 0][:3])),
+    )
+    for outcome in ((weighted, 0.0), M.linear("y ~ x")):
+        model = mx.stack(seen=M.logistic("a ~ x"), outcome=outcome)
+        with pytest.raises(mx.InputError, match=f"0 in rows {rows}.*missing=\"drop\".*'y'"):
+            mx.fit(model, data=table, missing="drop")
+    res = mx.fit(model, data=table.assign(y=table.y.fillna(table.z1[:100])), missing="drop")
+    assert "lost no other rows" in res.notes[0]
+
+
+def test_an_interaction_made_beforehand_is_refused(table):
+    for product in (table.a * table.x, (1 - table.a) * table.x):
+        with pytest.raises(mx.InputError, match="ax is x in one arm"):
+            mx.fit(M.g_formula("y ~ a + x + ax", "a"), data=table.assign(ax=product))
+
+
+def test_the_first_stages_f_allows_for_clusters_and_other_regressors(table):
+    def strengths(formula, **options):
+        stage = M.two_stage_least_squares(formula).stage
+        (note,) = prepare({"": stage}, table, options).stages[""].plan.notes()
+        return [float(x) for x in re.findall(r"[de] ([\d.]*\d)", note)], "weak" in note
+
+    # With one instrument, the effective F is the square of its clustered t statistic.
+    table["id"] = np.arange(N) // 20
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": table.id, "use_correction": False}}
+    t = smf.ols("d ~ z1 + x", table).fit(**options).tvalues["z1"]
+    assert_allclose(strengths("y ~ d + x | z1 + x", cluster="id")[0], t**2, 1e-3)
+    # Sanderson and Windmeijer regress the residual of d on e, by 2SLS, on the instruments.
+    table["e"] = table.d + table.x
+    Z, W = columns(table, "one", "z1", "z2"), columns(table, "one", "e")
+    residual = table.d - W @ np.linalg.solve(
+        (fitted := Z @ np.linalg.lstsq(Z, W)[0]).T @ W, fitted.T @ table.d
+    )
+    found, is_weak = strengths("y ~ d + e | z1 + z2")
+    assert_allclose(found[0], 2 * sm.OLS(residual, Z).fit().fvalue, 1e-3)
+    assert is_weak

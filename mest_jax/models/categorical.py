@@ -56,7 +56,7 @@ def multinomial(formula: Any = None, *, base: Any = None, ridge: float = 0.0) ->
             slopes=np.tile(eta.slopes, len(others)),
         )
 
-    return regression(formula, plan, None, ridge, "labels")
+    return regression(formula, plan, NotImplemented, ridge, "labels")
 
 
 def ordered(
@@ -81,6 +81,7 @@ def ordered(
         found, shares = _levels(seen)
         order = _order(seen, found, levels)
         labels, kept = [found[k] for k in order], np.flatnonzero(eta.slopes)
+        seen.readers["y"].names = labels  # So that new rows' labels get the same ranks.
         size, count, placing = len(kept), len(labels), np.eye(len(eta.names))[:, kept]
 
         def latent(params: Any, row: Any) -> Any:

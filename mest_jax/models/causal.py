@@ -1,6 +1,7 @@
 """Average treatment effects, and means with missing responses, as stacks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,9 +19,10 @@ from mest_jax.models.plan import Plan, Seen, Stage
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
-from mest_jax.problem.model import equations
+from mest_jax.problem.model import Recipe, equations
 
 _TARGETS = {"all": "ate", "treated": "att"}
+_FEWEST_TO_TELL = 5
 
 
 def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = "all") -> Stack:
@@ -36,7 +38,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
             solves `a y / p - mean1 = 0` (Horvitz-Thompson).
         target: "all", or "treated" for the effect on the treated, which is named "att".
     """
-    if isinstance(outcome, str) and "~" in outcome:
+    if syntax.is_formula(outcome):
         raise InputError("ipw has no outcome model: pass the outcome's name, or use aipw.")
 
     inputs = {"y": Input(outcome, "The outcome")}
@@ -55,7 +57,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
         return Stage(inputs, plan, reads_clusters=not normalized)
 
     title = f"inverse probability weighting ({'Hajek' if normalized else 'Horvitz-Thompson'})"
-    return _effect({"propensity": _stage(treatment, logistic)}, arm, target, title)
+    return _effect({"propensity": _propensity(treatment)}, arm, target, title)
 
 
 def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "all") -> Stack:
@@ -71,7 +73,7 @@ def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str 
             one treated: `(X1, X0)`.
         target: "all", or "treated" for the effect on the treated, which is named "att".
     """
-    if isinstance(treatment, str) and "~" in treatment:
+    if syntax.is_formula(treatment):
         raise InputError("g_formula has no propensity: pass the treatment's name, or use aipw.")
     treated = Input(treatment, "The treatment")
 
@@ -87,7 +89,7 @@ def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str 
 
         return Stage({"a": treated, **_design(designs, value)}, plan)
 
-    return _effect({"outcome": _stage(outcome, linear)}, arm, target, "g-formula")
+    return _effect({"outcome": _outcome(outcome, treated)}, arm, target, "g-formula")
 
 
 def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "all") -> Stack:
@@ -116,7 +118,8 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
 
         return Stage(_design(designs, value), plan)
 
-    models = {"propensity": _stage(treatment, logistic), "outcome": _stage(outcome, linear)}
+    propensity = _propensity(treatment)
+    models = {"propensity": propensity, "outcome": _outcome(outcome, propensity.inputs["y"])}
     return _effect(models, arm, target, "augmented inverse probability weighting")
 
 
@@ -131,9 +134,7 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
             "r ~ x", or a model, which adds the stage "propensity" to estimate it.
         observed: 1 where y is observed and 0 elsewhere. A formula's response takes its place.
     """
-    is_modelled = isinstance(probability, Single | tuple) or (
-        isinstance(probability, str) and len(syntax.split(probability, "~")) > 1
-    )
+    is_modelled = isinstance(probability, Single | tuple) or syntax.is_formula(probability)
     if is_modelled == (observed is not None):
         raise InputError("Pass observed= with known probabilities, and not with a model of them.")
 
@@ -164,14 +165,39 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
     inputs = {"y": Input(y, "The response", may_be_missing=True)}
     if is_modelled:
         last = Stage(inputs, plan, reads_clusters=True)
-        stages = {"propensity": _stage(probability, logistic), "mean": last}
+        stages = {"propensity": _propensity(probability), "mean": last}
         return Stack(stages, "Horvitz-Thompson", "mean")
     inputs["probability"] = Input(probability, "The probability")
     return Single(Stage({**inputs, "observed": Input(observed, "The indicator")}, plan))
 
 
-def _stage(model: Any, default: Callable[[Any], Single]) -> Stage:
-    return (model if isinstance(model, Single) else default(model)).stage
+def _propensity(model: Any) -> Stage:
+    if not isinstance(model, Single) and isinstance(model, Recipe):
+        raise InputError("The propensity must be a formula, or a model such as probit('a ~ x').")
+    stage = (model if isinstance(model, Single) else logistic(model)).stage
+    if "y" not in stage.inputs:
+        raise InputError('The propensity must have the treatment as its response: "a ~ x".')
+
+    def plan(seen: Seen) -> Plan:
+        if "trials" in stage.sizes and "trials" not in seen:
+            seen.indicator("y")  # Before the model can advise its trials=, which cannot serve here.
+        return stage.plan(seen)
+
+    return replace(stage, plan=plan)
+
+
+def _outcome(model: Any, treatment: Input) -> Stage:
+    """The outcome model, in which "." takes in the treatment."""
+    if not isinstance(model, Single) and isinstance(model, Recipe):
+        raise InputError("The outcome must be a formula, or a model of one stage such as logistic.")
+    stage = (model if isinstance(model, Single) else linear(model)).stage
+    if not stage.inputs.keys() >= {"x", "y"}:
+        raise InputError('The outcome model must be a regression, such as "y ~ a + x".')
+    inputs = {
+        name: replace(own, keeps=treatment.spec) if own.form == "matrix" else own
+        for name, own in stage.inputs.items()
+    }
+    return replace(stage, inputs=inputs, is_decisive=True)
 
 
 def _linear(psi: Callable[..., Any], start: float, title: str = "", **others: Any) -> Plan:
@@ -204,7 +230,8 @@ def _design(designs: Any, value: int) -> dict[str, Input]:
 def _arm_plan(seen: Seen, psi: Callable[..., Any], settings: dict[str, int], overlap: Any) -> Plan:
     outcome, title = seen.earlier["outcome"], seen.plans["outcome"].title or "your own"
     if next(iter(seen.plans["outcome"].quantities), "") not in ("mean", "prediction"):
-        raise InputError(f"The outcome model must predict a mean, which {title} does not.")
+        advice = "" if seen.plans["outcome"].title else " Pass predict= to mx.formula."
+        raise InputError(f"The outcome model must predict a mean, which {title} does not.{advice}")
 
     def notes(*params: Any) -> list[str]:
         return [f"The outcome model is {title}.", *(overlap(*params) if overlap else [])]
@@ -235,7 +262,28 @@ def _counterfactual(
             "The treatment must be a column of zeros and ones that the outcome model names, as in "
             '"y ~ a + x". With arrays, pass designs=(X1, X0).'
         )
+    if value:
+        _check_no_product(outcome, column, owner[name])
     return lambda row: row.earlier.predict("outcome", **{column: value}), {column: value}
+
+
+def _check_no_product(outcome: Seen, column: str, treated: np.ndarray) -> None:
+    """Refuse an interaction that was computed beforehand: it would keep its observed value."""
+    x, reader, is_treated = outcome["x"], outcome.readers["x"], treated == 1
+    spared = reader.not_reading(column)
+    for arm in (is_treated, ~is_treated):
+        inside, outside = np.flatnonzero(arm), np.flatnonzero(~arm)
+        for j in spared[~x[outside[:100]][:, spared].any(0)]:
+            # A rare category may lie within one arm and within another category by chance.
+            if np.count_nonzero(x[inside, j]) < _FEWEST_TO_TELL or x[outside, j].any():
+                continue
+            alike = np.isclose(x[inside][:, spared], x[inside, j, None], 1e-6, 0).all(0)
+            for k in spared[alike & x[outside][:, spared].any(0)][:1]:
+                raise InputError(
+                    f"{reader.names[j]} is {reader.names[k]} in one arm of {column} and 0 in the "
+                    "other, and would keep those values when the treatment is set. Write the "
+                    f"interaction in the formula instead, as in {syntax.quoted(column)}:x."
+                )
 
 
 def _weight(seen: Seen, row: Any, value: int, target: str) -> tuple[Any, Any]:
@@ -276,6 +324,8 @@ def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
     if "prediction" in plan.quantities:
         _check_treatment(own, "y")
         return None
+    if not plan.title:
+        raise InputError("The propensity needs a prediction. Pass predict= to mx.formula.")
     chance = plan.quantities.get("mean")
     if chance is None or chance.inverse not in ("expit", "normal") or "trials" in own:
         raise InputError(f"The propensity must be a model of zeros and ones, not {plan.title}.")

@@ -60,6 +60,7 @@ def gee(
     correlation: str = "independence",
     offset: Any = None,
     exposure: Any = None,
+    trials: Any = None,
 ) -> "Gee":
     """A marginal model for clustered rows: `sum over clusters of D' V^-1 (y - mu) = 0`.
 
@@ -69,6 +70,7 @@ def gee(
     Args:
         family: "gaussian" (identity link), "binomial" (logit), "poisson" or "gamma" (log).
         correlation: The working correlation: "independence" or "exchangeable".
+        trials: For the binomial family, as in `logistic`.
 
     The other arguments are those of `poisson`.
     """
@@ -76,7 +78,9 @@ def gee(
     choice(correlation, "correlation", ("independence", "exchangeable"))
     if exposure is not None and family not in ("poisson", "gamma"):
         raise InputError("exposure= needs a log link: the Poisson or the gamma family.")
-    options = {} if exposure is None else {"exposure": exposure}
+    if trials is not None and family != "binomial":
+        raise InputError('trials= needs family="binomial".')
+    options = {k: v for k, v in {"exposure": exposure, "trials": trials}.items() if v is not None}
     stage = chosen.model(formula, offset=offset, **options).stage
 
     def plan(seen: Seen) -> Plan:
@@ -84,7 +88,13 @@ def gee(
         own = without_likelihood(own, "") if own.model.kind == "loglik" else own
         return replace(own, title=f"GEE ({family}, {correlation})")
 
-    return Gee(Single(replace(stage, plan=plan)), chosen.terms, correlation == "exchangeable")
+    def terms(xp: Any, row: Any, eta: Any) -> tuple[Any, Any]:
+        if trials is None:
+            return chosen.terms(xp, row.y, eta)
+        residual, slope = chosen.terms(xp, row.y / row.trials, eta)
+        return residual * xp.sqrt(row.trials), slope * xp.sqrt(row.trials)
+
+    return Gee(Single(replace(stage, plan=plan)), terms, correlation == "exchangeable")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,7 +123,7 @@ class Gee(Recipe):
 
         def terms(params: Any, reading: Reading) -> tuple[Any, Any, Any, Any]:
             row, present = row_for("", prepared.stages, {}, reading), reading.read(PRESENT)
-            residuals, slopes = self.terms(jnp, row.y, eta(params, row))
+            residuals, slopes = self.terms(jnp, row, eta(params, row))
             return row.x, residuals * present, slopes * present, present.sum()
 
         def psi(params: Any, reading: Reading) -> Any:
@@ -133,7 +143,7 @@ class Gee(Recipe):
             beta = self.independent.fit(None, data, missing=options["missing"], **sampling).estimate
             every = Reading(None, lambda key: prepared.data.column(key)[prepared.sample.positions])
             row = row_for("", prepared.stages, {}, every)
-            scale = np.mean(np.square(self.terms(np, row.y, np.asarray(eta(beta, row)))[0]))
+            scale = np.mean(np.square(self.terms(np, row, np.asarray(eta(beta, row)))[0]))
             init = start_of(replace(whole, start=np.r_[beta, scale, 0.0]), init)
         rest = {k: v for k, v in with_defaults(options, whole, init).items() if k not in DESIGN}
         largest = grouped.present.shape[1]

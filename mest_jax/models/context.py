@@ -31,7 +31,7 @@ class Context:
         """`index` labels the rows used: by their pandas index, or else by their positions."""
         sample, index = prepared.sample, prepared.data.index
         index = sample.positions if index is None else index[sample.positions]
-        return cls(prepared.stages, main, sample, index)
+        return cls(prepared.stages, main, sample, index, prepared.notes)
 
     def concluded(self, params: Any) -> "Context":
         """With the plans' notes written, and without the arrays that only the fit needed."""
@@ -84,7 +84,11 @@ class Context:
                 return numbers_of(source.beside(array, key.field), key.field)
             reader = self.reader(key)
             is_by_name = source.names and reader.headers
-            if array is None and key.field == "x" and reader.is_array and not is_by_name:
+            if array is None and reader.is_array and not is_by_name:
+                if key.field != "x":
+                    raise InputError(
+                        f"{reader.what} was an array, so pass predict {key.field}= too."
+                    )
                 array = source.given
             return reader.on(source, array, dict(key.settings))
 

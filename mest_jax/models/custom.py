@@ -49,7 +49,7 @@ def formula(
         raise InputError('The order is mx.formula(function, "y ~ x").')
     model, extra = _of_rows(function, lambda row: row), dict(extra or {})
     has_response = not isinstance(formula, str) or all(syntax.split(formula, "~")[:2])
-    if isinstance(formula, str) and not (has_response and "~" in formula):
+    if isinstance(formula, str) and not (has_response and syntax.is_formula(formula)):
         inputs = {"x": design(formula, "The design")}
     else:
         inputs = sides(formula)

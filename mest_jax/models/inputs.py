@@ -1,6 +1,6 @@
 """What a model reads from the data: a design matrix, a response, an offset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mest_jax.errors import InputError
@@ -27,6 +27,8 @@ class Input:
         what: Its name in a message.
         may_be_missing: Whether the model gives NaN a meaning, so that `missing=` does not apply.
         imputed: A column whose missing values the model replaces. Its mean stands in meanwhile.
+        keeps: The spec of an input whose column "." takes in here, as it does a treatment's.
+        apart_from: The spec of a design whose columns "." leaves out here, such as instruments.
     """
 
     spec: Any
@@ -34,6 +36,8 @@ class Input:
     form: Literal["numbers", "labels", "matrix"] = "numbers"
     may_be_missing: bool = False
     imputed: str | None = None
+    keeps: Any = None
+    apart_from: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, str):
@@ -51,10 +55,30 @@ def sides(formula: Any) -> dict[str, Input]:
     elif isinstance(formula, str) and len(parts := syntax.split(formula, "~")) > 1:
         if not parts[0]:
             raise InputError(f"The formula {formula!r} needs a response on the left of `~`.")
-        x, y = syntax.as_text(" ~ ".join(parts[1:]), parts[0]), parts[0]
+        x, y = " ~ ".join(parts[1:]), parts[0]
     else:
         x, y = ONES, formula
     return {"x": Input(x, "The design", "matrix"), "y": Input(y, "The response")}
+
+
+def with_offset(inputs: dict[str, Input], offset: Any) -> dict[str, Input]:
+    """Add the input "offset", which sums the argument and the design's `offset(...)` terms."""
+    own, terms = None if offset is None else Input(offset, "The offset"), inputs["x"].spec
+    if isinstance(terms, syntax.Text) and (found := syntax.without_offsets(terms.text))[1]:
+        rest, parts = found
+        if own is not None and not isinstance(own.spec, syntax.Text):
+            raise InputError("The formula has an offset() term, so offset= must name a column.")
+        variables = {**terms.variables, **(own.spec.variables if own else {})}
+        total = " + ".join([*parts, *([f"({own.spec.text})"] if own else [])])
+        total = total[1:-1].strip() if total == parts[0] else total
+        own = Input(replace(terms, text=total, variables=variables), "The offset")
+        inputs = {**inputs, "x": replace(inputs["x"], spec=replace(terms, text=rest))}
+    return inputs if own is None else {**inputs, "offset": own}
+
+
+def apart(first: Input, second: Input) -> tuple[Input, Input]:
+    """Two designs, in each of which "." leaves out what the other names."""
+    return replace(first, apart_from=second.spec), replace(second, apart_from=first.spec)
 
 
 def design(spec: Any, what: str) -> Input:

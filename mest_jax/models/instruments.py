@@ -9,7 +9,7 @@ import numpy as np
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError, listing
 from mest_jax.models import syntax
-from mest_jax.models.inputs import design, sides
+from mest_jax.models.inputs import apart, design, sides
 from mest_jax.models.plan import Plan, Seen, Stage
 from mest_jax.models.regression import Predictor
 from mest_jax.models.single import Single
@@ -42,11 +42,16 @@ def two_stage_least_squares(
         instruments = " | ".join(rest) or None
     if instruments is None:
         raise InputError('Give the instruments, as in "y ~ x + w | z + w", or pass instruments=.')
-    inputs = {**sides(formula), "z": design(instruments, "The instruments")}
+    second = sides(formula)
+    second["x"], z = apart(second["x"], design(instruments, "The instruments"))
+    inputs = {**second, "z": z}
     if stacked:
-        stages = {"first": Stage(inputs, _first), "second": Stage(sides(formula), _second)}
+        stages = {
+            "first": Stage(inputs, _first, reads_clusters=True),
+            "second": Stage(second, _second),
+        }
         return Stack(stages, _TITLE, "second")
-    return Single(Stage(inputs, _projected))
+    return Single(Stage(inputs, _projected, reads_clusters=True))
 
 
 @dataclass(frozen=True)
@@ -56,13 +61,14 @@ class _Projection:
     Attributes:
         whitening: Turns the instruments into orthonormal ones, leaving out any that are redundant.
         fitted: The coefficients of each regressor on those.
+        errors: A matrix with the cross products of the first stage's residuals.
     """
 
     whitening: np.ndarray
     fitted: np.ndarray
+    errors: np.ndarray
     beta: np.ndarray
     endogenous: np.ndarray
-    note: str
 
     @classmethod
     def of(cls, seen: Seen) -> "_Projection":
@@ -86,11 +92,42 @@ class _Projection:
                 if names
                 else "Some of the regressors are collinear."
             )
-        own = x[:, ~endogenous] @ np.linalg.lstsq(x[:, ~endogenous], x[:, endogenous])[0]
-        gain = np.sum((x[:, endogenous] - own) ** 2, axis=0) / unexplained[endogenous] - 1
-        f = gain * (seen.sample.n_obs - kept.sum()) / max(kept.sum() - (~endogenous).sum(), 1)
         beta = np.linalg.lstsq(fitted, basis.T @ y)[0][:, 0] * scales[-1] / scales[width:-1]
-        return cls(whitening, fitted * scales[width:-1], beta, endogenous, _strength(names, f))
+        fitted, errors = (part * scales[width:-1] for part in (fitted, x - basis @ fitted))
+        return cls(whitening, fitted, errors, beta, endogenous)
+
+    def note(self, seen: Seen) -> str:
+        if not len(chosen := np.flatnonzero(self.endogenous)):
+            return "Every regressor is among the instruments, so this is least squares."
+        f = [self._strength(seen, int(j)) for j in chosen]
+        figures = listing([f"{seen.names('x')[j]} {x:.4g}" for j, x in zip(chosen, f, strict=True)])
+        is_clustered = seen.sample.clusters is not None
+        errors = "clustered errors" if is_clustered else "independent errors of one variance"
+        weak = " Below 10 the instruments are weak, and the intervals are not reliable."
+        return (
+            f"Instrumented, with the first stage's {'conditional ' * (len(f) > 1)}F for {errors}: "
+            f"{figures}.{weak * (not min(f) >= _WEAK_F)}"
+        )
+
+    def _strength(self, seen: Seen, j: int) -> float:
+        """The F of what the instruments say about regressor j, beyond the other regressors.
+
+        This is Sanderson and Windmeijer's conditional F: two regressors may each be predicted
+        well, but alike. With clusters it is Montiel Olea and Pflueger's effective F: the explained
+        sum of squares over its expectation without any signal.
+        """
+        sample, others = seen.sample, np.arange(self.fitted.shape[1]) != j
+        sizes = np.maximum(np.linalg.norm(self.fitted[:, others], axis=0), 1e-300)
+        spanning, mix = self.fitted[:, others] / sizes, np.ones(len(others))
+        mix[others] = -np.linalg.lstsq(spanning, self.fitted[:, j])[0] / sizes
+        signal, spare = self.fitted @ mix, np.linalg.svd(spanning)[0][:, others.sum() :]
+        if sample.clusters is None:
+            variance = np.sum((self.errors @ mix) ** 2) / max(sample.n_obs - len(signal), 1)
+            return float(signal @ signal / (spare.shape[1] * variance))
+        weighted = sample.row_weights * (seen["x"] @ mix - seen["z"] @ (self.whitening @ signal))
+        scores = (self.whitening @ spare).T @ seen["z"].T * weighted
+        noise = max(sum(np.sum(np.bincount(way, x) ** 2) for x in scores) for way in sample.ways)
+        return float(signal @ signal / noise)
 
 
 def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
@@ -106,17 +143,6 @@ def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarr
         return np.asarray(np.linalg.qr(np.vstack(factors), mode="r"))
 
 
-def _strength(names: list[str], f: np.ndarray) -> str:
-    if not names:
-        return "Every regressor is among the instruments, so this is least squares."
-    figures = listing([f"{name} {value:.4g}" for name, value in zip(names, f, strict=True)])
-    weak = " Below 10 the instruments are weak, and the intervals are not reliable."
-    return (
-        f"Instrumented, with the first stage's F for independent errors of one variance: {figures}."
-        + weak * bool((f < _WEAK_F).any())
-    )
-
-
 def _projected(seen: Seen) -> Plan:
     eta, first = Predictor.of(seen), _Projection.of(seen)
 
@@ -128,7 +154,8 @@ def _projected(seen: Seen) -> Plan:
     model = equations(psi) if is_exact else moments(psi, np.eye(count))
     # With xhat, each equation belongs to a coefficient, so fixing one leaves out the right one.
     columns = {"z": z @ first.fitted if is_exact else z}
-    return eta.plan(model, _TITLE, first.beta, columns=columns, notes=lambda *_: [first.note])
+    note = first.note(seen)
+    return eta.plan(model, _TITLE, first.beta, columns=columns, notes=lambda *_: [note])
 
 
 def _first(seen: Seen) -> Plan:
@@ -140,13 +167,14 @@ def _first(seen: Seen) -> Plan:
     def psi(params: Any, row: Any) -> Any:
         return jnp.outer(row.endogenous - params.reshape(len(chosen), -1) @ row.z, row.z)
 
+    note = first.note(seen)
     return Plan(
         equations(psi),
         (first.whitening @ first.fitted[:, chosen]).T.ravel(),
         "",
         [f"{seen.names('x')[j]}:{name}" for j in chosen for name in seen.names("z")],
         columns={"endogenous": seen["x"][:, chosen]},
-        notes=lambda *_: [first.note],
+        notes=lambda *_: [note],
     )
 
 

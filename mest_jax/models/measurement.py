@@ -7,7 +7,7 @@ import numpy as np
 
 from mest_jax.errors import InputError
 from mest_jax.models.continuous import linear
-from mest_jax.models.inputs import Input, sides
+from mest_jax.models.inputs import Input, apart, sides
 from mest_jax.models.plan import Plan, Seen, Stage
 from mest_jax.models.regression import Predictor
 from mest_jax.models.settings import number
@@ -131,13 +131,21 @@ def regression_calibration(outcome: Any, calibration: Any) -> Stack:
             "x_base": first - low * slope,
             "x_slope": slope,
         }
-        return replace(plan, model=replace(plan.model, function=function), columns=columns)
+        is_exact = plan.title in ("linear regression", "Gaussian")
+        note = "The outcome model is not linear, so the correction leaves some bias."
+
+        def notes(*params: Any) -> list[str]:
+            return [*(plan.notes(*params) if plan.notes else []), *[note] * (not is_exact)]
+
+        model = replace(plan.model, function=function)
+        return replace(plan, model=model, columns=columns, notes=notes)
 
     if "x" not in stage.inputs:
         raise InputError("The outcome model must be a regression.")
-    imputed = {**stage.inputs, "x": replace(stage.inputs["x"], imputed=exposure)}
+    terms, inputs["x"] = apart(stage.inputs["x"], inputs["x"])
+    imputed = {**stage.inputs, "x": replace(terms, imputed=exposure, keeps=inputs["y"].spec)}
     stages = {
         "calibration": Stage(inputs, calibrate),
-        "outcome": replace(stage, inputs=imputed, plan=substitute),
+        "outcome": replace(stage, inputs=imputed, plan=substitute, is_decisive=True),
     }
     return Stack(stages, "regression calibration", "outcome")

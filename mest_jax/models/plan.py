@@ -10,7 +10,7 @@ import numpy as np
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.inputs import Input
 from mest_jax.models.reader import Reader
-from mest_jax.models.source import nearly_whole
+from mest_jax.problem.counts import nearly_whole
 from mest_jax.problem.model import Model
 from mest_jax.problem.sample import Sample
 

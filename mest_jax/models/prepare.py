@@ -4,7 +4,7 @@ The rows that the fit will use are found first, by `fit`'s own rules. Categories
 come from those rows alone. Derived columns are NaN in the others, so `fit` leaves out the same.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -14,11 +14,14 @@ import numpy as np
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.errors import InputError
+from mest_jax.models.dropped import check_dropped
 from mest_jax.models.inputs import Input
 from mest_jax.models.plan import Seen, Stage
 from mest_jax.models.reader import Reader
+from mest_jax.models.roles import Roles
 from mest_jax.models.row import Joined, Key, Planned
-from mest_jax.models.source import Source, scattered
+from mest_jax.models.source import Source, gaps_in, scattered
+from mest_jax.models.void import void_rows
 from mest_jax.problem.function import FLOAT, RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
@@ -33,31 +36,32 @@ class Prepared:
     stages: dict[str, Planned]
     data: Joined
     sample: Sample
+    notes: tuple[str, ...]
 
 
 def prepare(
     stages: Mapping[str, Stage],
     data: Any,
     options: Mapping[str, Any],
-    also_read: Iterable[Hashable] = (),
+    also_read: Sequence[Hashable] = (),
 ) -> Prepared:
     """`also_read` names further columns of `data` whose missing values cost their row."""
     source, missing = Source(data), options.get("missing", "raise")
-    readers: dict[str, dict[str, Reader]] = {}
-    shared: dict[Input, Reader] = {}
-    for name, stage in stages.items():
-        inputs = dict(stage.inputs)
-        if stage.is_users and missing == "pass" and "y" in inputs:
-            inputs["y"] = replace(inputs["y"], may_be_missing=True)
-        for wanted in inputs.values():
-            shared[wanted] = shared.get(wanted) or Reader(wanted, source)
-        readers[name] = {field: shared[wanted] for field, wanted in inputs.items()}
+    readers, notes = _readers(stages, source, options)
     if (n_rows := source.n_rows) is None:
         raise InputError("There are no data. Pass them by keyword: mx.fit(model, data=...).")
 
-    gaps = {label: rows for reader in shared.values() for label, rows in reader.gaps().items()}
+    if (void := void_rows(stages, readers, n_rows)) is not None:
+        notes.append(f"Rows of no trials or exposure add nothing, so {void.sum():,} are left out.")
+    every = dict.fromkeys(reader for own in readers.values() for reader in own.values())
+    gaps = {label: rows for reader in every for label, rows in reader.gaps().items()}
     marks = Joined(
-        source.data, lambda key: np.where(gaps[key.stage], np.nan, 0.0), n_rows, [], source.indexes
+        source.data,
+        lambda key: np.where(gaps[key.stage], np.nan, 0.0),
+        n_rows,
+        [],
+        source.indexes,
+        void,
     )
     # Labels are slow to read, and cost a row only if it may be dropped.
     with_clusters = any(stage.reads_clusters for stage in stages.values())
@@ -69,17 +73,24 @@ def prepare(
         **{name: options.get(name) for name in design},
     )
 
+    if missing == "drop":
+        gaps |= {marks.describe(key): gaps_in(marks.column(key)) for key in also_read}
+        notes += check_dropped(readers, gaps, sample.positions)
+
     seen: dict[str, Seen] = {}
     planned: dict[str, Planned] = {}
-    columns: dict[Key, np.ndarray] = {}
-    learnt = cache(lambda reader: reader.learn(sample.positions))
+    learnt = cache(lambda reader: reader.learn(sample.positions, sample.counts))
     for name, stage in stages.items():
         values = {field: learnt(reader) for field, reader in readers[name].items()}
         plans = {key: earlier.plan for key, earlier in planned.items()}
         seen[name] = Seen(values, readers[name], sample, dict(seen), plans)
         with serial_if_small(max((own[0].size for own in values.values()), default=0)):
             planned[name] = Planned(name, stage.plan(seen[name]), readers[name])
-        columns |= {Key(name, k): v for k, v in {**values, **planned[name].plan.columns}.items()}
+    columns = {
+        Key(name, field): values
+        for name, own in planned.items()
+        for field, values in {**seen[name].values, **own.plan.columns}.items()
+    }
 
     # A column that is not known before the trace costs a second one.
     keys = dict.fromkeys(columns)
@@ -90,7 +101,26 @@ def prepare(
         values = readers[key.stage][key.field].at(dict(key.settings)) if key.settings else None
         return scattered(columns[key] if values is None else values, sample.positions, n_rows)
 
-    return Prepared(planned, Joined(source.data, derive, n_rows, [*keys], source.indexes), sample)
+    joined = Joined(source.data, derive, n_rows, [*keys], source.indexes, void)
+    return Prepared(planned, joined, sample, tuple(notes))
+
+
+def _readers(
+    stages: Mapping[str, Stage], source: Source, options: Mapping[str, Any]
+) -> tuple[dict[str, dict[str, Reader]], list[str]]:
+    """Each stage's by field, and notes on what "." left out. Stages may share a reader."""
+    roles = Roles((x for stage in stages.values() for x in stage.inputs.values()), source, options)
+    readers: dict[str, dict[str, Reader]] = {}
+    shared: dict[Input, Reader] = {}
+    for name, stage in stages.items():
+        inputs = dict(stage.inputs)
+        if stage.is_users and options.get("missing") == "pass" and "y" in inputs:
+            inputs["y"] = replace(inputs["y"], may_be_missing=True)
+        for wanted in inputs.values():
+            if wanted not in shared:
+                shared[wanted] = Reader(wanted, source, roles.taken(wanted, inputs.get("y")))
+        readers[name] = {field: shared[wanted] for field, wanted in inputs.items()}
+    return readers, roles.notes
 
 
 def prepare_fully(

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.models.inputs import Input, sides
+from mest_jax.models.inputs import Input, sides, with_offset
 from mest_jax.models.plan import Plan, Quantity, Seen, Stage
 from mest_jax.models.settings import number
 from mest_jax.models.single import Single
@@ -31,7 +31,9 @@ class Predictor:
     @classmethod
     def of(cls, seen: Seen) -> "Predictor":
         if "exposure" in seen:
-            seen.require("exposure", seen["exposure"] > 0, "be positive")
+            is_void = (seen["exposure"] == 0) & (seen["y"] == 0)
+            rule = "be positive, or 0 where the response is 0"
+            seen.require("exposure", (seen["exposure"] > 0) | is_void, rule)
         return cls(seen.names("x"), varying(seen["x"]), "offset" in seen, "exposure" in seen)
 
     def __call__(self, params: Any, row: Any) -> Any:
@@ -68,19 +70,29 @@ def regression(
     response_form: Any = "numbers",
     **others: Any,
 ) -> Single:
-    """`others` are further per-row arguments, each an `Input`, its spec, or None."""
+    """`others` are further per-row arguments, each an `Input`, its spec, or None.
+
+    `offset` is NotImplemented if the model has none.
+    """
     inputs = sides(formula)
     inputs["y"] = replace(inputs["y"], form=response_form)
-    for name, spec in {"offset": offset, **others}.items():
+    if offset is not NotImplemented:
+        inputs = with_offset(inputs, offset)
+    for name, spec in others.items():
         if spec is not None:
             inputs[name] = spec if isinstance(spec, Input) else Input(spec, f"The {name}")
     strength = 0.0 if np.isscalar(ridge) and ridge == 0 else number(ridge, "ridge")
 
     def planned(seen: Seen) -> Plan:
         plain = plan(seen, Predictor.of(seen))
+        for name in ("trials", "exposure"):
+            if name in seen and not seen[name].all():
+                plain = _silent_at_zero(plain, name)
         return _penalised(plain, strength, seen.sample.n_obs) if strength else plain
 
-    return Single(Stage(inputs, planned))
+    sizes: dict[str, float] = {name: 0.0 for name in ("trials", "exposure") if name in others}
+    sizes |= {"offset": -np.inf} if "exposure" in others else {}
+    return Single(Stage(inputs, planned, sizes=sizes))
 
 
 def without_likelihood(plan: Plan, prefix: str) -> Plan:
@@ -95,6 +107,17 @@ def with_constant(plan: Plan, constant: np.ndarray) -> Plan:
     function = plan.model.function
     model = loglik(lambda params, row: function(params, row) + row.constant)
     return replace(plan, model=model, columns={**plan.columns, "constant": constant})
+
+
+def _silent_at_zero(plan: Plan, size: str) -> Plan:
+    """For rows of no trials or exposure, which stay in a stack because other stages use them."""
+
+    def function(params: Any, row: Any) -> Any:
+        is_used = getattr(row, size) > 0
+        safe = row.replacing(**{size: jnp.where(is_used, getattr(row, size), 1.0)})
+        return jnp.where(is_used, plan.model(params, safe), 0.0)
+
+    return replace(plan, model=replace(plan.model, function=function))
 
 
 def _penalised(plan: Plan, strength: float, n_obs: int) -> Plan:

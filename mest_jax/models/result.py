@@ -13,6 +13,7 @@ from mest_jax.inference.hypotheses import Test
 from mest_jax.inference.predictions import pointwise
 from mest_jax.models.context import Context
 from mest_jax.models.prediction import Prediction
+from mest_jax.models.reader import check_not_set
 from mest_jax.models.row import (
     Earlier,
     Joined,
@@ -27,6 +28,12 @@ from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import Flat, flatten
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
+
+_OUT_OF_DOMAIN = (
+    "If the function computes a value for row.at, that may lie outside a term's domain: a level "
+    'that the fit did not see, or beyond the range of bs() without extrapolation="extend". A '
+    "categorical term has no derivative, so take a difference of two levels."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,7 +143,13 @@ class ModelResult(Result):
         column. Pass the fit's `data` again if g reads a column that the model does not. In a stack,
         g may take `stages` as a third argument, which works as `earlier` does.
         """
-        return super().average(partial(self._of_reading, g), data=self._all_rows(data), names=names)
+        rows = self._all_rows(data)
+        try:
+            return super().average(partial(self._of_reading, g), data=rows, names=names)
+        except InputError as error:
+            if "NaN or infinite" in str(error) and "where no value is missing" not in str(error):
+                error.args = (f"{error} {_OUT_OF_DOMAIN}",)
+            raise
 
     def _columns_of(self, given: Any) -> Any:
         return self._context.columns_of(given, self.names)
@@ -175,12 +188,16 @@ class ModelResult(Result):
         """The fit's own copy of its rows, with the numeric columns that its formulas read."""
         copied = self._read
         known = dict(zip(copied.keys, self._columns_used(), strict=True))
+        keys: dict[str, Any] = (
+            {name: k for k, name in enumerate(copied.form.names)}
+            if isinstance(copied.form, Flat)
+            else {str(label): label for label in copied.form}
+        )
         for stage in self._context.stages.values():
             for reader in stage.readers.values():
                 for name, column in reader.columns.items():
-                    key = copied.form.names.index(name) if isinstance(copied.form, Flat) else name
                     if isinstance(column, np.ndarray):
-                        known.setdefault(key, column)
+                        known.setdefault(keys[name], column)
         return replace(copied, keys=[*known]).with_columns([*known.values()])
 
     def _columns_used(self) -> list[np.ndarray]:
@@ -192,10 +209,20 @@ class ModelResult(Result):
 
         def derive(key: Key) -> np.ndarray:
             if (key.stage, key.field) in given:
+                check_not_set(key.field, dict(key.settings))
                 return _per_row(given[key.stage, key.field], key.field, self._context.index)
             if key in copied.keys:
                 return copied.column(key)
-            return self._context.reader(key).at(dict(key.settings))
+            if not (reader := self._context.reader(key)).is_array:
+                return reader.at(dict(key.settings))
+            # Two fields may share a reader, as a survival model's response and time do.
+            for field, other in self._context.stages[key.stage].readers.items():
+                if other is reader and Key(key.stage, field) in copied.keys:
+                    return copied.column(Key(key.stage, field))
+            raise InputError(
+                f"{reader.what} is an array that the fit did not keep. Make it a column of the "
+                f"data, or pass it to predict as {key.field}=."
+            )
 
         return Joined(copied, derive, copied.n_rows, [], {})
 

@@ -13,7 +13,7 @@ import numpy as np
 from mest_jax.errors import InputError, listing
 from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Quantity
-from mest_jax.models.reader import Reader
+from mest_jax.models.reader import TRACED, Reader
 from mest_jax.models.settings import choice
 from mest_jax.problem.data import Data, Ready
 from mest_jax.problem.tree import Flat
@@ -42,7 +42,11 @@ class Reading(NamedTuple):
 
 
 class Joined(Ready):
-    """The caller's data, if any, with columns that are derived when they are first read."""
+    """The caller's data, if any, with columns that are derived when they are first read.
+
+    Attributes:
+        void: Marks the rows that are no observations, and so leave the fit; or None.
+    """
 
     def __init__(
         self,
@@ -51,9 +55,10 @@ class Joined(Ready):
         n_rows: int,
         keys: list[Key],
         indexes: dict[str, Any],
+        void: np.ndarray | None = None,
     ) -> None:
         self._base, self._derive, self._keys = base, cache(derive), keys
-        self._n_rows, self._indexes = n_rows, indexes
+        self._n_rows, self._indexes, self.void = n_rows, indexes, void
 
     @property
     def n_rows(self) -> int:
@@ -108,6 +113,9 @@ class Planned:
     def fields(self) -> list[str]:
         return list({**self.readers, **self.plan.columns})
 
+    def reads(self, column: str) -> bool:
+        return any(reader.reads(column) for reader in self.readers.values())
+
     def key(self, field: str, settings: Iterable[tuple[str, Any]]) -> Key:
         """A field's column, under those of the `settings` that affect it."""
         reader = self.readers.get(field)
@@ -146,14 +154,20 @@ class ModelRow:
             raise AttributeError(f"The row has no {name!r}; it is {self!r}.")
         if name in (replaced := dict(self._replaced)):
             return replaced[name]
-        return self._reading.read(self._stage.key(name, self._settings))
+        traced = {k: v for k, v in self._settings if isinstance(v, jax.Array)}
+        key = self._stage.key(name, ((k, TRACED if k in traced else v) for k, v in self._settings))
+        if own := {k: traced[k] for k, _ in key.settings if k in traced}:
+            return self._stage.readers[name].completed(lambda: self._reading.read(key), own)
+        return self._reading.read(key)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int):
             return getattr(self, "xy"[key])
         settings = dict(self._settings)
         if isinstance(key, str):
-            return settings[key] if key in settings else self._reading.own[key]
+            own = self._reading.own
+            is_number = key.isdecimal() and key not in own and int(key) in own
+            return settings[key] if key in settings else own[int(key) if is_number else key]
         return jnp.array([self[name] for name in key]) if settings else self._reading.own[key]
 
     def __iter__(self) -> Iterator[Any]:
@@ -162,19 +176,33 @@ class ModelRow:
     def __repr__(self) -> str:
         return f"a row with {listing([f'row.{name}' for name in self._stage.fields])}"
 
-    def at(self, **values: Any) -> "ModelRow":
-        """This row, had the named columns held these constants: `row.at(treated=1).x`."""
+    def at(self, /, **values: Any) -> "ModelRow":
+        """This row with other values in the named columns, and so in every term that reads them.
+
+        A value is a constant, as in `row.at(treated=1)`, or is computed, as in
+        `row.at(x=row["x"] + 1)`. `jax.grad` can differentiate in it.
+        """
         for name, value in values.items():
-            if not any(reader.reads(name) for reader in self._stage.readers.values()):
+            if not self._stage.reads(name):
                 raise InputError(f"{name!r} cannot be set: the model names no such column.")
-            if not np.isscalar(value):
-                raise InputError(f"{name!r} can be set only to a constant, not to {value!r}.")
+            if np.ndim(value):
+                raise InputError(
+                    f"{name!r} can be set to one value for the row, and not to an array of shape "
+                    f"{np.shape(value)}. For several values, use jax.vmap."
+                )
+            value = value[()] if isinstance(value, np.ndarray) else value
+            if value is None or (not isinstance(value, jax.Array) and value != value):
+                raise InputError(f"{name!r} cannot be set to a missing value.")
+            values[name] = value
         return replace(self, _settings=tuple({**dict(self._settings), **values}.items()))
 
     def predict(self, params: Any, kind: Any = None, **given: Any) -> Any:
         """The model's prediction for this row. `kind` and `given` are as for a result's."""
         quantity = self._stage.quantity(kind, given)
-        return INVERSES[quantity.inverse].traced(quantity.function(params, self.replacing(**given)))
+        row = self.replacing(**{k: self[v] if isinstance(v, str) else v for k, v in given.items()})
+        if quantity.traced is not None:
+            return quantity.traced(params, row)
+        return INVERSES[quantity.inverse].traced(quantity.function(params, row))
 
     def replacing(self, **fields: Any) -> "ModelRow":
         """This row with other values for some of its fields, such as `x`."""
@@ -210,8 +238,14 @@ class Earlier(Mapping[str, Any]):
         return row_for(name, self._stages, {**self._params, name: self[name]}, self._reading)
 
     def predict(self, name: str, kind: Any = None, /, **values: Any) -> Any:
-        """The stage's prediction for this row, with the named columns set to constants."""
-        return self.row(name).at(**values).predict(self[name], kind)
+        """The stage's prediction for this row, with the named columns set.
+
+        A name that is no column of the stage's may be a keyword of `predict`, such as `time=`.
+        """
+        row, stage = self.row(name), self._stages[name]
+        keywords = {k for k in {*stage.fields} - {"x", "y"} if not stage.reads(k)}
+        given = {key: values.pop(key) for key in keywords & values.keys()}
+        return row.at(**values).predict(self[name], kind, **given)
 
 
 def row_for(

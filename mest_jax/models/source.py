@@ -277,22 +277,6 @@ def gaps_in(column: Column) -> np.ndarray:
     return np.asarray(np.isnan(column).any(tuple(range(1, column.ndim))))
 
 
-def nearly_whole(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest whole numbers, and which values are those but for rounding error, or missing.
-
-    The room is that of a product in single precision, such as a rate times its denominator.
-    """
-    rounded = np.rint(values)
-    if (is_exact := rounded == values).all():
-        return values, is_exact
-    sizes = np.abs(values)
-    # Amounts that are all tiny are not all zero.
-    room = 2.5e-7 * np.maximum(sizes, min(np.nanmax(sizes, initial=0.0), 1.0))
-    return rounded + 0.0, ~(
-        np.abs(values - rounded) > np.maximum(room.clip(0, 0.01), 1e-15 * sizes)
-    )
-
-
 def same_values(first: Column, second: Column) -> bool:
     if isinstance(first, Labels) and isinstance(second, Labels):
         place = {level: k for k, level in enumerate(second.levels)}

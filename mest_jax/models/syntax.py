@@ -1,9 +1,8 @@
-"""The text of a formula: its sides, the names in it, and the caller's variables among them."""
+"""The text of a formula: its sides, its factors, and the caller's variables among its words."""
 
-import ast
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from types import FrameType
@@ -11,16 +10,15 @@ from typing import Any
 
 from mest_jax.errors import InputError
 
-_QUOTED = re.compile(r"`[^`]*`|'[^']*'|\"[^\"]*\"")
+QUOTED = re.compile(r"""`[^`]*`|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+# Anything but spaces and ASCII's operators, so that names in every script are single words.
+WORD = r"[^\s!-\-/:-@\[-^`{-~]+"
+NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE]\d*)?", re.ASCII)
+
 _INNERMOST = re.compile(r"\([^()]*\)|\{[^{}]*\}|\[[^\[\]]*\]")
-_FROM_R = {
-    r"\bSurv\(": 'Write "time ~ x", and pass the indicator as event=.',
-    r"\bcbind\(": 'Write "successes ~ x", and pass their number as trials=.',
-    r"\bfactor\(": "Write C(g) for factor(g).",
-    r"\bns\(": 'For a natural spline, write cr(x, df=4, constraints="center").',
-    r"\w\s*\^\s*\d": "Write a power as I(x ** 2).",
-    r"\(\s*1\s*\|": "There are no random effects. Pass cluster= to fit, or use mx.models.gee.",
-}
+_START_OF_FACTOR = re.compile(rf"%in%|`[^`]*`|{WORD}|\{{")
+_CONTINUATION = re.compile(rf"\s*(?=\()|(?=\[)|\.{WORD}")
+_OFFSET = re.compile(r"(?:^|\+)\s*offset\s*(#+)\s*(?=$|[+-])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +27,22 @@ class Text:
 
     Attributes:
         variables: The caller's own that the text may refer to, such as knots or a function.
-        response: The left side of the formula, whose columns "." leaves out.
+        module: The name of the caller's module.
     """
 
     text: str
     variables: Mapping[str, Any] = field(default_factory=dict)
-    response: str = ""
+    module: str = ""
 
 
-def as_text(text: str, response: str = "") -> Text:
+def as_text(text: str) -> Text:
     """`text` with the variables that it names, as they are where the model is being made."""
     frame: FrameType | None = sys._getframe()
     while frame and str(frame.f_globals.get("__name__")).startswith("mest_jax.models"):
         frame = frame.f_back
     visible = {**frame.f_globals, **frame.f_locals} if frame else {}
     variables = {word: visible[word] for word in re.findall(r"\w+", text) if word in visible}
-    return Text(text.strip(), variables, response)
+    return Text(text.strip(), variables, str(visible.get("__name__")))
 
 
 def split(text: str, separator: str) -> list[str]:
@@ -53,59 +51,102 @@ def split(text: str, separator: str) -> list[str]:
     return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
 
 
+def is_formula(spec: Any) -> bool:
+    return isinstance(spec, str) and len(split(spec, "~")) > 1
+
+
 def factors(term: str) -> list[str]:
-    """A term in a form that ignores spacing and the order of an interaction."""
-    return sorted(part.replace(" ", "") for part in split(term, ":"))
+    """A term in a form that ignores an interaction's order, and spacing and quotes in a call."""
+
+    def plain(factor: str) -> str:
+        if re.fullmatch("`[^`]*`", factor):
+            return factor[1:-1]
+        if "(" not in factor:
+            return factor
+        return re.sub(rf"{QUOTED.pattern}|\s", lambda m: m[0].strip().replace('"', "'"), factor)
+
+    return sorted(map(plain, split(term, ":")))
 
 
-def explained(text: str, error: Exception) -> str:
-    """formulaic's message without its colours, or what to write in place of an idiom of R's."""
-    for idiom, advice in _FROM_R.items():
-        if re.search(idiom, text):
-            return advice
-    if re.search("ufunc 'invert'|bitwise_|for [&|]:|'r?(and|or)_'", str(error)):
-        return "A boolean column is read as 0 and 1: write b == 0 for ~b, and (b == 1) & (x > 0)."
-    return re.sub(r"\x1b\[[\d;]*m|[⧛⧚]", "", str(error).partition("\n")[0])
+def quoted(name: str) -> str:
+    """A column's name as a formula spells it."""
+    return name if name.isidentifier() else f"Q({name!r})" if "`" in name else f"`{name}`"
 
 
-def check_terms(text: str) -> None:
-    """Refuse what formulaic would read in a way that the writer surely did not mean."""
-    if len(split(text, "|")) > 1 or len(split(text, "~")) > 1:
+def without_offsets(terms: str) -> tuple[str, list[str]]:
+    """The terms other than `offset(...)`, and the bracketed expressions of those."""
+    found = list(_OFFSET.finditer(_masked(terms)))
+    offsets = [terms[slice(*match.span(1))] for match in found]
+    for match in found[::-1]:
+        terms = terms[: match.start()] + terms[match.end() :]
+    return terms.strip() or "1" if found else terms, offsets
+
+
+def skeleton(terms: str, symbol: Callable[[str], str]) -> str:
+    """`terms` with `symbol(factor)` for each column or expression, and for ".".
+
+    What is left holds only operators and numbers, so no name can confuse the parser of terms.
+    """
+    parts, end = [], 0
+    while start := _START_OF_FACTOR.search(terms, end):
+        parts.append(terms[end : start.start()])
+        if start[0] == "%in%" or NUMBER.fullmatch(start[0]):
+            parts.append(start[0])
+            end = start.end()
+            continue
+        end = _after_brackets(terms, start.start()) if start[0] == "{" else start.end()
+        while more := _CONTINUATION.match(terms, end):
+            end = more.end() if more[0].strip() else _after_brackets(terms, more.end())
+        factor = terms[start.start() : end]
+        _check_power(factor, terms[end:])
+        parts.append(f" {symbol(factor)} ")
+    result = "".join([*parts, terms[end:]])
+    _check_operators(result, terms)
+    return result
+
+
+def _check_power(factor: str, rest: str) -> None:
+    if factor != "." and (power := re.match(r"\s*(?:\*\*|\^)\s*([\d.]+)", rest)):
         raise InputError(
-            f"This model takes no `|` or further `~` in {text!r}. For grouped rows, pass "
-            "cluster= to fit, or add C(group) as a term."
+            f"In a formula, {factor}{power[0]} means the interactions of {factor} with itself, "
+            f"which is {factor}. For a power, write I({factor} ** {power[1]})."
         )
-    if power := re.search(r"(\w+)\s*(?:\*\*|\^)\s*(\d+)", _masked(text)):
+
+
+def _check_operators(operators: str, terms: str) -> None:
+    """Refuse what would be read in a way that the writer surely did not mean."""
+    if "|" in operators:
         raise InputError(
-            f"In a formula, {power[0]} means the interactions of {power[1]} with itself, which "
-            f"is {power[1]}. For a power, write I({power[1]} ** {power[2]})."
+            f"This model takes no `|` in {terms!r}, and has no random effects. For grouped rows, "
+            "pass cluster= to fit, or add C(group) as a term. Only two_stage_least_squares reads "
+            "instruments after `|`, and zero_inflated takes its second terms as zero=."
         )
-    if re.search(r"\boffset\s*\(", text):
-        raise InputError('An offset is an argument of the model, as in offset="log(time)".')
+    if "~" in operators:
+        raise InputError(f"The terms {terms!r} have a `~` too many.")
+    subtracts_number = re.search(r"-\s*(?![01](?![\d.]))[\d.]", operators)
+    if subtracts_number or re.search(r"\(\s*\w+\s*([+-]\s*[01]\s*)?\)\s*(\*\*|\^)", operators):
+        raise InputError(
+            f"In {terms!r}, the operators combine terms and do no arithmetic. Put arithmetic "
+            "inside I(), as in I((x - 1) ** 2)."
+        )
 
 
-def names_in(expression: str) -> list[str]:
-    """The names whose values a Python expression reads, with those in backticks or Q()."""
-    quoted = re.findall(r"`([^`]*)`", expression)
-    nodes = list(ast.walk(ast.parse(re.sub(r"`[^`]*`", "(0)", expression).strip(), mode="eval")))
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
-    called = {id(call.func) for call in calls}
-    quoted += [
-        str(call.args[0].value)
-        for call in calls
-        if getattr(call.func, "id", "") == "Q" and isinstance(call.args[0], ast.Constant)
-    ]
-    plain = [node.id for node in nodes if isinstance(node, ast.Name) and id(node) not in called]
-    return [*quoted, *plain]
+def _after_brackets(text: str, start: int) -> int:
+    depth = 0
+    for k, char in enumerate(QUOTED.sub(_blank, text[start:]), start + 1):
+        depth += (char in "([{") - (char in ")]}")
+        if not depth:
+            return k
+    raise InputError(f"The terms {text!r} cannot be read. A bracket is not closed.")
+
+
+def _blank(match: re.Match[str]) -> str:
+    return "#" * len(match[0])
 
 
 def _masked(text: str) -> str:
     """`text` with whatever is quoted or bracketed blanked out."""
-
-    def blank(match: re.Match[str]) -> str:
-        return "#" * len(match[0])
-
-    text = _QUOTED.sub(blank, text)
+    text = QUOTED.sub(_blank, text)
     while _INNERMOST.search(text):
-        text = _INNERMOST.sub(blank, text)
+        text = _INNERMOST.sub(_blank, text)
     return text

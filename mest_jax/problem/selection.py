@@ -10,6 +10,7 @@ from mest_jax.errors import InputError, rows_named
 from mest_jax.problem import replicate_weights as replication
 from mest_jax.problem import survey
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
+from mest_jax.problem.counts import nearly_whole
 from mest_jax.problem.data import Data, row_labels
 from mest_jax.problem.sample import Sample
 
@@ -57,6 +58,11 @@ def choose_rows(
         keep &= design[name] != 0
     if not keep.any():
         raise InputError("Every row has weight zero.")
+    # A ready-made model marks the rows that are no observations, as those of no trials are.
+    if (void := getattr(data, "void", None)) is not None:
+        keep &= ~void
+        if not keep.any():
+            raise InputError("No row has any trials or exposure.")
 
     def exclude(gaps: np.ndarray, name: str) -> None:
         if missing != "drop" and (gaps & keep).any():
@@ -235,7 +241,9 @@ def _read_design(value: Any, name: str, n_rows: int, join: Callable[..., Any]) -
     elif name in _NUMBERS:
         faults = {"negative": values < 0, "infinite": np.isinf(values) & (name != "fpc")}
     if name == "freq_weights":
-        faults["not a whole number (sampling weights go in weights=)"] = values > np.floor(values)
+        values, is_whole = nearly_whole(values)
+        faults["negative"] = values < 0
+        faults["not a whole number (sampling weights go in weights=)"] = ~is_whole
     for fault, rows in faults.items():
         if rows.any():
             raise InputError(f"{name} is {fault} in {rows_named(np.flatnonzero(rows))}.")

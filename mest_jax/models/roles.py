@@ -1,0 +1,85 @@
+"""What "." stands for in a formula: the columns that have no other role in the fit."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import InputError, listing
+from mest_jax.models import syntax
+from mest_jax.models.expression import Expression
+from mest_jax.models.inputs import Input
+from mest_jax.models.source import Column, Labels, Source, read_column, same_values
+from mest_jax.models.terms import Terms
+from mest_jax.problem.selection import DESIGN
+
+
+class Roles:
+    """The responses and other per-row arguments of all stages, and the fit's sampling design.
+
+    Attributes:
+        notes: For the summary, on the columns that `taken` has kept out.
+    """
+
+    def __init__(self, inputs: Iterable[Input], source: Source, options: Mapping[str, Any]) -> None:
+        self._source, self.notes = source, list[str]()
+        self._specs = [wanted.spec for wanted in inputs if wanted.form != "matrix"]
+        self._specs += [options.get(name) for name in DESIGN]
+
+    def taken(self, wanted: Input, response: Input | None) -> list[str]:
+        """The columns that "." leaves out of a design, in the stage of this `response`."""
+        if wanted.form != "matrix" or not isinstance(wanted.spec, syntax.Text):
+            return []
+        if "." not in wanted.spec.text or not (own := self._written(wanted.spec)).has_dot:
+            return []
+        taken = {name for spec in self._specs for name in self._columns_of(spec)}
+        taken -= {*self._columns_of(wanted.keeps)}
+        rival = wanted.apart_from
+        rivals = self._written(rival).columns if isinstance(rival, syntax.Text) else rival
+        # To subtract some of them, as in `y ~ . - z | z + w`, is to say that the rest are shared.
+        if not (named := {*self._columns_of(rivals)}) & {*own.removed}:
+            taken |= named
+        expected = {*own.columns, *own.removed, *self._columns_of(response and response.spec)}
+        if others := [name for name in self._source.names if name in taken - expected]:
+            self.notes.append(
+                f"In {wanted.spec.text!r}, the dot leaves out what has another role: "
+                f"{listing(others)}. To include such a column, name it as well."
+            )
+        return [*taken]
+
+    def _written(self, terms: syntax.Text) -> Terms:
+        return Terms(terms, self._source, self._source.names)
+
+    def _columns_of(self, spec: Any) -> Iterator[str]:
+        """Those that `spec` names, or whose values it holds, as `weights=table.w` does."""
+        if isinstance(spec, syntax.Text):
+            yield from Expression.of_argument(spec, self._source).columns
+        elif isinstance(spec, str):
+            yield spec
+        elif isinstance(spec, list | tuple) and len(spec) != self._source.n_rows:
+            yield from (name for part in spec for name in self._columns_of(part))
+        elif hasattr(spec, "columns"):
+            names = getattr(spec, "column_names", spec.columns)
+            yield from (name for key in names for name in self._holding(spec[key]))
+        elif hasattr(spec, "__len__") and len(np.shape(spec)) == 2:
+            yield from (name for part in np.transpose(spec) for name in self._holding(part))
+        elif hasattr(spec, "__len__"):
+            yield from self._holding(spec)
+
+    def _holding(self, values: Any) -> Iterator[str]:
+        try:
+            given = read_column(values, "An argument")
+        except InputError:
+            return  # Whatever reads it says so, under its own name.
+        for name in self._source.names:
+            with suppress(InputError):
+                if _are_alike(given, self._source.column(name)):
+                    yield name
+
+
+def _are_alike(first: Column, second: Column) -> bool:
+    """Constants are alike by chance, as weights of 1 and a column of ones are."""
+    if not (same_values(first[:100], second[:100]) and same_values(first, second)):
+        return False
+    return bool(np.ptp(first.codes if isinstance(first, Labels) else first) != 0)
