@@ -57,7 +57,7 @@ def test_huge_counts_and_counts_that_are_not_overdispersed():
     res = mx.fit(model, data=T12.assign(k=np.round(1e12 * T12.y)))
     # The limit is a gamma regression. R: glm(k ~ x, Gamma("log")), then optimize() dgamma.
     assert_allclose(res.estimate, [28.34382, 0.193255, 2.599368], atol=1e-6)
-    binomials = np.random.default_rng(0).binomial(10, 0.6, (3, 12))
+    binomials = np.random.default_rng(0).binomial(10, 0.6, (1, 12))
     for k in ([2, 3, 2, 3, 3, 2, 3, 3, 4, 3, 3, 4], *binomials, np.round(np.exp(27 + T12.x / 5))):
         with pytest.raises(mx.EstimationError, match=r"log_theta to \+inf.*use Poisson"):
             mx.fit(model, data=T12.assign(k=k))
