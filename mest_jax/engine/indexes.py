@@ -133,7 +133,7 @@ def row_leveraged_scores(
     framed = slopes(tile, left)[:, 0]
     rest = 1 - bending[0, 0] * tile.unit_weight * (jnp.ones(len(left)) @ framed**2)
     adjusted = slope[0] / jnp.where(power == 1, rest, jnp.sqrt(rest))
-    return framed * jnp.where(rest < 0.5, jnp.nan, adjusted)
+    return framed * jnp.where(jnp.abs(1 - rest) > 0.5, jnp.nan, adjusted)
 
 
 def _can_tabulate(tile: Tile, size: int) -> bool:

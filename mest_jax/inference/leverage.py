@@ -2,11 +2,15 @@
 
 In the solution's frame the Jacobian is the identity, and M is one row's or cluster's share of it.
 Its score s becomes `(I - M)^(-1/2) s` in HC2 and CR2, and `(I - M)^-1 s` in HC3 and CR3. For least
-squares these are the textbook corrections.
+squares these are the textbook corrections. `damping` keeps them stable where shares cancel.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import indexes, kernels
@@ -14,10 +18,13 @@ from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
+from mest_jax.inference import damping
 from mest_jax.inference.fitted import Fitted
 
 _MANY_ROWS = 10_000
-_MAX_TERMS = 60
+# Too few for the series to settle if an eigenvalue is beyond 1/2, and so may need damping.
+_MAX_TERMS = 36
+_FEW_UNITS = 32
 _BLOCK_ENTRIES = 2**22
 _MAX_CLUSTER_ENTRIES = 2**28
 
@@ -46,9 +53,10 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
     solution, size = fitted.solution, len(fitted.solution.left)
     rows, curved = (r.clustered_by(clusters) for r in (fitted.rows, fitted.curved.system.rows))
     frame = fitted.theta, solution.left, solution.right
+    others = partial(_absolute_shares, curved, *frame)
     if clusters is not None:
         totals, shares = _cluster_sums(curved, *frame)
-        adjustments, blind, sole = _powers(shares, power)
+        adjustments, blind, sole = _powers(shares, power, np.arange(len(shares)), others)
         if totals is None or solution.roughness is not None:
             totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
         working = _working_variance(fitted)
@@ -65,10 +73,10 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
     for block in np.array_split(pending, len(pending) * size**2 // _BLOCK_ENTRIES + 1):
         if len(block):
             shares = curved.unit_table(kernels.row_jacobians, block, size**2, *frame)
-            adjustments, blind, sole = _powers(shares, power)
+            adjustments, blind, sole = _powers(shares, power, block, others)
             totals[block] = np.matvec(adjustments, totals[block])
             blinds.append(blind)
-            soles.append(block[sole])
+            soles.append(sole)
     return Adjusted(totals, np.vstack(blinds), np.concatenate(soles))
 
 
@@ -141,7 +149,22 @@ def _working_variance(fitted: Fitted) -> np.ndarray:
     return jacobian if is_symmetric and is_definite else fitted.solution.meat
 
 
-def _powers(shares: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _absolute_shares(
+    rows: Rows, theta: np.ndarray, left: Any, right: Any, unit: int, mode: damping.Mode
+) -> float:
+    """The sum, over the observations outside a unit, of the size of their share in a subspace."""
+    sizes = rows.unit_sums(_row_share, theta, mode.left @ left, right @ mode.right)
+    repeats = rows.sample.counts if rows.sample.clusters is None else None
+    return float((sizes.sum() if repeats is None else sizes @ repeats) - sizes[unit])
+
+
+def _row_share(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.abs(jnp.trace(kernels.row_jacobians(tile, theta, left, right))) / len(left)
+
+
+def _powers(
+    shares: np.ndarray, power: float, units: np.ndarray, others: Callable[..., float]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`(I - M)^-power` for each M, zero along any direction that it fills; those, and whose."""
     size = shares.shape[-1]
     term, result = power * shares, np.eye(size) + power * shares
@@ -153,25 +176,18 @@ def _powers(shares: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray, n
             break
         term = term @ shares[active] * ((power + k) / (k + 1))
         result[active] += term
-    blind = [np.zeros((0, size))]
+    blind, few = [np.zeros((0, size))], active[:_FEW_UNITS]
     for g in active:
-        result[g], filled = _power_by_factoring(np.eye(size) - shares[g], power)
+        share = damping.damped(shares[g], shares[few[few != g]], partial(others, units[g]))
+        result[g], filled = _power_by_factoring(np.eye(size) - share, power)
         blind.append(filled)
-    return result, np.vstack(blind), np.repeat(active, np.array([len(b) for b in blind[1:]], int))
+    counts = np.array([len(filled) for filled in blind[1:]], int)
+    return result, np.vstack(blind), np.repeat(units[active], counts)
 
 
 def _power_by_factoring(rest: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
-    from scipy.linalg import fractional_matrix_power, schur, solve_sylvester
+    from scipy.linalg import fractional_matrix_power
 
-    # A sorted Schur form separates the two parts even if the matrix cannot be diagonalised.
-    form, basis, kept = schur(rest, sort=lambda real, _: real > 1e-7)
-    inner = np.zeros_like(rest)
-    if kept:
-        inner[:kept, :kept] = fractional_matrix_power(form[:kept, :kept], -power).real
-    if kept == len(rest):
-        return basis @ inner @ basis.T, basis[:, :0].T
-    coupling = np.zeros((kept, len(rest) - kept))
-    if kept:
-        coupling = solve_sylvester(form[:kept, :kept], -form[kept:, kept:], -form[:kept, kept:])
-    inner[:kept, kept:] = -inner[:kept, :kept] @ coupling
-    return basis @ inner @ basis.T, (basis @ np.vstack([coupling, np.eye(len(rest) - kept)])).T
+    kept, filled = damping.split(rest, lambda value: value.real > 1e-7)
+    inner = fractional_matrix_power(kept.value, -power).real if len(kept.value) else kept.value
+    return kept.right @ inner @ kept.left, filled.right.T
