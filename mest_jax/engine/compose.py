@@ -16,9 +16,9 @@ def with_means(program: Program, values: Program) -> Program:
 
     def function(consts: Any, more_consts: Any, joint: Any, row: Any, more_row: Any) -> jax.Array:
         theta, means = joint[: program.size], joint[program.size :]
-        own = _of_theta(program, consts, row)
-        psi = (_derivative(program)(own) if program.is_objective else own)(theta)
-        extra = _of_theta(values, more_consts, more_row)(theta[: values.size])
+        own = of_theta(program, consts, row)
+        psi = (derivative(program)(own) if program.is_objective else own)(theta)
+        extra = of_theta(values, more_consts, more_row)(theta[: values.size])
         return jnp.concatenate([psi, extra - means])
 
     consts = [program.const_shapes, values.const_shapes]
@@ -35,9 +35,9 @@ def with_multipliers(moments: Program) -> Program:
     """
 
     def function(consts: Any, weighting: Any, joint: Any, row: Any) -> jax.Array:
-        (root, centre), g = weighting, _of_theta(moments, consts, row)
+        (root, centre), g = weighting, of_theta(moments, consts, row)
         theta, multipliers = joint[: moments.size], joint[moments.size :]
-        gradient = _derivative(moments)(lambda t: (multipliers @ root) @ g(t))(theta)
+        gradient = derivative(moments)(lambda t: (multipliers @ root) @ g(t))(theta)
         return jnp.concatenate([gradient, root @ (g(theta) - centre) - multipliers])
 
     count = moments.outputs
@@ -46,15 +46,16 @@ def with_multipliers(moments: Program) -> Program:
 
 
 def build(function: Callable[..., Any], consts: list[Any], size: int, rows: list[Any]) -> Program:
-    """The program of `function(*consts, theta, *rows)`; all but theta are lists of arrays."""
+    """The program of `function(*consts, theta, *rows)`; all but theta are sequences of arrays."""
     traced = jax.make_jaxpr(function)(*consts, np.zeros(size), *rows)
     closed, _ = jaxprs.prune(traced, [True] * len(traced.jaxpr.invars))
     return Program(closed, sum(map(len, consts)))
 
 
-def _of_theta(program: Program, consts: Any, row: Any) -> Callable[[Any], Any]:
+def of_theta(program: Program, consts: Any, row: Any) -> Callable[[Any], Any]:
+    """The program on one row, as a function of the parameters."""
     return lambda theta: jaxprs.evaluate(program.closed, [*consts, theta, *row])[0]
 
 
-def _derivative(program: Program) -> Callable[..., Any]:
+def derivative(program: Program) -> Callable[..., Any]:
     return jax.jacfwd if program.careful else jax.grad

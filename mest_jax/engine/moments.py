@@ -44,8 +44,13 @@ def instrument_products(rows: Rows, theta: np.ndarray) -> np.ndarray | None:
     return rows.sum(_instrument_products, theta) if is_linear else None
 
 
+def row_instruments(tile: Tile, theta: jax.Array) -> jax.Array:
+    """z in each row, for moments in which `instrument_products` finds it."""
+    return _with_residual(tile, theta, jnp.ones(()))
+
+
 def _instrument_products(tile: Tile, theta: jax.Array) -> jax.Array:
-    z = tile.masked(_with_residual(tile, theta, jnp.ones(())))
+    z = tile.masked(row_instruments(tile, theta))
     return (z * tile.weight) @ z.T
 
 

@@ -15,7 +15,7 @@ from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
-from mest_jax.problem.data import read_data
+from mest_jax.problem.data import Ready, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
@@ -29,7 +29,10 @@ def stack_average(
     rows, sample, solution = fitted.rows_as_written, fitted.sample, fitted.solution
     if solution.on_bound.any() or solution.not_normal.any():
         raise InputError("An average needs every parameter to be asymptotically normal.")
-    source = fitted.data.with_columns(rows.columns) if data is None else read_data(data)
+    own = fitted.data.with_columns(rows.columns)
+    source = own if data is None else read_data(data)
+    if data is not None and not isinstance(data, Ready):  # A ready-made model checks its own.
+        fitted.origin.check(data, own, sample)
     function = RowFunction(Model(g, "values"), fitted.visible_layout, source)
     traced = trace(function)
     layout = function.output_layout(names)
@@ -43,4 +46,5 @@ def stack_average(
         faults.check_indexing(stacked, at_zero)
         faults.check_finite(stacked, at_zero)
     parameters = fitted.parameters.extended(fitted.theta, means, "mean")
-    return replace(fitted, kind="equations").refit(parameters, stacked), layout
+    equations = replace(fitted, kind="equations", averaged=traced.program)
+    return equations.refit(parameters, stacked), layout

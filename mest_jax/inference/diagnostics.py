@@ -1,17 +1,20 @@
 """How well a fit meets the conditions under which its standard errors hold."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.inference.covariance import Covariance
-from mest_jax.inference.estimates import estimates, flat_directions, whole_of
-from mest_jax.inference.fitted import Fitted, jacobian_derivatives
+from mest_jax.inference.estimates import estimates, flat_directions, parameters_of
+from mest_jax.inference.fitted import Fitted, Moments, jacobian_derivatives
 
 # Third derivatives and the quadratic are examined along at most this many parameters' paths.
 _MAX_PATHS = 32
 _LISTED_ROWS = 5
+# In standard errors, for differences of GMM's gradient.
+_STEP = 0.01
 
 NEAR_BOUND = 2.0
 MAX_THIRD_DERIVATIVE = 0.5
@@ -25,6 +28,7 @@ class Diagnostics:
 
     A parameter's path is the line on which it moves by its standard error while the others
     follow by their covariance with it. Arrays over parameters are NaN where not defined.
+    GMM is judged by the criterion of its last step, with the Hessian `G'WG` of its covariance.
 
     Attributes:
         bound_distance: M1. From each estimate to its nearer bound, in standard errors.
@@ -35,7 +39,7 @@ class Diagnostics:
         flat_directions: M3. Changes of parameters that leave the fit as it is.
         not_normal: M4. Parameters on a wall, a jump or a kink that the data do not smooth out.
         third_derivative: M4. The relative change of the Hessian over one standard error along
-            each parameter's path, in the operator norm.
+            each parameter's path, in the operator norm; for GMM, applied to the path itself.
         dominant_rows: M4. The rows with the largest share of some parameter's variance.
         dominant_shares: M4. Those shares.
         quadratic_departure: The relative error of the quadratic approximation at two standard
@@ -73,27 +77,62 @@ class Diagnostics:
 
 
 def diagnose(fitted: Fitted, covariance: Covariance) -> Diagnostics:
-    solution, parameters, meat = fitted.solution, fitted.parameters, covariance.meat
-    se = estimates(fitted, whole_of(fitted), covariance).se
-    room = np.minimum(solution.estimate - parameters.lower, parameters.upper - solution.estimate)
+    solution, gmm, target = fitted.solution, fitted.moments, parameters_of(fitted)
+    parameters = fitted.parameters if gmm is None else gmm.parameters
+    se = estimates(fitted, target, covariance).se
+    room = np.minimum(target.estimate - parameters.lower, parameters.upper - target.estimate)
     third, departure = np.full((2, len(se)), np.nan)
     usable = np.flatnonzero(se > 0)
+    criterion = None if gmm is None else _Criterion(gmm, target.estimate, target.right)
     if len(paths := usable[:: len(usable) // _MAX_PATHS + 1]):
-        third[paths], departure[paths] = _along(
-            fitted, solution.right[paths] @ meat / se[paths, None]
-        )
+        steps = target.right[paths] @ covariance.meat / se[paths, None]
+        found = _along(fitted, steps) if criterion is None else criterion.along(steps)
+        third[paths], departure[paths] = found
     return Diagnostics(
         parameters.layout.names,
-        np.where(solution.on_bound, 0.0, np.where(parameters.free, room / se, np.nan)),
-        float(solution.attempt.gap.distance),
+        np.where(target.on_bound, 0.0, np.where(parameters.free, room / se, np.nan)),
+        float(solution.attempt.gap.distance) if criterion is None else criterion.distance(se),
         max(len(solution.optima), 1),
-        _eigenvalues(fitted),
+        _eigenvalues(fitted) if criterion is None else criterion.eigenvalues,
         flat_directions(fitted),
-        solution.not_normal,
+        target.not_normal,
         third,
         *_dominant_rows(fitted, usable),
         departure,
     )
+
+
+class _Criterion:
+    """The same figures for GMM, whose restated equations hold W and so hide how it bends."""
+
+    def __init__(self, gmm: Moments, theta: np.ndarray, right: np.ndarray) -> None:
+        self._system, self._theta, self._right = gmm.criterion, theta, right
+        self._moves = right.any(1)
+        self._slopes = gmm.root @ gmm.criterion.sums_at(theta).jacobian
+        lengths = np.linalg.norm(self._slopes[:, self._moves], axis=0)
+        _, sizes, axes = np.linalg.svd(self._slopes[:, self._moves] / lengths, full_matrices=False)
+        # Its columns span the parameters that move, and make G'WG the identity.
+        self._frame = np.zeros((len(theta), len(sizes)))
+        self._frame[self._moves] = axes.T / sizes / lengths[:, None]
+        self.eigenvalues = np.r_[np.zeros(gmm.parameters.free.sum() - len(sizes)), sizes[::-1] ** 2]
+        self._here = self._at(0 * theta)
+
+    def distance(self, se: np.ndarray) -> float:
+        step = self._frame @ (self._here.score @ self._frame)
+        return float(np.fmax.reduce(np.abs(step) / se, initial=0.0))
+
+    def along(self, steps: np.ndarray) -> tuple[Any, Any]:
+        third, departure = [], []
+        for move in steps @ self._right.T:
+            length = np.linalg.norm(self._slopes @ move)
+            change = sum(self._at(h * move).score - self._here.score for h in (-_STEP, _STEP))
+            third.append(np.linalg.norm(change @ self._frame) / _STEP**2 / length)
+            rises = np.array([self._at(h * move).value - self._here.value for h in (-2, 2)])
+            departure.append(np.abs(rises / (2 * length**2) - 1).max())
+        return tuple(np.nan_to_num([third, departure], nan=np.inf, posinf=np.inf))
+
+    def _at(self, move: np.ndarray) -> kernels.Slope:
+        return self._system.sum(kernels.slope, (self._theta + move)[self._system.free])
 
 
 def _along(fitted: Fitted, steps: np.ndarray) -> tuple[list[float], np.ndarray]:

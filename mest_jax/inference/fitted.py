@@ -1,25 +1,42 @@
 """A solved problem, and the derivatives of the user's function on its data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mest_jax.engine import indexes, kernels
 from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.problem.data import Copied
-from mest_jax.problem.model import Kind, sign_of
+from mest_jax.problem.model import Kind, Weighting, sign_of
+from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import Layout, Parameters
 from mest_jax.problem.sample import Sample
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.moments import Criterion
 from mest_jax.solvers.solution import Solution
 from mest_jax.solvers.solve import solve
 
 MAX_THIRD_DERIVATIVE_PARAMETERS = 400
+
+
+class FirstStep(NamedTuple):
+    """GMM's first weight matrix `root' root`, and the minimum `theta` under it.
+
+    Attributes:
+        kind, start: What the matrix was made of, as in `Form.first`, and at which parameters.
+    """
+
+    kind: str
+    start: np.ndarray
+    root: np.ndarray
+    theta: np.ndarray
+    on_bound: np.ndarray
 
 
 class Moments(NamedTuple):
@@ -29,15 +46,26 @@ class Moments(NamedTuple):
         root: `W = root' root`, in the last step.
         centre: The mean moments at the estimate.
         variance: The estimator of S behind W, for values with rows on the last axis.
+        criterion: What the last step minimised.
     """
 
     rows: Rows
-    layout: Layout
-    method: str
+    parameters: Parameters
+    weighting: Weighting
+    first: FirstStep
     root: np.ndarray
     centre: np.ndarray
     variance: Callable[[np.ndarray], np.ndarray]
+    criterion: Criterion
     trace: Trace
+
+    @property
+    def layout(self) -> Layout:
+        return self.parameters.layout
+
+    @property
+    def method(self) -> str:
+        return self.weighting.method
 
 
 @dataclass(frozen=True)
@@ -47,6 +75,7 @@ class Fitted:
     Attributes:
         n_auxiliary: How many of the last parameters are GMM's multipliers or means over rows.
         dtype: The precision that was asked for, for replicates.
+        averaged: The function whose means over rows are the last parameters, if any are.
     """
 
     kind: Kind
@@ -56,6 +85,8 @@ class Fitted:
     moments: Moments | None = None
     n_auxiliary: int = 0
     dtype: Any = None
+    averaged: Program | None = None
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def visible_layout(self) -> Layout:
@@ -66,6 +97,11 @@ class Fitted:
     def rank(self) -> int:
         """How many of the user's parameters were estimated."""
         return len(self.solution.meat) - self.n_auxiliary
+
+    @property
+    def moving(self) -> np.ndarray:
+        """Which of the user's parameters are neither fixed nor held, on a bound or a ridge."""
+        return np.asarray(self.solution.right[: self.visible_layout.size].any(1))
 
     def refit(self, parameters: Parameters, rows: Rows | None = None) -> "Fitted":
         rows = rows or self.rows_as_written

@@ -4,8 +4,10 @@ Once solved, the problem is restated as just-identified equations with recentred
 `compose.with_multipliers`. Covariances, tests and resampling then follow as for any fit.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -15,15 +17,16 @@ from mest_jax.engine.rows import Rows
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import meat
 from mest_jax.inference.covariance import estimator_for
-from mest_jax.inference.fitted import Fitted, Moments
+from mest_jax.inference.fitted import FirstStep, Fitted, Moments
 from mest_jax.inference.hac import HAC
 from mest_jax.inference.hypotheses import Test, quadratic_test
 from mest_jax.problem.data import Copied
 from mest_jax.problem.model import Weighting
 from mest_jax.problem.parameters import Parameters
+from mest_jax.problem.sample import Sample
 from mest_jax.solvers import failure
 from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.loop import Stop, Trace
 from mest_jax.solvers.moments import Criterion, restated
 from mest_jax.solvers.solution import standard_errors, unit_frame
 from mest_jax.solvers.system import System
@@ -36,16 +39,8 @@ _TOLERANCE = 1e-10
 def fit_moments(
     rows: Rows, parameters: Parameters, weighting: Weighting, kind: str | HAC, data: Copied
 ) -> Fitted:
-    sample, theta = rows.sample, parameters.start
+    sample, theta, sums_at = rows.sample, parameters.start, _remembering(rows)
     faults.check_indexing(rows, theta)
-
-    @lru_cache(2)
-    def remembered(point: bytes) -> moments.Sums:
-        return rows.sum(moments.sums, np.frombuffer(point))
-
-    def sums_at(theta: np.ndarray) -> moments.Sums:
-        return remembered(theta.tobytes())
-
     if not np.isfinite(sums_at(theta).mean).all():
         faults.check_finite(rows, theta)
     surfaces, _ = kinks.find_surfaces(rows, theta)
@@ -54,61 +49,136 @@ def fit_moments(
             "Moments with steps need as many as there are parameters: use mx.equations."
         )
 
-    base, estimator = System.of(rows, parameters), meat.Estimator()
-    attempts: list[Attempt] = []
+    def variance_from(theta: np.ndarray) -> _Variance:
+        if weighting.method == "fixed":
+            return _Variance(sample, meat.Estimator())
+        return _Variance(sample, estimator_for(kind, rows, theta)._replace(corrected=False))
 
-    def variance(values: np.ndarray) -> np.ndarray:
-        centred = values - (values @ sample.row_weights)[:, None] if weighting.centered else values
-        return sample.n_obs * meat.variance(centred, sample, estimator)[0]
+    steps = _Steps(rows, parameters, sums_at, theta)
+    record = steps.run(weighting, variance_from)
+    extended = parameters.extended(steps.theta, np.zeros(len(record.root)), "multiplier")
+    solution = restated(rows, extended, record.root, sums_at(steps.theta))
+    return Fitted("equations", extended, solution, data, record, len(record.root))
 
-    def variance_at(theta: np.ndarray) -> np.ndarray:
-        if sample.ways or sample.is_complex or estimator.kernel or weighting.centered:
-            return variance(rows.by_column(kernels.row_outputs, theta))
-        return sample.n_obs * sums_at(theta).meat
 
-    def minimise(root: np.ndarray | None) -> np.ndarray:
-        weights: Any = (lambda _: root, None)
-        if root is None:
-            weights = (lambda theta: _inverse_root(variance_at(theta)), variance)
-        system = Criterion(**base.parts, sums_at=sums_at, root_at=weights[0], variance=weights[1])
-        found = _minimum(system, theta[base.free], is_first=not attempts)
-        if not found.is_stationary:
-            raise failure.explain(found, parameters.layout.names, _MAX_STEPS)
-        attempts.append(found)
-        return system.full(found.theta if found.gap.distance <= _TOLERANCE else found.estimate)
+def repeated(fitted: Fitted, rows: Rows, changed: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """The estimate from every step again, on reweighted rows; NaN if it is not unique.
 
-    def efficient_root() -> np.ndarray:
-        matrix = variance_at(theta)
-        _check_vary(matrix.diagonal() / sample.n_obs, sums_at(theta).jacobian, attempts[-1])
-        return _checked_root(matrix, sample.n_units)
+    S is the variance of `changed(values)`. What the fit holds along a ridge is held here too.
+    """
+    gmm = fitted.moments
+    assert gmm is not None
+    variance, weighting = replace(cast(_Variance, gmm.variance), changed=changed), gmm.weighting
+    weighting = replace(weighting, matrix=None) if weighting.is_projection else weighting
+    parameters = replace(gmm.parameters, free=fitted.moving)
+    steps = _Steps(rows, parameters, _remembering(rows), fitted.theta[: gmm.layout.size])
+    steps.run(weighting, lambda _: variance)
+    return steps.theta if steps.attempts[-1].stop == Stop.CONVERGED else steps.theta * np.nan
 
-    root = _first_root(rows, theta, weighting)
-    theta = minimise(root)
-    if weighting.method != "fixed":
-        estimator = estimator_for(kind, rows, theta)._replace(corrected=False)
+
+@dataclass(frozen=True)
+class _Variance:
+    """S, from values with rows on the last axis. With `shares`, less their mean under those."""
+
+    sample: Sample
+    estimator: meat.Estimator
+    shares: np.ndarray | None = None
+    changed: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def is_sum_of_squares(self) -> bool:
+        is_plain = self.shares is None and self.changed is None and not self.estimator.kernel
+        return is_plain and not (self.sample.ways or self.sample.is_complex)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        values = values if self.shares is None else values - (values @ self.shares)[:, None]
+        values = values if self.changed is None else self.changed(values)
+        return self.sample.n_obs * meat.variance(values, self.sample, self.estimator)[0]
+
+
+def _remembering(rows: Rows) -> Callable[[np.ndarray], moments.Sums]:
+    @lru_cache(2)
+    def remembered(point: bytes) -> moments.Sums:
+        return rows.sum(moments.sums, np.frombuffer(point))
+
+    return lambda theta: remembered(theta.tobytes())
+
+
+class _Steps:
+    """The minimisations of one fit, each of which moves `theta` on from the last."""
+
+    def __init__(
+        self, rows: Rows, parameters: Parameters, sums_at: Callable[..., Any], theta: np.ndarray
+    ) -> None:
+        self._rows, self._parameters, self._sums_at = rows, parameters, sums_at
+        self._base = replace(System.of(rows, parameters), base=theta)
+        self.theta, self.attempts = theta, list[Attempt]()
+
+    def run(self, weighting: Weighting, variance_from: Callable[[Any], _Variance]) -> Moments:
+        """`variance_from` takes the first step's estimate."""
+        source, start, root = _first_weight(self._rows, self._parameters.start, weighting)
+        self._minimise(lambda _: root)
+        first = FirstStep(source, start, root, self.theta, self._on_bound)
+        variance = variance_from(self.theta)
+        if weighting.centered:
+            variance = replace(variance, shares=self._rows.sample.row_weights)
+        last = (
+            root if weighting.method == "fixed" else self._efficiently(weighting.method, variance)
+        )
+        if self._on_bound.any():
+            self._fail(
+                "The GMM estimate lies on a bound, where its inference is not valid.", "fixed="
+            )
+        criterion = cast(Criterion, self.attempts[-1].system)
+        path = Trace.join([found.trace for found in self.attempts])
+        ending = last, self._sums_at(self.theta).mean, variance, criterion, path
+        return Moments(self._rows, self._parameters, weighting, first, *ending)
+
+    def _efficiently(self, method: str, variance: _Variance) -> np.ndarray:
+        """The steps after the first. Returns the last root."""
         for _ in range(_MAX_ITERATIONS):
-            root, previous = efficient_root(), theta
-            theta = minimise(root)
-            moved = np.matvec(attempts[-1].diagonal.right_inverse, (theta - previous)[base.free])
-            if weighting.method != "iterated" or np.linalg.norm(moved) <= 1e-9 * np.linalg.norm(
-                attempts[-1].gap.se
-            ):
+            root, previous = self._efficient_root(variance), self.theta
+            found = self._minimise(lambda _, root=root: root)
+            moved = found.diagonal.right_inverse @ (self.theta - previous)[self._base.free]
+            if method != "iterated" or np.linalg.norm(moved) <= 1e-9 * np.linalg.norm(found.gap.se):
                 break
         else:
-            message = 'Iterated GMM did not settle. Use weighting="two-step" or "cue".'
-            raise EstimationError(message, theta, attempts[-1].trace)
-        if weighting.method == "cue":
-            theta = minimise(None)
-            root = efficient_root()
-    if ((theta <= base.lower) | (theta >= base.upper))[base.free].any():
-        message = "The GMM estimate lies on a bound, where its inference is not valid. Use fixed=."
-        raise EstimationError(message, theta, attempts[-1].trace)
+            self._fail("Iterated GMM did not settle.", 'weighting="two-step" or "cue"')
+        if method != "cue":
+            return root
+        self._minimise(lambda theta: _inverse_root(self._variance_at(variance, theta)), variance)
+        return self._efficient_root(variance)
 
-    sums, path = sums_at(theta), Trace.join([found.trace for found in attempts])
-    extended = parameters.extended(theta, np.zeros(len(root)), "multiplier")
-    record = Moments(rows, parameters.layout, weighting.method, root, sums.mean, variance, path)
-    solution = restated(rows, extended, root, sums)
-    return Fitted("equations", extended, solution, data, record, len(root))
+    def _minimise(self, root_at: Callable[..., Any], variance: _Variance | None = None) -> Attempt:
+        parts = self._base.parts
+        system = Criterion(**parts, sums_at=self._sums_at, root_at=root_at, variance=variance)
+        found = _minimum(system, self.theta[system.free], is_first=not self.attempts)
+        if not found.is_stationary:
+            raise failure.explain(found, self._parameters.layout.names, _MAX_STEPS)
+        self.attempts.append(found)
+        self.theta = system.full(
+            found.theta if found.gap.distance <= _TOLERANCE else found.estimate
+        )
+        return found
+
+    def _variance_at(self, variance: _Variance, theta: np.ndarray) -> np.ndarray:
+        if variance.is_sum_of_squares:
+            return self._rows.sample.n_obs * self._sums_at(theta).meat
+        return variance(self._rows.by_column(kernels.row_outputs, theta))
+
+    def _efficient_root(self, variance: _Variance) -> np.ndarray:
+        sample, matrix = self._rows.sample, self._variance_at(variance, self.theta)
+        jacobian = self._sums_at(self.theta).jacobian
+        _check_vary(matrix.diagonal() / sample.n_obs, jacobian, self.attempts[-1])
+        return _checked_root(matrix, sample.n_units)
+
+    @property
+    def _on_bound(self) -> np.ndarray:
+        is_out = (self.theta <= self._base.lower) | (self.theta >= self._base.upper)
+        return is_out & self._parameters.free
+
+    def _fail(self, problem: str, remedy: str) -> NoReturn:
+        raise EstimationError(f"{problem} Use {remedy}.", self.theta, self.attempts[-1].trace)
 
 
 def _minimum(system: Criterion, start: np.ndarray, is_first: bool) -> Attempt:
@@ -136,23 +206,31 @@ def j_test(fitted: Fitted, estimator: meat.Estimator) -> Test:
     return Test.of("J test", sample.n_obs * float(residual @ residual), df)
 
 
-def _first_root(rows: Rows, theta: np.ndarray, weighting: Weighting) -> np.ndarray:
-    """The root of the given W; by default of `(Z'Z)^-1`, or of the moments' inverse mean square."""
-    count = rows.program.outputs
-    if (matrix := weighting.matrix) is not None:
-        scale = np.sqrt(np.abs(np.diag(matrix))) if matrix.shape == (count, count) else None
-        if scale is None or not np.allclose(
-            (matrix - matrix.T) / np.outer(scale, scale), 0, atol=1e-6
-        ):
-            raise InputError(f"The weight matrix must be symmetric and {count} by {count}.")
-        try:
-            return np.linalg.cholesky((matrix + matrix.T) / 2).T
-        except np.linalg.LinAlgError as error:
-            raise InputError("The weight matrix must be positive definite.") from error
+def _first_weight(
+    rows: Rows, theta: np.ndarray, weighting: Weighting
+) -> tuple[str, np.ndarray, np.ndarray]:
+    """The given W; by default `(Z'Z)^-1`, or the moments' inverse mean square. See `FirstStep`."""
+    if weighting.matrix is not None:
+        root = _given_root(weighting.matrix, rows.program.outputs)
+        return "instruments" if weighting.is_projection else "given", theta, root
     if (products := moments.instrument_products(rows, theta)) is not None:
-        return _checked_root(products, rows.sample.n_rows)
-    values = rows.by_column(kernels.row_outputs, nudged(theta, 1e-6))
-    return np.diag(1 / _scales((values * rows.sample.row_weights) @ values.T))
+        if weighting.is_projection:
+            # An instrument that only the rows left out held is simply not needed.
+            return "instruments", theta, np.nan_to_num(_inverse_root(products))
+        return "instruments", theta, _checked_root(products, rows.sample.n_rows)
+    theta = nudged(theta, 1e-6)
+    values = rows.by_column(kernels.row_outputs, theta)
+    return "squares", theta, np.diag(1 / _scales((values * rows.sample.row_weights) @ values.T))
+
+
+def _given_root(matrix: np.ndarray, count: int) -> np.ndarray:
+    scale = np.sqrt(np.abs(np.diag(matrix))) if matrix.shape == (count, count) else None
+    if scale is None or not np.allclose((matrix - matrix.T) / np.outer(scale, scale), 0, atol=1e-6):
+        raise InputError(f"The weight matrix must be symmetric and {count} by {count}.")
+    try:
+        return np.linalg.cholesky((matrix + matrix.T) / 2).T
+    except np.linalg.LinAlgError as error:
+        raise InputError("The weight matrix must be positive definite.") from error
 
 
 def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Attempt) -> None:

@@ -18,7 +18,7 @@ from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
-from mest_jax.inference import damping
+from mest_jax.inference import damping, procedure
 from mest_jax.inference.fitted import Fitted
 
 _MANY_ROWS = 10_000
@@ -38,6 +38,7 @@ class Adjusted(NamedTuple):
         sole_units: The unit for each of those.
         variance: That of the total score under the working model; see `satterthwaite`.
         shares, adjustments: Each cluster's M and the power of I - M; None without clusters.
+        carrying: For GMM, from the frame of its procedure, which those last three keep.
     """
 
     totals: np.ndarray
@@ -46,10 +47,14 @@ class Adjusted(NamedTuple):
     shares: np.ndarray | None = None
     adjustments: np.ndarray | None = None
     variance: Any = None
+    carrying: np.ndarray | None = None
 
 
 def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjusted:
     """Scores times `(I - M)^-power`, for clusters with these codes or for single observations."""
+    if procedure.applies(fitted):
+        whole = procedure.stacked(fitted, clusters).fitted
+        return _carried(adjusted(whole, clusters, power), procedure.change_of_frame(fitted, whole))
     solution, size = fitted.solution, len(fitted.solution.left)
     rows, curved = (r.clustered_by(clusters) for r in (fitted.rows, fitted.curved.system.rows))
     frame = fitted.theta, solution.left, solution.right
@@ -85,8 +90,20 @@ def meat_of_many_rows(fitted: Fitted, power: float) -> np.ndarray | None:
     solution = fitted.solution
     if solution.roughness is not None or fitted.sample.n_rows < _MANY_ROWS:
         return None
+    if procedure.applies(fitted):
+        whole = procedure.stacked(fitted, None).fitted
+        inner, carrying = meat_of_many_rows(whole, power), procedure.change_of_frame(fitted, whole)
+        return None if inner is None else carrying @ inner @ carrying.T
     meat = fitted.rows.sum(_adjusted_meat, fitted.theta, solution.left, solution.right, power)
     return meat if np.isfinite(meat).all() else None
+
+
+def _carried(inner: Adjusted, carrying: np.ndarray) -> Adjusted:
+    """A multiplier may rest on one unit, as that of a lone instrument does, at no cost."""
+    blind, least = inner.blind @ carrying.T, 1e-6 * np.linalg.norm(carrying, 2)
+    matters = np.linalg.norm(blind, axis=1) > least * np.linalg.norm(inner.blind, axis=1)
+    totals, sole = inner.totals @ carrying.T, inner.sole_units[matters]
+    return inner._replace(totals=totals, blind=blind[matters], sole_units=sole, carrying=carrying)
 
 
 def _adjusted_meat(tile: Tile, *arguments: Any) -> Any:
@@ -124,7 +141,7 @@ def satterthwaite(clusters: Adjusted, contrasts: np.ndarray) -> np.ndarray:
     """
     assert clusters.shares is not None and clusters.adjustments is not None
     result = []
-    for contrast in contrasts:
+    for contrast in contrasts if clusters.carrying is None else contrasts @ clusters.carrying:
         a = np.vecmat(contrast, clusters.adjustments)
         m = np.vecmat(a, clusters.shares)
         spread = m @ clusters.variance

@@ -24,11 +24,15 @@ _WEIGHTINGS = {
 
 @dataclass(frozen=True, eq=False)
 class Weighting:
-    """How GMM weights its moments. `matrix` is W if `method` is "fixed", and else the first W."""
+    """How GMM weights its moments. `matrix` is W if `method` is "fixed", and else the first W.
+
+    `is_projection` says that `matrix` is the sample's own `(Z'Z)^-1`, which a jackknife redoes.
+    """
 
     method: str
     matrix: np.ndarray | None
     centered: bool
+    is_projection: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,11 @@ def moments(
         )
     matrix = None if first is None and method != "fixed" else np.array(first, float)
     return Model(function, "moments", Weighting(method, matrix, bool(centered)))
+
+
+def projected_moments(function: Callable[..., Any], count: int) -> Model:
+    """Two-stage least squares: a residual times `count` instruments, orthonormal in the sample."""
+    return Model(function, "moments", Weighting("fixed", np.eye(count), False, is_projection=True))
 
 
 def as_model(model: Any) -> Model:

@@ -15,7 +15,7 @@ from mest_jax.inference import leverage
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.replicates import Lanes
+from mest_jax.resample.procedure import lanes_for
 from mest_jax.resample.schemes import Scheme
 
 # In standard errors. The bias multiplies each refit's error by the number of units.
@@ -124,7 +124,7 @@ def leave_out(
     count = len(scheme.strata)
     if exact:
         thetas = np.empty((count, len(fitted.theta)))
-        lanes = Lanes(fitted, scheme, (fitted.rows.device,))
+        lanes = lanes_for(fitted, LeaveOut)
         with Bar("Jackknife", count, progress) as bar, serial_if_small(len(fitted.theta)):
             for batch in lanes.solve(np.arange(count), _TOLERANCE):
                 thetas[batch.numbers] = batch.thetas

@@ -1,0 +1,193 @@
+"""Whether data that are passed again hold the fit's rows, in the fit's order.
+
+Rows are matched by position, so any other order would pair them with the wrong scores, weights and
+clusters. The columns that the fit read are compared in full. Rows that tie in those could still
+have changed places, which the pandas index and an excerpt of the other columns show.
+"""
+
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mest_jax.errors import InputError, listing, rows_named
+from mest_jax.problem.columns import as_array, as_codes, as_numbers
+from mest_jax.problem.data import Copied, Data, Ready, is_column, read_data, row_labels
+from mest_jax.problem.sample import Sample
+from mest_jax.problem.selection import MAX_WAYS
+from mest_jax.problem.tree import Flat, flatten
+
+_EXCERPT_ROWS = 512
+_LABELS = ("cluster", "strata")
+_ADVICE = "Pass the fit's rows in the fit's order, with any new values in columns of their own."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a fit remembers of the caller's data, besides the columns that it read.
+
+    Attributes:
+        excerpt: Some evenly spaced rows, as a table or as a dict of columns.
+        named: The options that named columns, such as `weights="w"`.
+    """
+
+    excerpt: Any = field(default_factory=dict)
+    index: Any = None
+    named: Mapping[str, list[str]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(data: Any, options: Mapping[str, Any], read: Container[Any] = ()) -> "Origin":
+        """`read` holds the places of the arrays that the fit has copied."""
+        if data is None or isinstance(data, Ready):
+            return Origin()
+        named = {}
+        for option in ("weights", "freq_weights", *_LABELS):
+            names = [options[option]] if isinstance(options[option], str) else options[option]
+            if isinstance(names, list | tuple) and len(names) <= MAX_WAYS:
+                named[option] = [name for name in names if isinstance(name, str)]
+        return Origin(*_excerpt(data, read), named)
+
+    def check(self, data: Any, copied: Copied, sample: Sample) -> None:
+        """Refuse `data` unless they agree with the fit's, of which `copied` holds `sample`."""
+        source, count = read_data(data), sample.n_rows + sample.n_left_out
+        if source.n_rows != count:
+            raise InputError(f"data must have the {count:,} rows passed to fit.")
+        form, own = source.outline(), dict(_by_name(copied))
+        names = set(form.names if isinstance(form, Flat) else form)
+        same = [_same_column(source, k, own[k], sample) for k in own if k in names]
+        self._check_design(source, names, sample)
+
+        excerpt, index = _excerpt(data)
+        changed, moved, is_shared = [], [], bool(same)
+        for name in (k for k in _names(self.excerpt) if k in _names(excerpt) and k not in own):
+            # A column of lists or other objects tells nothing.
+            with suppress(TypeError, ValueError):
+                before, is_shared = _values(self.excerpt[name]), True
+                if before != _values(excerpt[name]):
+                    changed.append(repr(name))
+                    moved += [repr(name)] * set(before).issubset(_values(source.lookup(name)))
+        if own and not is_shared:
+            raise InputError(
+                f"data has none of the fit's columns ({listing(own)}), so its rows cannot be "
+                f"matched with the fit's. {_ADVICE}"
+            )
+        suspects = (moved if same else changed) + ["the pandas index"] * self._is_moved(index)
+        if suspects and _has_ties(same):
+            raise InputError(
+                f"data differs from the fit's in {listing(suspects)}, as if its rows had been "
+                f"reordered. {_ADVICE}"
+            )
+
+    def _is_moved(self, index: Any) -> bool:
+        if index is None or self.index is None or index.equals(self.index):
+            return False
+        # An index that was reset says nothing of the order.
+        is_reset = np.array_equal(index, np.arange(len(index)))
+        return not is_reset and bool(self.index.isin(index).all())
+
+    def _check_design(self, source: Data, names: Container[Any], sample: Sample) -> None:
+        design: dict[str, Any] = {
+            "weights": [sample.weights],
+            "freq_weights": [sample.counts],
+            "cluster": sample.ways,
+            "strata": [sample.strata],
+        }
+        for option, columns in self.named.items():
+            # A short list of labels is no list of names.
+            if len(columns) != len(design[option]):
+                continue
+            for name, own in zip(columns, design[option], strict=True):
+                if own is None or name not in names:
+                    continue
+                read = as_codes if option in _LABELS else as_numbers
+                given = read(source.lookup(name), name).ravel()[sample.positions]
+                if not (_are_same_labels if option in _LABELS else _are_in_proportion)(given, own):
+                    raise InputError(
+                        f"Column {name!r} of data differs from the fit's {option}. {_ADVICE}"
+                    )
+
+
+def _excerpt(data: Any, read: Container[Any] = ()) -> tuple[Any, Any]:
+    """Some rows, and the pandas index if there is one."""
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        data = {name: data[name] for name in data.dtype.names}
+    if hasattr(data, "columns") and (table := _some_rows(data)) is not None:
+        return table, row_labels(data)
+    tree = flatten(data, "data", is_column)
+    named = enumerate(zip(tree.names, tree.leaves, strict=True))
+    parts = {name: _some_rows(leaf) for k, (name, leaf) in named if k not in read}
+    index = next((index for index in map(row_labels, tree.leaves) if index is not None), None)
+    return {name: part for name, part in parts.items() if part is not None}, index
+
+
+def _some_rows(column: Any) -> Any:
+    """A copy of them; None where that would mean a transfer from a device."""
+    if not isinstance(column, np.ndarray | list | tuple | range):
+        if hasattr(column, "devices"):
+            return None
+        import narwhals as nw
+
+        column = nw.from_native(column, eager_only=True, allow_series=True, pass_through=True)
+        if not isinstance(column, nw.DataFrame | nw.Series):
+            return None
+    if not getattr(column, "ndim", 1):
+        return None
+    count = min(len(column), _EXCERPT_ROWS)
+    rows = np.arange(count) * len(column) // count
+    return [column[k] for k in rows] if isinstance(column, list | tuple | range) else column[rows]
+
+
+def _names(excerpt: Any) -> Any:
+    return excerpt if isinstance(excerpt, dict) else excerpt.schema
+
+
+def _values(column: Any) -> list[Any]:
+    """As Python's own values, with None for whatever is missing."""
+    return [x if x == x else None for x in as_array(column, "data").ravel().tolist()]
+
+
+def _by_name(copied: Copied) -> Iterator[tuple[Any, np.ndarray]]:
+    """The caller's columns among those that a fit copied, leaving out any that it derived."""
+    for key, column in zip(copied.keys, copied.columns, strict=True):
+        if isinstance(key, tuple):
+            yield from zip(key, column.T, strict=True)
+        elif np.isscalar(key):
+            yield copied.form.names[key] if isinstance(copied.form, Flat) else key, column  # type: ignore[call-overload]
+
+
+def _same_column(source: Data, name: Any, own: np.ndarray, sample: Sample) -> np.ndarray:
+    """All rows of a column, which must agree with the fit's copy in those that it used."""
+    column = as_numbers(source.lookup(name), f"Column {name!r}").reshape(source.n_rows, -1)
+    given, own = (
+        column[sample.positions] if sample.n_left_out else column,
+        own.reshape(len(own), -1),
+    )
+    differs = np.ones(len(own), bool)
+    if given.shape == own.shape:
+        differs = ((given != own) & ((given == given) | (own == own))).any(1)
+    if differs.any():
+        raise InputError(
+            f"Column {name!r} of data differs from the fit's in "
+            f"{rows_named(sample.positions[differs])}. {_ADVICE}"
+        )
+    return column
+
+
+def _are_in_proportion(given: np.ndarray, own: np.ndarray) -> bool:
+    return np.allclose(given.astype(float) / given.max(), own / own.max(), 1e-12, 0)
+
+
+def _are_same_labels(given: np.ndarray, own: np.ndarray) -> bool:
+    """Whether each of the fit's groups has one label. Strata may split a label into several."""
+    label = np.zeros(own.max() + 1, np.int64)
+    label[own] = given
+    return np.array_equal(label[own], given)
+
+
+def _has_ties(columns: list[np.ndarray]) -> bool:
+    if not columns:
+        return True
+    rows = np.nan_to_num(np.hstack(columns, dtype=float))
+    return len(np.unique(rows, axis=0)) < len(rows)
