@@ -24,6 +24,7 @@ from mest_jax.problem.arguments import read_seed
 from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Recipe, as_model, sign_of
+from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.selection import DESIGN
 from mest_jax.results.result import Result
@@ -118,7 +119,7 @@ def fit(
                 "A ready-made model or a formula would take its categories, knots and start from "
                 "each process's own rows. Write the function yourself, on columns made alike."
             )
-        return options.pop("model").fit(**options)
+        return options.pop("model").fit(**options)._from(Origin.of(data, options))
     with jax.default_device(devices.local[0]), failing_together(devices.spans_processes):
         model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
         source = read_data(data)
@@ -145,7 +146,7 @@ def fit(
                 else:
                     solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
                     fitted = Fitted(model.kind, parameters, solution, copied)
-                fitted = replace(fitted, dtype=dtype)
+                fitted = replace(fitted, dtype=dtype, origin=Origin.of(data, options, copied.keys))
                 return Result.of(fitted, covariance(fitted, kind), parameters_of(fitted))
         except EstimationError as error:
             error.trace = error.trace.as_written(sign_of(model.kind))

@@ -189,6 +189,15 @@ def test_intervals():
 def test_constant_data_give_an_interval_of_no_width():
     boot = mx.fit(squared, 0, np.full(10, 0.3)).bootstrap(100)
     assert_allclose(boot.conf_int(method="bca"), 0.3, rtol=1e-14)
+    assert "Zero width for theta" in boot.summary()
+    assert np.isnan(boot.pvalues())
+    assert not mx.fit(squared, 0, 1e8 + Y4 / 1000).bootstrap(100).notes
+
+
+def test_replicates_of_a_count_of_errors_are_not_called_verified():
+    x = np.random.default_rng(0).normal(size=60)
+    res = mx.fit(lambda t, row: 1.0 * ((row[0] > t) != row[1]), 0.0, (x, x + x[::-1] > 0))
+    assert "the best found, not verified" in res.bootstrap(10, rate=1 / 3, progress=False).summary()
 
 
 def test_progress_bar(capsys):

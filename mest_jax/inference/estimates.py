@@ -3,14 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import reuse
+from mest_jax.engine import proof, ranges, reuse
+from mest_jax.engine.intervals import Interval, joined
 from mest_jax.engine.program import freeze
+from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, listing
+from mest_jax.inference import linearity, naming
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted, symmetric
 from mest_jax.problem.function import explain
@@ -42,6 +47,8 @@ class Target:
         right: Its derivative along each direction of the solution's frame.
         constant: Entries that depend on fixed parameters only.
         label: How it was derived, for the title of its summary.
+        range: Finds the values that each entry can take, which only tests need.
+        unproved: The operations in `function` whose derivatives may mislead.
     """
 
     layout: Layout
@@ -54,6 +61,14 @@ class Target:
     roughness: Roughness | None
     function: Callable[[Any], Any] | None = None
     label: str = ""
+    range: Callable[[], Interval] | None = None
+    unproved: tuple[str, ...] = ()
+
+    def can_be(self, values: Any) -> np.ndarray:
+        """False for the entries that no parameters within their bounds give these values."""
+        if self.range is None:
+            return np.ones(len(self.estimate), bool)
+        return self.range().holds(values)
 
     def at(self, thetas: np.ndarray) -> np.ndarray:
         """The target at each row of `thetas`."""
@@ -76,7 +91,10 @@ class Target:
         arrays = self.estimate, self.right, self.unidentified, self.on_bound, self.not_normal
         estimate, right, unidentified, on_bound, not_normal = (a[span] for a in arrays)
         masks = unidentified, on_bound, not_normal, self.constant[span]
-        return Target(layout, estimate, right, *masks, self.roughness, lambda t: t[span], label)
+        own = None if (whole := self.range) is None else lambda: whole().at(span)
+        return Target(
+            layout, estimate, right, *masks, self.roughness, lambda t: t[span], label, own
+        )
 
     @property
     def status(self) -> str:
@@ -116,12 +134,17 @@ class Target:
 
 @dataclass(frozen=True)
 class Estimates:
-    """`df` is one number or one for each entry. `notes` explain every NaN in `cov`."""
+    """`df` is one number or one for each entry. `notes` explain every NaN in `cov`.
+
+    Attributes:
+        misjudged: The entries whose derivative does not describe how they change.
+    """
 
     target: Target
     cov: np.ndarray
     df: Any
     notes: tuple[str, ...]
+    misjudged: np.ndarray
 
     @property
     def se(self) -> np.ndarray:
@@ -139,7 +162,34 @@ def whole_of(fitted: Fitted) -> Target:
     """All parameters, the auxiliary ones included."""
     solution, parameters = fitted.solution, fitted.parameters
     masks = solution.unidentified, solution.on_bound, solution.not_normal, ~parameters.free
-    return Target(parameters.layout, solution.estimate, solution.right, *masks, solution.roughness)
+    parts = parameters.layout, solution.estimate, solution.right
+    return Target(*parts, *masks, solution.roughness, range=_lazily(_range_of_parameters, fitted))
+
+
+def _lazily(find: Callable[..., Interval], *arguments: Any) -> Callable[[], Interval]:
+    return cache(float64()(partial(find, *arguments)))
+
+
+def _range_of_parameters(fitted: Fitted) -> Interval:
+    """Their bounds. A mean over rows lies in the range of what is averaged, whatever the data."""
+    bounds = Interval.between(fitted.parameters.lower, fitted.parameters.upper)
+    if (values := fitted.averaged) is None:
+        return bounds
+    consts = fitted.rows_as_written.consts
+    inputs = [*consts[len(consts) - values.n_consts :], bounds.at(slice(values.size))]
+    means = ranges.range_of(values.closed, [*inputs, *map(ranges.unknown, values.row_shapes)])
+    means = means._replace(skips_zero=np.zeros(values.outputs, bool))
+    return joined(bounds.at(slice(-values.outputs)), means)
+
+
+def range_through(closed: Any, inner: Callable[[], Interval] | None) -> Callable[[], Interval]:
+    """That of a traced function of one vector, whose own range may not be known."""
+
+    def find() -> Interval:
+        domain = ranges.unknown(closed.in_avals[0]) if inner is None else inner()
+        return ranges.range_of(closed, [domain])
+
+    return _lazily(find)
 
 
 def parameters_of(fitted: Fitted) -> Target:
@@ -170,18 +220,38 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
     solution = fitted.solution
     outer, layout = on_vectors(g, inner.layout, inner.estimate, names)
+    closed = jax.make_jaxpr(outer)(inner.estimate)
+    unproved = proof.unproved(closed, closed.jaxpr.invars)
 
     def function(theta: Any) -> jax.Array:
         return outer(theta if inner.function is None else inner.function(theta))
 
-    evaluate = reuse.jit(lambda theta: (function(theta), jax.jacfwd(function)(theta)))
-    estimate, slopes = map(np.array, evaluate(solution.estimate))
+    def derivatives(given: Any, theta: Any) -> Any:
+        slopes = _jacobian(function, theta)
+        own = slopes if inner.function is None else _jacobian(outer, given)
+        return function(theta), slopes, own
+
+    evaluate = partial(reuse.jit(derivatives), inner.estimate)
+    estimate, slopes, own = map(np.array, evaluate(solution.estimate))
     if not np.isfinite(estimate).all():
         raise InputError(f"The function is not finite at the estimate: it gives {estimate}.")
     elsewhere = None if solution.ridge is None else np.asarray(evaluate(solution.ridge.witness)[0])
+    if names is None:
+        layout = naming.inherited(layout, inner.layout, own, not unproved)
     target = linearised(fitted, layout, estimate, slopes, elsewhere)
-    constant = target.constant & slopes.any(1)
-    return replace(target, constant=constant, function=function, label="by the delta method")
+    return replace(
+        target,
+        constant=target.constant & slopes.any(1),
+        function=function,
+        label="by the delta method",
+        range=range_through(closed, inner.range),
+        unproved=tuple(dict.fromkeys((*inner.unproved, *unproved))),
+    )
+
+
+def _jacobian(function: Callable[[Any], Any], at: jax.Array) -> jax.Array:
+    """`jax.jacfwd` for one vector, which is quicker to trace."""
+    return jax.vmap(lambda d: jax.jvp(function, (at,), (d,))[1], out_axes=1)(jnp.eye(len(at)))
 
 
 def linearised(
@@ -221,10 +291,23 @@ def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimat
     right = target.right
     cov = symmetric(right @ covariance.meat @ right.T)
     degenerate, blind = untrusted(fitted, target, covariance, np.diag(cov))
-    unknown = target.irregular | degenerate | blind
+    misjudged = np.zeros(len(cov), bool)
+    if target.function is not None and target.unproved:
+        found = linearity.misjudged(fitted, covariance.meat, target.function, np.sqrt(np.diag(cov)))
+        misjudged = found & ~target.irregular & ~blind
+    degenerate &= ~misjudged
+    target = replace(target, constant=target.constant & ~misjudged) if misjudged.any() else target
+    unknown = target.irregular | degenerate | blind | misjudged
     cov[unknown] = cov[:, unknown] = np.nan
 
     notes = [*target.notes, *covariance.notes]
+    if misjudged.any():
+        notes.append(misjudged_note(target, misjudged))
+    is_moved = (right != 0).any(1) & ~unknown
+    if target.function is not None and fitted.solution.on_bound.any() and is_moved.any():
+        notes.append(
+            "Standard errors, intervals and tests here treat the parameters on a bound as known."
+        )
     if blind.any():
         notes.append(
             f"No standard error for {target.named(blind)}: it rests in part on a single row or "
@@ -238,7 +321,15 @@ def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimat
             f"No standard error for {target.named(degenerate)}: the sample shows no variation. "
             f"The fit is exact, rests on a single row or cluster, or is at a symmetry{cause}."
         )
-    return Estimates(target, cov, covariance.df_of(right), tuple(notes))
+    return Estimates(target, cov, covariance.df_of(right), tuple(notes), misjudged)
+
+
+def misjudged_note(target: Target, misjudged: np.ndarray) -> str:
+    return (
+        f"No standard error for {target.named(misjudged)}: within about one standard error of the "
+        f"estimate, the function does not change as its derivative says. It uses "
+        f"{listing(target.unproved)}. The percentile interval of bootstrap() needs no derivative."
+    )
 
 
 def flat_directions(fitted: Fitted) -> list[dict[str, float]]:

@@ -1,9 +1,9 @@
 """Profile intervals: the values of one parameter at which the best fit is not much worse.
 
 With f the mean objective, minimised over the other parameters, the interval for parameter j is
-`{t: 2 n (f(t) - f(estimate)) <= c_j q^2}`, where q is the normal or t quantile. For a
-likelihood of independent observations c_j = 1. Otherwise c_j is the ratio of the sandwich
-variance to the inverse Hessian's, which gives the statistic its chi-square limit.
+`{t: 2 n (f(t) - f(estimate)) <= c_j q^2}`, where q is the normal or t quantile. c_j is the ratio
+of the fit's variance to the inverse Hessian's, which gives the statistic its chi-square limit
+whether or not the model is right. The classical interval takes c_j = 1.
 """
 
 from dataclasses import dataclass, replace
@@ -13,12 +13,14 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.errors import InputError
-from mest_jax.inference.covariance import unit_totals
+from mest_jax.inference import meat
+from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import Estimates
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.wald import critical_value
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.model import sign_of
+from mest_jax.problem.sample import Sample
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.starts import batch_size
@@ -35,29 +37,46 @@ def is_default(fitted: Fitted) -> bool:
 
 
 def trusts_likelihood(fitted: Fitted) -> bool:
+    """Whether the function is the likelihood of the sample, if the model is right."""
     sample = fitted.sample
-    return (
-        fitted.kind == "loglik"
-        and sample.clusters is None
-        and sample.weights is None
-        and sample.strata is None
-    )
+    is_simple = sample.clusters is None and sample.weights is None and not sample.is_complex
+    return fitted.kind == "loglik" and is_simple
 
 
-def interval(fitted: Fitted, estimates: Estimates, level: float, is_serial: bool) -> np.ndarray:
+def interval(
+    fitted: Fitted, estimates: Estimates, covariance: Covariance, level: float, robust: bool
+) -> np.ndarray:
     """p by 2. An end is infinite, or on a bound, if the objective never rises enough."""
     _check(fitted)
     solution = fitted.solution
     quantile = np.broadcast_to(critical_value(level, estimates.df), len(fitted.theta))
-    calibration, first_step = _calibrate(fitted, estimates, quantile, is_serial)
+    calibration, first_step = _calibrate(fitted, estimates, covariance, quantile, robust)
     result = np.where(fitted.parameters.free, np.nan, solution.estimate)[:, None].repeat(2, axis=1)
     wanted = np.flatnonzero(fitted.parameters.free & ~solution.unidentified & (calibration > 0))
     ends = np.array([(j, side) for j in wanted for side in (0, 1)]).reshape(-1, 2)
-    size = batch_size(solution.attempt.system, min(max(2 * len(ends) - 1, 1), 64))
+    size = _batch_size(fitted)
     for begin in range(0, len(ends), size):
         which, side = np.resize(ends[begin : begin + size], (size, 2)).T
         rise = calibration[which] * quantile[which] ** 2 / (2 * fitted.sample.n_obs)
         result[which, side] = _find_ends(fitted, which, 2.0 * side - 1, rise, first_step[which])
+    return result
+
+
+def signed_roots(fitted: Fitted, estimates: Estimates, wald: np.ndarray) -> np.ndarray:
+    """In place of Wald's statistics of zero, those that the default intervals invert.
+
+    They let a parameter leave its bound, which Wald's treat as known.
+    """
+    solved, size, result = fitted.solution.attempt, _batch_size(fitted), wald.copy()
+    tested = np.flatnonzero(np.isfinite(wald))
+    inverse_curvature = np.sum(fitted.solution.right**2, axis=1)
+    for begin in range(0, len(tested), size):
+        which = np.resize(tested[begin : begin + size], size)
+        found = _solve_pinned(fitted, which, np.zeros(size), np.tile(solved.estimate, (size, 1)))
+        rise = np.maximum(found.local.value - solved.local.value, 0)
+        roots = np.sign(wald[which]) * np.sqrt(2 * rise * inverse_curvature[which])
+        # The function may be undefined at zero, as it is for a scale.
+        result[which] = np.where(found.is_stationary, roots / estimates.se[which], wald[which])
     return result
 
 
@@ -80,14 +99,21 @@ class Profile:
     df: float
 
 
-def curve(fitted: Fitted, estimates: Estimates, name: Any, values: Any, is_serial: bool) -> Profile:
+def curve(
+    fitted: Fitted,
+    estimates: Estimates,
+    covariance: Covariance,
+    name: Any,
+    values: Any,
+    robust: bool,
+) -> Profile:
     """By default at 41 values, three standard errors either way and within the bounds."""
     _check(fitted)
     solved, parameters = fitted.solution.attempt, fitted.parameters
     j = parameters.layout.position(name)
     if j not in solved.system.free or fitted.solution.unidentified[j]:
         raise InputError(f"{name} is fixed or not identified, so it has no profile.")
-    calibration, reach = (a[j] for a in _calibrate(fitted, estimates, 3.0, is_serial))
+    calibration, reach = (a[j] for a in _calibrate(fitted, estimates, covariance, 3.0, robust))
     limits = parameters.lower[j], parameters.upper[j]
     if values is None:
         low, high = np.clip(fitted.solution.estimate[j] + np.array([-reach, reach]), *limits)
@@ -119,6 +145,11 @@ def _check(fitted: Fitted) -> None:
         raise InputError("A profile needs a smooth objective. Use the bootstrap.")
 
 
+def _batch_size(fitted: Fitted) -> int:
+    system = fitted.solution.attempt.system
+    return batch_size(system, min(4 * len(system.free) - 1, 64))
+
+
 def _solve_pinned(
     fitted: Fitted, which: np.ndarray, values: np.ndarray, starts: np.ndarray
 ) -> Attempt:
@@ -131,7 +162,7 @@ def _solve_pinned(
 
 
 def _calibrate(
-    fitted: Fitted, estimates: Estimates, quantile: Any, is_serial: bool
+    fitted: Fitted, estimates: Estimates, covariance: Covariance, quantile: Any, robust: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """c_j, and a guess at the distance from the estimate to each end."""
     solution, n = fitted.solution, fitted.sample.n_obs
@@ -139,18 +170,19 @@ def _calibrate(
     calibration = estimates.se**2 / model_variance
     slope = np.zeros(len(calibration))
     for j in np.flatnonzero(solution.on_bound).tolist():
-        calibration[j], slope[j] = _calibrate_on_bound(fitted, j)
-    if fitted.kind == "loglik":
-        calibration = np.where(
-            (trusts_likelihood(fitted) and not is_serial) | ~(calibration > 0), 1.0, calibration
-        )
+        calibration[j], slope[j] = _calibrate_on_bound(fitted, covariance, j)
+    if trusts_likelihood(fitted) and not covariance.is_serial:
+        # Samples that end on a bound tend to understate the variance of its score.
+        calibration = np.where(solution.on_bound, np.fmax(calibration, 1.0), calibration)
+        if not robust or covariance.kind == "model":
+            calibration = np.ones(len(calibration))
     by_curvature = quantile * np.sqrt(calibration * model_variance)
     by_slope = calibration * quantile**2 / (2 * n * np.abs(slope))
     step = np.where(by_curvature > 0, by_curvature, by_slope)
     return calibration, np.where(np.isfinite(step), step, 1.0)
 
 
-def _calibrate_on_bound(fitted: Fitted, j: int) -> tuple[float, float]:
+def _calibrate_on_bound(fitted: Fitted, covariance: Covariance, j: int) -> tuple[float, float]:
     """c_j from the score along the profile, and the objective's slope there."""
     solution, sample, theta = fitted.solution, fitted.sample, fitted.theta
     others = solution.right * (np.arange(len(theta)) != j)[:, None]
@@ -158,16 +190,26 @@ def _calibrate_on_bound(fitted: Fitted, j: int) -> tuple[float, float]:
     local = fitted.rows.sum(kernels.local, theta, frame.T, frame)
     hessian = np.nan_to_num(local.jacobian)
     path = np.append(-np.linalg.lstsq(hessian[:-1, :-1], hessian[:-1, -1])[0], 1.0)
-    totals = unit_totals(fitted, (frame @ path)[None])[:, 0]
-    repeats = sample.counts if sample.clusters is None else None
-    square = np.average(totals**2, weights=repeats)
-    variance = square - np.average(totals, weights=repeats) ** 2
-    # When every row agrees, as with a coin that shows only heads, their size is all there is.
-    variance = variance if variance > 1e-10 * square or fitted.kind == "loglik" else square
-    curvature = path @ hessian @ path
-    units = sample.n_clusters or sample.n_obs
-    usable = curvature > 0 and variance > 1e-10 * square and units > 1
-    return (sample.n_obs * units * variance / curvature if usable else np.nan), local.score[j]
+    directions = np.array([frame @ path, frame[:, -1]])
+    scores, own = fitted.rows.by_column(kernels.row_projected_scores, theta, directions)
+    shares, estimator, curvature = sample.row_weights, covariance.estimator, path @ hessian @ path
+
+    def variance(values: np.ndarray, design: Sample) -> float:
+        return sample.n_obs * meat.variance(values[None], design, estimator)[0].item()
+
+    is_usable = curvature > 0 and (sample.n_clusters or sample.n_obs) > 1
+    if is_usable and own.min() < 0 < own.max():
+        return variance(scores - scores @ shares, sample) / curvature, local.score[j]
+    # When every row pushes one way, as with a coin that shows only heads, the scores' spread says
+    # nothing. Their size is all there is; for a likelihood, only what the design makes of it.
+    units = Sample(sample.positions, sample.weights, sample.counts, sample.clusters)
+    units, estimator = (
+        replace(units, more_ways=sample.more_ways),
+        estimator._replace(corrected=False),
+    )
+    if fitted.kind == "loglik":
+        return variance(own, units) / (own**2 @ shares), local.score[j]
+    return variance(scores, units) / curvature if is_usable else np.nan, local.score[j]
 
 
 def _find_ends(

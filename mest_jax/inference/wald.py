@@ -33,14 +33,19 @@ def interval(estimates: Estimates, level: float, simultaneous: bool = False) -> 
     return estimates.target.estimate[:, None] + np.outer(quantile * estimates.se, [-1, 1])
 
 
-def statistics(estimates: Estimates) -> tuple[np.ndarray, np.ndarray]:
-    """`estimate / se` and its two-sided p-value."""
-    statistic = estimates.target.estimate / np.where(estimates.se > 0, estimates.se, np.nan)
-    if np.isinf(estimates.df).all():
-        return statistic, np.array([math.erfc(abs(z) / math.sqrt(2)) for z in statistic])
+def statistics(estimates: Estimates) -> np.ndarray:
+    """`estimate / se`, for the entries that can be zero."""
+    is_tested = (estimates.se > 0) & estimates.target.can_be(0.0)
+    return estimates.target.estimate / np.where(is_tested, estimates.se, np.nan)
+
+
+def pvalues(statistics: np.ndarray, df: Any) -> np.ndarray:
+    """Two-sided."""
+    if np.isinf(df).all():
+        return np.array([math.erfc(abs(z) / math.sqrt(2)) for z in statistics])
     from scipy.special import stdtr
 
-    return statistic, 2 * stdtr(estimates.df, -np.abs(statistic))
+    return 2 * stdtr(df, -np.abs(statistics))
 
 
 def _sup_t(estimates: Estimates, level: float) -> float:

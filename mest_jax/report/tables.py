@@ -10,7 +10,7 @@ from mest_jax.errors import listing, optional
 from mest_jax.inference import profile
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.diagnostics import Diagnostics
-from mest_jax.inference.estimates import Target, flat_directions
+from mest_jax.inference.estimates import Estimates, Target, flat_directions
 from mest_jax.inference.fitted import Fitted
 from mest_jax.report.figures import interval_labels
 from mest_jax.report.summary import Summary, summary
@@ -78,15 +78,24 @@ def directions_note(directions: Sequence[Mapping[str, float]]) -> str:
     return f"Flat directions: {listing([terms(direction) for direction in directions], 5)}."
 
 
+def range_notes(estimates: Estimates) -> list[str]:
+    target = estimates.target
+    if not (untested := (estimates.se > 0) & ~target.can_be(0.0)).any():
+        return []
+    return [
+        f"No test for {target.named(untested)}, which cannot be 0. To test another value, such as "
+        "a ratio of 1, pass it to wald_test."
+    ]
+
+
 def solution_notes(fitted: Fitted) -> list[str]:
     notes, optima = [], fitted.solution.optima
     if fitted.solution.ridge is not None:
         advice = "Fix or remove a parameter in each, or transform() to what is identified."
         notes.append(f"{directions_note(flat_directions(fitted))} {advice}")
     if profile.is_default(fitted):
-        basis = "the likelihood as correct" if profile.trusts_likelihood(fitted) else "the sandwich"
         notes.append(
-            f"The intervals are profile intervals, calibrated by taking {basis}. "
+            "The intervals and tests are from the profile, calibrated by this covariance. "
             "Standard errors treat the parameters on a bound as known."
         )
     notes += _roughness_notes(fitted)
@@ -126,10 +135,11 @@ def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
     plan, count = draws.plan, len(draws.ok)
     rates = listing([f"{rate:.3g}" for rate in draws.rate], 4)
     asked = f" of the {plan.reps:,} asked for" * (count < plan.reps)
+    rest = "; the rest are the best found, not verified" * draws.is_searched
     return {
         "Observations": plan.sample,
         "Scheme": plan.scheme + f", rate {rates}" * draws.is_smaller + f", seed {plan.seed}",
-        "Replicates": f"{count:,}{asked}, of which {(~draws.ok).sum():,} failed",
+        "Replicates": f"{count:,}{asked}, of which {(~draws.ok).sum():,} failed{rest}",
         "Intervals": method,
     }
 
@@ -189,7 +199,10 @@ def diagnosis(figures: Diagnostics) -> Summary:
         table += [[label, "ok" if holds else "doubtful", first], *(["", "", r] for r in rest)]
     notes = [directions_note(figures.flat_directions)] if figures.flat_directions else []
     if not figures.conditions["M4"] or not figures.conditions["quadratic"]:
-        notes.append("Wald intervals may be off. Compare them with a profile or bootstrap one.")
+        notes.append(
+            "Wald intervals may be off. Compare them with the bootstrap's, or for a loss or a "
+            'likelihood with method="robust-profile".'
+        )
     return summary("Regularity conditions", {}, table, notes, numeric=False)
 
 

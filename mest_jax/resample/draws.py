@@ -1,17 +1,18 @@
 """A finished bootstrap, and what may be concluded from it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from mest_jax.engine import kernels
+from mest_jax.engine import kernels, proof
+from mest_jax.engine.intervals import Interval
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.inference import estimates, wald
+from mest_jax.inference import estimates, naming, wald
 from mest_jax.inference.covariance import Covariance
 from mest_jax.resample import intervals, rates, studentize
 from mest_jax.resample.intervals import Evidence
@@ -24,6 +25,10 @@ from mest_jax.resample.wild import Wild
 _RESUME = "The call that made the checkpoint returns the same replicates with the model, at once."
 # A standard error this small beside the sample's is what the solver leaves of zero.
 _VANISHING = 1e-6
+_SEARCHED = (
+    "The objective jumps, as a count of errors does, so each replicate is the best point that a "
+    "search found, not a verified optimum."
+)
 
 
 class Source(NamedTuple):
@@ -43,6 +48,9 @@ class Source(NamedTuple):
         blind = sandwich.is_blind_to(target.right) | (sandwich.problem is not None)
         blind &= ~(target.irregular | target.constant | isinstance(self.lanes.scheme, Parametric))
         return Subject.of(estimates.estimates(self.lanes.fitted, target, self.covariance), blind)
+
+    def misjudged(self) -> np.ndarray:
+        return estimates.estimates(self.lanes.fitted, self.target, self.covariance).misjudged
 
     def acceleration(self) -> np.ndarray:
         fitted, scheme = self.lanes.fitted, self.lanes.scheme
@@ -74,18 +82,25 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Draws:
-    """`other_sizes` holds replicates by resample size, from which to estimate a rate."""
+    """`other_sizes` holds replicates by resample size, from which to estimate a rate.
+
+    Attributes:
+        range: As for a `Target`.
+    """
 
     plan: Plan
     subject: Subject
     drawn: Replicates
     other_sizes: Mapping[int, Replicates]
     source: Source | None
+    range: Callable[[], Interval] | None = None
 
     @staticmethod
     def of(plan: Plan, subject: Subject, by_size: dict[int, Replicates], source: Any) -> "Draws":
         others = {size: part for size, part in by_size.items() if size != plan.size}
-        return Draws(plan, subject, by_size[plan.size], others, source)
+        return Draws(
+            plan, subject, by_size[plan.size], others, source, source and source.target.range
+        )
 
     def transformed(self, g: Callable[[Any], Any], names: Any) -> "Draws":
         old, source = self.subject, self.source
@@ -93,10 +108,16 @@ class Draws:
         if source is not None:
             target = estimates.transformed(source.lanes.fitted, source.target, g, names)
             source = source._replace(target=target)
-            subject = source.subject()
+            subject, span = source.subject(), target.range
         else:
+            closed = jax.make_jaxpr(function)(old.estimate)
+            is_smooth = not proof.unproved(closed, closed.jaxpr.invars)
             reads = np.asarray(jax.jacfwd(function)(old.estimate)) != 0
-            masks = reads @ old.unidentified, reads @ old.irregular, ~(reads @ ~old.constant)
+            if names is None:
+                layout = naming.inherited(layout, old.layout, reads, is_smooth)
+            constant = reads.any(1) & ~(reads @ ~old.constant)
+            span = estimates.range_through(closed, self.range)
+            masks = reads @ old.unidentified, reads @ old.irregular, constant
             estimate = np.asarray(function(old.estimate))
             blind = (reads & old.blind).any(1)
             subject = Subject(layout, estimate, *masks, old.notes, estimate * np.nan, blind=blind)
@@ -106,7 +127,7 @@ class Draws:
             return part._replace(values=values, errors=values[:, :0])
 
         drawn, others = mapped(self.drawn), {m: mapped(p) for m, p in self.other_sizes.items()}
-        return replace(self, subject=subject, drawn=drawn, other_sizes=others, source=source)
+        return Draws(self.plan, subject, drawn, others, source, span)
 
     @cached_property
     def replicates(self) -> np.ndarray:
@@ -116,6 +137,11 @@ class Draws:
     @property
     def is_smaller(self) -> bool:
         return self.plan.size < self.plan.population
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether replicates come from a search, which no test can confirm."""
+        return self.plan.cause == "jump"
 
     @cached_property
     @float64()
@@ -181,7 +207,14 @@ class Draws:
         for reason, mask in unknown.items():
             if names := [self.subject.layout.names[j] for j in np.flatnonzero(mask)]:
                 notes.append(f"No standard error or interval for {listing(names)}: {reason}")
-        return notes + [self.plan.note] * bool(self.plan.note)
+        if len(tied := np.flatnonzero(self._has_no_width)):
+            notes.append(
+                f"Zero width for {listing([self.subject.layout.names[j] for j in tied])}: nearly "
+                "all replicates are equal, as when the data are constant, heavily tied or fitted "
+                "exactly. That does not make the estimate certain: resampling cannot show its "
+                "uncertainty, so it has no p-value."
+            )
+        return notes + [_SEARCHED] * self.is_searched + [self.plan.note] * bool(self.plan.note)
 
     @cached_property
     def cov(self) -> np.ndarray:
@@ -212,6 +245,11 @@ class Draws:
                 "The ordinary bootstrap is not valid, because the estimate is not asymptotically "
                 'normal. Use scheme="m-out-of-n" or scheme="subsampling".'
             )
+        if method in ("bca", "studentized") and self._misjudged:
+            raise InputError(
+                f"There are no {method} intervals, because they need the derivative of "
+                f'{self._misjudged}, which misleads here. Use method="percentile".'
+            )
         failures, values, errors, own = self.failures, self.rescaled, None, None
         if method == "studentized":
             errors, own = self._errors
@@ -241,8 +279,11 @@ class Draws:
         return self.masked(ends)
 
     def pvalues(self, evidence: Evidence, null: np.ndarray) -> np.ndarray:
-        """NaN for what was fixed, which the data cannot test."""
-        return np.where(self.subject.constant, np.nan, intervals.pvalues(evidence, null))
+        """NaN for what was fixed, shows no variation, or cannot take its null value."""
+        is_untested = self.subject.constant | self._has_no_width
+        if self.range is not None:
+            is_untested = is_untested | ~self.range().holds(null)
+        return np.where(is_untested, np.nan, intervals.pvalues(evidence, null))
 
     def weights(self, b: Any) -> np.ndarray:
         if not isinstance(b, int | np.integer) or not -len(self.ok) <= b < len(self.ok):
@@ -252,6 +293,25 @@ class Draws:
     @property
     def _irregular(self) -> np.ndarray:
         return self.subject.unidentified if self.is_smaller else self.subject.irregular
+
+    @cached_property
+    def _has_no_width(self) -> np.ndarray:
+        """The entries whose central 95% of replicates are equal, to the accuracy of a refit."""
+        subject, solved = self.subject, self.replicates[self.ok]
+        if len(solved) < 2:
+            return np.zeros(len(subject.estimate), bool)
+        low, high = np.quantile(solved, [0.025, 0.975], axis=0)
+        # In an exact fit there is no standard error, and an estimate of zero has no size.
+        sizes = np.abs(subject.estimate)
+        is_exact = np.isnan(subject.se).all() and not subject.irregular.any()
+        noise = np.fmax(_VANISHING * subject.se, 1e-13 * (sizes.max() if is_exact else sizes))
+        return (high - low <= noise) & ~self.invalid & ~subject.constant
+
+    @cached_property
+    def _misjudged(self) -> str:
+        """The names of the entries whose derivative does not describe how they change."""
+        source = self.source
+        return source.target.named(source.misjudged()) if source and source.target.unproved else ""
 
     def _failed(self, failures: dict[str, int]) -> str:
         reasons = listing([f"{count:,} {reason}" for reason, count in failures.items() if count])

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from mest_jax.engine.runtime import float64
-from mest_jax.errors import InputError
+from mest_jax.errors import InputError, listing
 from mest_jax.inference import covariance, estimates, hypotheses, wald
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.parameters import read_only
@@ -83,7 +83,7 @@ class Estimate(Printable):
     @property
     def notes(self) -> list[str]:
         """What a reader of the estimates needs to know. The summary prints these."""
-        return list(self._estimates.notes)
+        return [*self._estimates.notes, *tables.range_notes(self._estimates)]
 
     @float64()
     def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
@@ -94,7 +94,8 @@ class Estimate(Printable):
         """
         if method not in (None, "wald", "sup-t"):
             raise InputError(
-                f'method must be "wald", "sup-t" or, for parameters, "profile", not {method!r}.'
+                'method must be "wald", "sup-t" or, for parameters, "profile" or "robust-profile", '
+                f"not {method!r}."
             )
         return wald.interval(self._estimates, level, simultaneous=method == "sup-t")
 
@@ -107,7 +108,15 @@ class Estimate(Printable):
                 R for `R @ estimate`.
         """
         g = hypotheses.restriction(self._target.layout, hypothesis, value)
-        return hypotheses.wald(self.transform(g)._estimates)
+        gaps = self.transform(g)._estimates
+        test = hypotheses.wald(gaps)
+        if len(impossible := np.flatnonzero(~gaps.target.can_be(0.0))):
+            raise InputError(
+                f"Restriction {listing(impossible)} (counting from 0) cannot hold for any "
+                "parameters within their bounds, so there is nothing to test. For a ratio, no "
+                "effect is value=1."
+            )
+        return test
 
     @float64()
     def wild_test(
@@ -131,7 +140,11 @@ class Estimate(Printable):
         """The delta method: `g(params)`, with covariance `G cov G'` for its Jacobian G.
 
         `g` is written with jax.numpy and returns a number, an array or a pytree. In a singular
-        fit, whatever is the same for all solutions keeps its standard error.
+        fit, whatever is the same for all solutions keeps its standard error. A function
+        with a kink, a jump or a wrong derivative within about one standard error has none.
+
+        Args:
+            names: By default the keys that g returns; or for a map of each estimate, their names.
         """
         target = estimates.transformed(self._fitted, self._target, g, names)
         return Estimate.of(self._fitted, self._covariance, target)
@@ -156,7 +169,7 @@ class Estimate(Printable):
         of the rows, over n, is the HC0 covariance.
         """
         values = self._fitted.influence(self._target.right)
-        values[:, self._target.irregular] = np.nan
+        values[:, self._target.irregular | self._estimates.misjudged] = np.nan
         return values
 
     @float64()
@@ -215,7 +228,8 @@ class Estimate(Printable):
         Args:
             exact: If false, take one Newton step for each, in time linear in n.
         """
-        return Jackknife(leave_out(self._fitted, self._target, self._covariance, exact, progress))
+        left_out = leave_out(self._fitted, self._target, self._covariance, exact, progress)
+        return Jackknife(left_out, self._estimates.misjudged)
 
     def plot(self, names: Any = None, level: float = 0.95, ax: Any = None) -> Any:
         """The estimates and their intervals, for all or some names. Takes and returns axes."""
@@ -241,8 +255,13 @@ class Estimate(Printable):
     def _target(self) -> estimates.Target:
         return self._estimates.target
 
+    def _statistics(self) -> np.ndarray:
+        return wald.statistics(self._estimates)
+
+    @float64()
     def _columns(self, level: float) -> dict[str, np.ndarray]:
-        statistic, pvalue = wald.statistics(self._estimates)
+        statistic = self._statistics()
+        pvalue = wald.pvalues(statistic, self.df)
         lower, upper = self.conf_int(level).T
         values = self.estimate, self._estimates.se, statistic, pvalue, lower, upper
         return dict(zip(_COLUMNS, values, strict=True))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mest_jax.errors import listing
+from mest_jax.inference.estimates import misjudged_note
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary, summary
@@ -17,6 +18,7 @@ class Jackknife(Printable):
     """Leave-one-out estimates. A unit is a cluster, in sorted order, or else a row."""
 
     _left_out: LeftOut
+    _misjudged: np.ndarray
 
     @property
     def estimate(self) -> np.ndarray:
@@ -40,17 +42,17 @@ class Jackknife(Printable):
     @property
     def bias(self) -> np.ndarray:
         """`(G - 1) (mean of the replicates - estimate)`, for G units."""
-        return self._left_out.bias
+        return np.where(self._misjudged, np.nan, self._left_out.bias)
 
     @property
     def cov(self) -> np.ndarray:
         """`(G - 1) / G` times the replicates' sum of squares about their mean."""
-        return self._left_out.cov(about_estimate=False)
+        return self._cov(about_estimate=False)
 
     @property
     def cov_about_estimate(self) -> np.ndarray:
         """`cov`, with the squares taken about the estimate."""
-        return self._left_out.cov(about_estimate=True)
+        return self._cov(about_estimate=True)
 
     @property
     def se(self) -> Any:
@@ -61,9 +63,16 @@ class Jackknife(Printable):
         left_out = self._left_out
         columns = {"estimate": self.estimate, "se": np.sqrt(np.diag(self.cov)), "bias": self.bias}
         notes = left_out.target.notes
+        if self._misjudged.any():
+            notes.append(misjudged_note(left_out.target, self._misjudged))
         if not self.ok.all():
             failed = listing(np.flatnonzero(~self.ok))
             notes.append(f"There is no unique solution without unit {failed} (counting from 0).")
         title = "Jackknife" if left_out.is_exact else "One-step jackknife"
         table = tables.coefficients(left_out.target, columns, 0.95, np.inf)
         return summary(title, tables.sample_facts(left_out.fitted), table, notes)
+
+    def _cov(self, about_estimate: bool) -> np.ndarray:
+        """Replicates move too little to cross a kink or a jump, and so miss it as autodiff does."""
+        is_unknown = self._misjudged | self._misjudged[:, None]
+        return np.where(is_unknown, np.nan, self._left_out.cov(about_estimate))

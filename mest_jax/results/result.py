@@ -1,9 +1,9 @@
 """What `fit` returns."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from mest_jax.inference import (
 )
 from mest_jax.inference import profile as profiles
 from mest_jax.problem.model import sign_of
+from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary
@@ -97,13 +98,15 @@ class Result(Estimate):
         """Confidence intervals, one row for each parameter.
 
         Args:
-            method: "wald", "sup-t" or "profile". The default is Wald's, unless the status is
-                "boundary".
+            method: "wald", "sup-t", "robust-profile" (the objective's profile, calibrated by the
+                fit's covariance) or "profile" (the same, but classical for a likelihood of
+                independent rows). The default is Wald's; on a "boundary", the robust profile.
         """
-        if method == "profile" or (method is None and profiles.is_default(self._fitted)):
-            return profiles.interval(
-                self._fitted, self._estimates, level, self._covariance.is_serial
-            )
+        if method is None and profiles.is_default(self._fitted):
+            method = "robust-profile"
+        if method in ("profile", "robust-profile"):
+            parts = self._fitted, self._estimates, self._covariance
+            return profiles.interval(*parts, level, robust=method != "profile")
         return super().conf_int(level, method)
 
     @float64()
@@ -133,15 +136,20 @@ class Result(Estimate):
         return (model if g is None else model.transform(g)).cov
 
     @float64()
-    def profile(self, name: str | int, values: Any = None) -> profiles.Profile:
-        """The best fit at each of `values` of one parameter; by default, within three SEs."""
-        return profiles.curve(
-            self._fitted, self._estimates, name, values, self._covariance.is_serial
-        )
+    def profile(
+        self, name: str | int, values: Any = None, *, robust: bool = False
+    ) -> profiles.Profile:
+        """The best fit at each of `values` of one parameter; by default, within three SEs.
 
-    def plot_profile(self, name: str | int = 0, level: float = 0.95, ax: Any = None) -> Any:
+        Its statistics are those of `conf_int(method="profile")`, or of "robust-profile".
+        """
+        return profiles.curve(self._fitted, self._estimates, self._covariance, name, values, robust)
+
+    def plot_profile(
+        self, name: str | int = 0, level: float = 0.95, ax: Any = None, *, robust: bool = False
+    ) -> Any:
         """One parameter's profile, with the height that bounds its interval."""
-        return plots.profile(self.profile(name), level, ax)
+        return plots.profile(self.profile(name, robust=robust), level, ax)
 
     def plot_trace(self, ax: Any = None) -> Any:
         """The size of the gradient at each of the solver's steps."""
@@ -181,7 +189,7 @@ class Result(Estimate):
         """The weighted mean of `g(params, row)`, such as a marginal effect or a standardised mean.
 
         Its variance includes that of the rows. Pass the fit's `data` again if g reads a column
-        that the model does not.
+        that the model does not: the same rows in the same order, with any further columns.
         """
         stacked, layout = averages.stack_average(self._fitted, g, data, names)
         kind = covariance.read_kind(self._covariance.kind, "equations", stacked.sample)
@@ -233,6 +241,15 @@ class Result(Estimate):
     def convergence(self) -> Convergence:
         """The constants that bound an optimiser's rate, from derivatives around the estimate."""
         return Convergence(**vars(convergence.constants(self._fitted)))
+
+    def _from(self, origin: Origin) -> Self:
+        return replace(self, _fitted=replace(self._fitted, origin=origin))
+
+    def _statistics(self) -> np.ndarray:
+        wald = super()._statistics()
+        if not profiles.is_default(self._fitted):
+            return wald
+        return profiles.signed_roots(self._fitted, self._estimates, wald)
 
 
 class Diagnosis(Printable, diagnostics.Diagnostics):
