@@ -294,6 +294,17 @@ def test_a_loaded_job_reads_like_the_live_one(path):
             needs_the_model()
 
 
+def test_a_loaded_job_withholds_what_the_live_one_does(path):
+    res = regression()
+    kink = res.estimate[1] + res.se[1] / 4
+    pair = res.transform(lambda b: jnp.stack([jnp.exp(b[0]), jnp.abs(b[1] - kink)]))
+    for boot in (pair.bootstrap(200, checkpoint=path), mx.load(path)):
+        assert np.isnan(boot.pvalues()[0])
+        assert np.isfinite(boot.pvalues(1.0)[0])
+        with pytest.raises(mx.InputError, match="misleads"):
+            boot.conf_int(method="bca")
+
+
 def test_the_resamples_behind_an_estimated_rate_are_kept(path):
     live = mx.fit(squared, 0, y).bootstrap(100, m=30, rate="estimate", checkpoint=path)
     assert mx.load(path).summary() == live.summary()

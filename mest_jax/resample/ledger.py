@@ -55,10 +55,8 @@ class Ledger:
             identity = (
                 header["identity"] if header and not found.is_format_1 else ours.identity().stored()
             )
-            if "bca" not in plan.refused:
-                subject = subject._replace(acceleration=source.acceleration())
             longest = plan._replace(reps=max(plan.reps, header["plan"]["reps"] if header else 0))
-            written = schema.header(identity, longest, subject)
+            written = _header(identity, longest, subject, source)
             contents = self._ask(Checkpoint.write_header, written) or found
             ours.require_same_job(contents)
         del self._found
@@ -113,6 +111,17 @@ class _Claim:
             return True
         stored, settings = Replicates.join(parts, self._plan.reps), self._settings
         return recheck.come_again(self._source, stored, settings["tol"], settings["dtype"])
+
+
+def _header(identity: Any, plan: Plan, subject: Subject, source: Source) -> dict[str, Any]:
+    """With what a live job asks its model when the need arises, since a loaded one has none."""
+    target = source.target
+    if target.unproved and (misjudged := source.misjudged()).any():
+        reason = f"they need the derivative of {target.named(misjudged)}, which misleads here"
+        plan = plan._replace(refused=dict.fromkeys(("bca", "studentized"), reason) | plan.refused)
+    if "bca" not in plan.refused:
+        subject = subject._replace(acceleration=source.acceleration())
+    return schema.header(identity, plan, subject, target.range() if target.range else None)
 
 
 def _is_outdated(found: Contents, header: dict[str, Any], plan: Plan, subject: Subject) -> bool:

@@ -1,5 +1,6 @@
 """A job as its checkpoint holds it, without the model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ def load(path: Any) -> Draws:
         plan = plan._replace(note=f"{plan.note} {_UNCHECKED}".lstrip())
         warnings += [_SLOW_ONES] * int(numbers[-1] >= len(numbers))
     plan = plan._replace(warning=" ".join(filter(None, warnings)))
-    return Draws.of(plan, schema.read_subject(found.header), joined, None)
+    draws = Draws.of(plan, schema.read_subject(found.header), joined, None)
+    return replace(draws, range=schema.read_range(found.header))
 
 
 def _gaps(numbers: np.ndarray, reps: int) -> str:

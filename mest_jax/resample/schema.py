@@ -4,10 +4,14 @@ The keys belong to the format, and stay as they are when a field here is renamed
 "text" is only ever shown, so its wording may change.
 """
 
+from collections.abc import Callable
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from mest_jax.engine.intervals import Interval
 from mest_jax.resample.records import Plan, Replicates, Subject
 from mest_jax.storage import layouts
 
@@ -33,14 +37,25 @@ _SUBJECT = {
     "acceleration": "acceleration",
     "studentizing_error": "error",
 }
+_RANGE = {
+    "low": "low",
+    "high": "high",
+    "excludes_low": "is_low_open",
+    "excludes_high": "is_high_open",
+    "excludes_zero": "skips_zero",
+}
 
 
-def header(identity: dict[str, Any], plan: Plan, subject: Subject) -> dict[str, Any]:
+def header(
+    identity: dict[str, Any], plan: Plan, subject: Subject, span: Interval | None
+) -> dict[str, Any]:
+    """`span` holds the values that the subject can take."""
     words = {"refusals": plan.refused, "subject_notes": subject.notes}
     return {
         "identity": identity,
         "plan": _by_key(_PLAN, plan) | {"refused": list(plan.refused)},
         "subject": _by_key(_SUBJECT, subject) | layouts.encode(subject.layout),
+        "range": None if span is None else _by_key(_RANGE, span),
         "text": _by_key(_PLAN_TEXT, plan) | words,
     }
 
@@ -53,11 +68,12 @@ def read_plan(header: dict[str, Any]) -> Plan:
 
 def read_subject(header: dict[str, Any]) -> Subject:
     subject, notes = header["subject"], header["text"]["subject_notes"]
-    # A view would keep the whole file in memory.
-    arrays: Any = {
-        k: v if v is None else np.array(v) for k, v in _by_field(_SUBJECT, subject).items()
-    }
-    return Subject(layouts.decode(subject), notes=notes, **arrays)
+    return Subject(layouts.decode(subject), notes=notes, **_by_field(_SUBJECT, subject))
+
+
+def read_range(header: dict[str, Any]) -> Callable[[], Interval] | None:
+    entries = header.get("range")
+    return entries and partial(Interval, **_by_field(_RANGE, entries))
 
 
 def columns(block: Replicates) -> dict[str, np.ndarray]:
@@ -86,4 +102,5 @@ def _by_key(keys: dict[str, str], record: Any) -> dict[str, Any]:
 
 
 def _by_field(keys: dict[str, str], entries: dict[str, Any]) -> dict[str, Any]:
-    return {field: entries[key] for key, field in keys.items()}
+    # A view of an array would keep the whole file in memory.
+    return {field: copy(entries[key]) for key, field in keys.items()}

@@ -145,7 +145,7 @@ class Bootstrap(Printable):
     def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
         """The table of estimates and intervals, as text that notebooks show as HTML."""
         draws = self._draws
-        method = draws.method(method)
+        method = draws.method(method) if method else draws.plan.method
         wald.tail(level)
         notes = self.notes
         try:
