@@ -168,3 +168,118 @@ def test_rounding_error_is_not_taken_for_a_moments_variance(row):
     lone = np.arange(300) == row
     with pytest.raises(mx.InputError, match="singular"):
         mx.fit(mx.moments(iv), np.zeros(3), (np.c_[X, lone], np.c_[Z, lone], Y))
+
+
+def many_moments(seed, n=100, count=10):
+    rng = np.random.default_rng(seed)
+    Z, error = np.c_[np.ones(n), rng.normal(size=(n, count - 1))], rng.normal(size=n)
+    X = np.c_[np.ones(n), 0.3 * Z[:, 1:].sum(1) + error / 2 + rng.normal(size=n)]
+    return X, Z, X @ [1, 2] + error
+
+
+def by_hand(X, Z, y, steps=2, between=None):
+    """Two-stage least squares and the further steps, in NumPy."""
+    G, m, W = Z.T @ X, Z.T @ y, np.linalg.inv(Z.T @ Z)
+    for _ in range(steps):
+        beta = np.linalg.solve(G.T @ W @ G, G.T @ W @ m)
+        g = Z * (y - X @ beta)[:, None]
+        W = np.linalg.inv(g.T @ g if between is None else g.T @ between @ g)
+    return beta
+
+
+def windmeijer(X, Z, y):
+    """The slope's standard error by Windmeijer's formula, with a numerical derivative."""
+    G, first = Z.T @ X, by_hand(X, Z, y, 1)
+
+    def weight(beta):
+        return np.linalg.inv((Z.T * (y - X @ beta) ** 2) @ Z)
+
+    def second(beta):
+        return np.linalg.solve(G.T @ weight(beta) @ G, G.T @ weight(beta) @ Z.T @ y)
+
+    D = np.transpose([(second(first + h) - second(first - h)) / 2e-5 for h in 1e-5 * np.eye(2)])
+    projection = np.linalg.lstsq(Z, X)[0].T
+    A = np.linalg.solve(projection @ G, projection)
+    V1, V2 = A @ np.linalg.inv(weight(first)) @ A.T, np.linalg.inv(G.T @ weight(first) @ G)
+    return np.sqrt((V2 + D @ V2 + V2 @ D.T + D @ V1 @ D.T)[1, 1])
+
+
+def test_corrections_allow_for_the_estimated_weight():
+    ratios = []
+    for seed in range(8):
+        data = many_moments(seed)
+        res = mx.fit(mx.moments(iv), [0, 0], data)
+        ratios.append(np.array([res.with_cov("HC3").se[1], windmeijer(*data)]) / res.se[1])
+    ours, theirs = np.transpose(ratios)
+    assert (ours > 1).all()
+    assert 1.05 < theirs.mean() < ours.mean() < 1.25 * theirs.mean()
+
+    want = [by_hand(*(np.delete(part, i, 0) for part in data)) for i in range(100)]
+    exact, quick = res.jackknife(progress=False), res.jackknife(exact=False)
+    assert_within_se(exact.replicates, want, res.se, 1e-8)
+    assert_allclose(quick.se, exact.se, rtol=0.02)
+    assert_allclose(quick.cov_about_estimate, 0.99 * res.with_cov("HC3").cov, rtol=1e-8)
+
+
+def test_clusters_leave_the_weight_matrix_too():
+    data, groups = many_moments(0, count=4), np.arange(100) // 5
+    res = mx.fit(mx.moments(iv), [0, 0], data, cluster=groups)
+    kept = [groups != g for g in range(20)]
+    want = np.array(
+        [by_hand(*(a[k] for a in data), between=groups[k, None] == groups[k]) for k in kept]
+    )
+    jackknife = res.jackknife(progress=False)
+    assert_within_se(jackknife.replicates, want, res.se, 1e-8)
+    assert_allclose(res.with_cov("CR3").se, jackknife.se, rtol=0.06)
+    fitted = res.average(lambda b, row: row[0] @ b).jackknife(progress=False).replicates
+    assert_allclose(fitted[:, 0], [data[0][k].mean(0) @ b for k, b in zip(kept, want, strict=True)])
+
+
+@pytest.mark.parametrize(("weighting", "centered"), [("iterated", False), ("cue", True)])
+def test_one_step_follows_a_weight_that_keeps_moving(weighting, centered):
+    """A row of small weight hardly curves the equations, so its step is nearly the refit's."""
+    data, weights = many_moments(1, count=4), np.r_[0.01, 1 + np.arange(99) % 2]
+    model = mx.moments(iv, weighting, centered=centered)
+    res = mx.fit(model, [0, 0], data, weights=weights)
+    rest = mx.fit(model, [0, 0], tuple(part[1:] for part in data), weights=weights[1:])
+    step = res.jackknife(exact=False).replicates[0] - res.estimate
+    assert_allclose(step, rest.estimate - res.estimate, rtol=1e-3)
+
+
+def test_two_stage_least_squares_redoes_its_first_stage():
+    X, Z, y = many_moments(2, count=4)
+    Z = np.c_[Z, np.arange(100) == 3]
+    res = mx.fit(mx.models.two_stage_least_squares(instruments=Z), data=(X, y))
+    want = []
+    for kept in ~np.eye(100, dtype=bool):
+        projected = Z[kept] @ np.linalg.lstsq(Z[kept], X[kept])[0]
+        want.append(np.linalg.lstsq(projected, y[kept])[0])
+    assert_within_se(res.jackknife(exact=False).replicates, want, res.se, 0.02)
+
+
+def test_diagnosis_measures_the_continuously_updated_criterion():
+    rng = np.random.default_rng(1)
+    x = np.c_[np.ones(300), 0.05 * Z[:, 1:].sum(1) + ERROR / 2 + rng.normal(size=300)]
+    y = x @ [1, 2] + ERROR
+
+    def criterion(b):
+        g = Z * (y - x @ b)[:, None]
+        return g.sum(0) @ np.linalg.solve(g.T @ g, g.sum(0))
+
+    res = mx.fit(mx.moments(iv, "cue"), [0, 0], (x, Z, y))
+    moves, figures = 2 * res.cov / res.se[:, None], res.diagnose()
+    rises = [
+        [criterion(res.estimate + s * m) - criterion(res.estimate) for s in (-1, 1)] for m in moves
+    ]
+    g, G = res.scores(), Z.T @ x
+    quadratic = np.vecdot(moves @ G.T @ np.linalg.solve(g.T @ g, G), moves)
+    assert_allclose(quadratic, 4, rtol=1e-3)
+    want = np.abs(rises / quadratic[:, None] - 1).max(1)
+    assert_allclose(figures.quadratic_departure, want, rtol=1e-7)
+    assert figures.names == ("theta[0]", "theta[1]")
+    assert not figures.conditions["quadratic"]
+
+    figures, G = fit(np.eye(4)).diagnose(), Z.T @ X
+    unit = G / np.linalg.norm(G, axis=0)
+    assert_allclose(figures.eigenvalues, np.linalg.eigvalsh(unit.T @ unit))
+    assert_allclose([figures.quadratic_departure, figures.third_derivative], 0, atol=1e-7)

@@ -143,3 +143,11 @@ def test_a_wrong_derivative_costs_the_standard_error_and_a_right_one_does_not(re
         boot.conf_int(0.5, "bca")
     with pytest.raises(mx.InputError, match="does not change as its derivative says"):
         res.wald_test(g)
+
+
+def test_a_prediction_beside_a_kink_has_no_standard_error():
+    res = mx.fit(mx.models.mean(), data=Y4)
+    floors = res.params + res.se * np.array([-3, -0.5, 0.5, 3])
+    out = res.predict({"floor": floors}, lambda mean, row: jnp.maximum(mean, row["floor"]))
+    assert_allclose(out.se, [res.se, np.nan, np.nan, 0])
+    assert "kink or jump" in out.summary()

@@ -12,6 +12,7 @@ from mest_jax.engine import faults, kernels
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
+from mest_jax.inference import linearity
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import linearised, untrusted, whole_of
 from mest_jax.inference.fitted import Fitted
@@ -40,12 +41,17 @@ class Pointwise(NamedTuple):
 
 
 def pointwise(
-    fitted: Fitted, covariance: Covariance, g: Callable[[Any, Any], Any], data: Data
+    fitted: Fitted,
+    covariance: Covariance,
+    g: Callable[[Any, Any], Any],
+    data: Data,
+    is_users: bool = False,
 ) -> Pointwise:
     """`g(params, row)` for each row of `data`, with its standard error.
 
     That is 0 where g does not depend on the parameters. An infinite value counts as such: it is a
     link's for a quantity at the end of its range, such as the mean count of no exposure.
+    If g `is_users`, it is NaN where a kink, a jump or a derivative rule makes the slope mislead.
     """
     traced = trace(RowFunction(Model(g, "values"), fitted.visible_layout, data))
     columns = [data.column(key) for key in traced.dtypes]
@@ -66,6 +72,9 @@ def pointwise(
         else:
             values, se = rows.by_column(_row_values_and_errors, theta, root[: len(theta)].T)
             found = Pointwise(values.T, se.T, covariance.df, np.zeros(se.T.shape, bool))
+        if is_users:
+            is_off = linearity.misjudged_rows(fitted, covariance.meat, rows, found.se)
+            found = found._replace(se=np.where(is_off, np.nan, found.se))
     if complete.all():
         return found
     result = _blank((data.n_rows, traced.program.outputs))

@@ -73,7 +73,8 @@ def _plan(seen: Seen, curve: Callable[[Any, Any], Any], start: Any) -> Plan:
         return curve(params, row.x[first] if len(row.x) == first + 1 else row.x[first:])
 
     model = Model(lambda params, row: (row.y - mean(params, row)) ** 2 / 2, "loss")
-    return Plan(model, start, "non-linear regression", quantities={"mean": Quantity(mean)})
+    quantities = {"mean": Quantity(mean, is_users=True)}
+    return Plan(model, start, "non-linear regression", quantities=quantities)
 
 
 def _unless_negative(dose: Any) -> Any:

@@ -70,7 +70,7 @@ def formula(
                 start[key] = np.zeros(len(seen.names(value)))
                 names[key] = [f"{key}:{name}" for name in seen.names(value)]
         layout = read_parameters(start, names if extra else names["beta"], None, None).layout
-        quantities = {} if predict is None else {"prediction": Quantity(predict)}
+        quantities = {} if predict is None else {"prediction": Quantity(predict, is_users=True)}
         return Plan(model, start, "", list(layout.names), quantities=quantities)
 
     return Single(Stage(inputs, plan, is_users=True))

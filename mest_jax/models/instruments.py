@@ -14,7 +14,7 @@ from mest_jax.models.plan import Plan, Seen, Stage
 from mest_jax.models.regression import Predictor
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
-from mest_jax.problem.model import equations, moments
+from mest_jax.problem.model import equations, projected_moments
 
 _TITLE = "two-stage least squares"
 _NEGLIGIBLE = 1e-10
@@ -151,7 +151,7 @@ def _projected(seen: Seen) -> Plan:
 
     count, z = first.whitening.shape[1], seen["z"] @ first.whitening
     is_exact = count == len(eta.names)
-    model = equations(psi) if is_exact else moments(psi, np.eye(count))
+    model = equations(psi) if is_exact else projected_moments(psi, count)
     # With xhat, each equation belongs to a coefficient, so fixing one leaves out the right one.
     columns = {"z": z @ first.fitted if is_exact else z}
     note = first.note(seen)

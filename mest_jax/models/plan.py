@@ -23,12 +23,14 @@ class Quantity(NamedTuple):
     Attributes:
         outputs: A name for each of the values in a row, if there are several.
         traced: The quantity itself, if `function` may be infinite, where it has no derivative.
+        is_users: Whether the function is the caller's, whose derivative may need checking.
     """
 
     function: Callable[..., Any]
     inverse: str = "identity"
     outputs: list[str] | None = None
     traced: Callable[..., Any] | None = None
+    is_users: bool = False
 
 
 @dataclass(frozen=True, eq=False)

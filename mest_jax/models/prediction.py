@@ -55,7 +55,7 @@ class Prediction(Printable):
             "have no prediction, because an input is missing or out of range": np.isnan(values),
             "are not identified: their predictions are arbitrary": unidentified,
             "have no standard error: the fit's notes say why, or else the function has no slope "
-            "there": np.isnan(se) & ~np.isnan(values) & ~unidentified,
+            "there, or a kink or jump nearby": np.isnan(se) & ~np.isnan(values) & ~unidentified,
         }
         return [f"{m.any(1).sum():,} rows {text}." for text, m in counts.items() if m.any()]
 

@@ -130,7 +130,7 @@ class ModelResult(Result):
         else:
             joined = self._context.new_rows(chosen, Source(broadcast(data, given.values())), given)
             index = joined.index
-        found = pointwise(self._fitted, self._covariance, g, joined)
+        found = pointwise(self._fitted, self._covariance, g, joined, quantity.is_users)
         name = next((k for k, q in chosen.plan.quantities.items() if q is quantity), "prediction")
         title = "Predictions" + f" ({name})" * (name != "prediction")
         return Prediction(found, quantity.inverse, quantity.outputs, index, title)
@@ -170,6 +170,11 @@ class ModelResult(Result):
             for stage in self._context.stages.values():
                 for reader in stage.readers.values():
                     reader.check_unchanged(source)
+            # The fit's own sample has every label, unless its rows are whole clusters.
+            used = self._fitted.sample
+            self._fitted.origin.check(
+                data, copied, used if used.n_rows == sample.n_rows else sample
+            )
         return Joined(base, lambda key: spread(own.column(key)), n_rows, [], {})
 
     def _of_reading(self, g: Callable[..., Any], params: Any, reading: Reading) -> Any:

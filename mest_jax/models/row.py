@@ -126,7 +126,7 @@ class Planned:
             raise InputError(f"predict takes no {listing(unknown)} for this model.")
         offered = self.plan.quantities
         if callable(kind):
-            return Quantity(kind)
+            return Quantity(kind, is_users=True)
         if not offered:
             raise InputError(
                 "This model has no prediction of its own. Pass a function (params, row)."

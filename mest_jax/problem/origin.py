@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
 from mest_jax.errors import InputError, listing, rows_named
@@ -60,12 +61,13 @@ class Origin:
         self._check_design(source, names, sample)
 
         excerpt, index = _excerpt(data)
+        then, now = _columns(self.excerpt), _columns(excerpt)
         changed, moved, is_shared = [], [], bool(same)
-        for name in (k for k in _names(self.excerpt) if k in _names(excerpt) and k not in own):
+        for name in (k for k in then if k in now and k not in own):
             # A column of lists or other objects tells nothing.
             with suppress(TypeError, ValueError):
-                before, is_shared = _values(self.excerpt[name]), True
-                if before != _values(excerpt[name]):
+                before, is_shared = _values(then[name]), True
+                if before != _values(now[name]):
                     changed.append(repr(name))
                     moved += [repr(name)] * set(before).issubset(_values(source.lookup(name)))
         if own and not is_shared:
@@ -123,24 +125,24 @@ def _excerpt(data: Any, read: Container[Any] = ()) -> tuple[Any, Any]:
 
 
 def _some_rows(column: Any) -> Any:
-    """A copy of them; None where that would mean a transfer from a device."""
-    if not isinstance(column, np.ndarray | list | tuple | range):
-        if hasattr(column, "devices"):
-            return None
+    """A copy of them; None if it is no kind of column."""
+    if isinstance(column, jax.Array):
+        # The fit has fetched it already. An array of random keys has no NumPy form.
+        column = np.asarray(column) if isinstance(column.dtype, np.dtype) else None
+    elif not isinstance(column, np.ndarray | list | tuple | range):
         import narwhals as nw
 
         column = nw.from_native(column, eager_only=True, allow_series=True, pass_through=True)
-        if not isinstance(column, nw.DataFrame | nw.Series):
-            return None
-    if not getattr(column, "ndim", 1):
+        column = column if isinstance(column, nw.DataFrame | nw.Series) else None
+    if column is None or not getattr(column, "ndim", 1):
         return None
     count = min(len(column), _EXCERPT_ROWS)
     rows = np.arange(count) * len(column) // count
     return [column[k] for k in rows] if isinstance(column, list | tuple | range) else column[rows]
 
 
-def _names(excerpt: Any) -> Any:
-    return excerpt if isinstance(excerpt, dict) else excerpt.schema
+def _columns(excerpt: Any) -> dict[Any, Any]:
+    return excerpt if isinstance(excerpt, dict) else {c.name: c for c in excerpt.iter_columns()}
 
 
 def _values(column: Any) -> list[Any]:
