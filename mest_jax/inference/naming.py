@@ -24,6 +24,8 @@ def inherited(layout: Layout, inner: Layout, slopes: np.ndarray, is_smooth: bool
     sources = reads.argmax(1)
     if (reads.sum(1) != 1).any() or len(set(sources)) < len(sources):
         return layout
+    if all(_UNNAMED.fullmatch(inner.names[j]) for j in sources):
+        return layout
     is_elementwise = np.array_equal(sources, np.arange(inner.size))
     own, theirs = (x.unflatten(np.zeros(x.size)) for x in (layout, inner))
     is_unnamed = not isinstance(own, dict) and all(_UNNAMED.fullmatch(n) for n in layout.names)

@@ -131,10 +131,11 @@ class GroupedResult(ModelResult):
                 trees.append(tree._replace(leaves=[]))
                 return tree.leaves
 
-            present = reading.read(PRESENT)
-            leaves = jax.vmap(of)(jnp.arange(len(present)))
-            sums = tuple(jnp.tensordot(present, leaf, 1) for leaf in leaves)
-            return sums if is_balanced else (*sums, present.sum())
+            # Written so that a total shows the range of g: the first member is always present.
+            others = reading.read(PRESENT)[1:] > 0
+            leaves = jax.vmap(of)(jnp.arange(len(others) + 1))
+            sums = tuple(leaf[0] + jnp.where(others, leaf[1:].T, 0).T.sum(0) for leaf in leaves)
+            return sums if is_balanced else (*sums, 1 + others.sum(dtype=float))
 
         def ratios(means: Any) -> Any:
             *sums, size = (*means, grouped.present.shape[1]) if is_balanced else means

@@ -32,12 +32,10 @@ class _Procedure(Lanes):
 
     stacked: Lanes | None = None
 
-    def solve(
-        self, numbers: np.ndarray, tolerance: float, dtype: Any = np.float64
-    ) -> Iterator[Batch]:
+    def solve(self, numbers: np.ndarray, *options: Any, **named: Any) -> Iterator[Batch]:
         fitted, places = self.fitted, procedure.shared(self.fitted)
         is_waiting = np.ones(len(numbers), bool)
-        for batch in self.stacked.solve(numbers, tolerance, dtype) if self.stacked else ():
+        for batch in self.stacked.solve(numbers, *options, **named) if self.stacked else ():
             solved = Batch(*(part[batch.outcomes == Outcome.SOLVED] for part in batch))
             thetas = np.zeros((len(solved.numbers), len(fitted.theta)))
             thetas[:, places] = solved.thetas[:, places]
