@@ -122,6 +122,9 @@ def test_clusters_without_rows_stay_in_the_design(clusters, se, df):
     assert res.df == df
     assert f"in {len(clusters)} of 6 clusters" in res.summary()
     assert np.isnan(res.conf_int()).all() == ("no degrees of freedom" in str(res.notes)) == (not df)
+    if not df:
+        assert np.isnan(res.conf_int(method="profile")).all()
+        assert np.isnan(res.transform(lambda m: (m, m**2)).conf_int(method="sup-t")).all()
 
 
 @pytest.mark.parametrize("name", DOMAINS)
@@ -144,6 +147,13 @@ def test_a_domain_is_the_same_however_rows_leave(name):
     assert_allclose(fits[0].jackknife().cov_about_estimate, by_jackknife**2)
     average = fits[0].average(lambda m, row: row["y"])
     assert_allclose(average.se, se)
+
+
+def test_the_dot_of_a_domains_formula_leaves_out_the_design():
+    table = D[["y", "x", "v", "h"]].assign(s=D.g > 1)
+    design = {"weights": "v", "strata": "h", "subset": "s"}
+    fits = mx.fit_many(mx.models.linear("y ~ ."), data=table, by=np.zeros(12), **design)
+    assert fits.names == ["Intercept", "x"]
 
 
 def test_rows_that_were_never_observed_and_plain_clusters_are_not_counted():
@@ -177,8 +187,10 @@ def test_fpc_may_be_fractions_and_allows_a_certain_unit():
     )
     assert_allclose(res.bootstrap(5).weights(0)[2:], res._fitted.sample.weights[2:])
     assert "fpc sets no weights" in mx.fit(mean, 0, D, strata="h", fpc="M").notes[0]
+    census = mx.fit(mean, 0, D, fpc=12)
+    assert census.se == 0
     with pytest.raises(mx.InputError, match="nothing to resample"):
-        mx.fit(mean, 0, D, fpc=12).bootstrap()
+        census.bootstrap()
 
 
 TABLE, SCALES = jackknife_weights(D.v, D.g, D.h)
@@ -262,6 +274,16 @@ def test_replicate_weights_hold_through_what_follows_a_fit():
     assert_allclose(average.cov, by_refits(lambda beta, w: np.average((X @ beta) ** 2, weights=w)))
 
 
+def test_two_stage_least_squares_is_refitted_in_both_stages():
+    res = mx.fit(mx.models.two_stage_least_squares("y ~ x | g + h"), data=D, **REPLICATED)
+    X, Z = (np.column_stack([np.ones(12), D[names]]) for names in (["x"], ["g", "h"]))
+    own, *others = (
+        ols(Z @ np.linalg.solve(Z.T * w @ Z, Z.T * w @ X), D.y.to_numpy(), w)[0]
+        for w in (D.v.to_numpy(), *TABLE.T)
+    )
+    assert_allclose(res.cov, (others - own).T * SCALES @ (others - own))
+
+
 def test_a_replicate_without_an_answer_withholds_what_it_cannot_show():
     res = mx.fit(mean, 0, D, subset=D.g == 1, **REPLICATED)
     assert np.isnan(res.se)
@@ -334,6 +356,10 @@ def test_a_domain_is_studentized_and_accelerated_as_with_its_zeros_written_out()
     assert_allclose(se, res.se)
     want = res.params - se * np.sort(ratios)[[-2, 1]]
     assert_allclose(boot.conf_int(0.9, "studentized")[0], want, 1e-6)
+    totals = np.bincount(table.g, own * (table.y - res.params)).reshape(8, 4)
+    skewness = stats.skew((totals - totals.mean(1, keepdims=True)).ravel())
+    with jax.enable_x64(True):
+        assert_allclose(boot._draws.source.acceleration(), skewness / (6 * np.sqrt(32)))
 
 
 def test_a_resample_that_misses_the_whole_domain_fails():
@@ -387,7 +413,10 @@ def test_every_test_and_weight_matrix_uses_the_designs_meat():
     gmm = mx.fit(mx.moments(moments, weighting="iterated"), 0, table, **design)
     terms = inside[:, None] * np.column_stack([y - gmm.params, x])
     statistic = terms.sum(0) @ np.linalg.solve(design_variance(terms, table), terms.sum(0))
-    assert_allclose(gmm.j_test().statistic, statistic, 1e-6)
+    test = gmm.j_test()
+    assert_allclose(
+        [test.statistic, test.pvalue], [statistic, stats.f.sf(statistic, 1, res.df)], 1e-6
+    )
 
 
 def test_a_study_does_not_pool_its_replicates_into_one_survey():

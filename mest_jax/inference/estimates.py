@@ -282,7 +282,8 @@ def untrusted(
         noise = noise + 1e-12 * np.trace(solution.meat)
     floor = 1e-14 * (np.abs(right) @ np.sqrt(np.abs(solution.meat.diagonal()))) ** 2
     floor += right**2 @ noise
-    degenerate = ~(variances > floor) & regular & ~target.constant
+    # In a census, a variance of zero is the true one.
+    degenerate = ~(variances > floor) & regular & ~target.constant & (not fitted.sample.is_census)
     return degenerate, covariance.is_blind_to(right) & regular & ~degenerate
 
 

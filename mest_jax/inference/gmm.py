@@ -170,7 +170,8 @@ class _Steps:
         sample, matrix = self._rows.sample, self._variance_at(variance, self.theta)
         jacobian = self._sums_at(self.theta).jacobian
         _check_vary(matrix.diagonal() / sample.n_obs, jacobian, self.attempts[-1])
-        return _checked_root(matrix, sample.n_units)
+        # Centring within strata, or among replicates, lowers the rank that the units allow.
+        return _checked_root(matrix, int(min(sample.n_units, meat.denominator_df(sample) + 1)))
 
     @property
     def _on_bound(self) -> np.ndarray:
@@ -202,8 +203,10 @@ def j_test(fitted: Fitted, estimator: meat.Estimator) -> Test:
         left = fitted.solution.right[gmm.layout.size :] @ fitted.solution.left
         values = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, left)
         cov, _ = meat.variance(values, sample, estimator._replace(corrected=False))
-        return quadratic_test("J test", residual, cov, df, np.inf)
-    return Test.of("J test", sample.n_obs * float(residual @ residual), df)
+        return quadratic_test("J test", residual, cov, df, meat.denominator_df(sample))
+    return Test.of(
+        "J test", sample.n_obs * float(residual @ residual), df, meat.denominator_df(sample)
+    )
 
 
 def _first_weight(

@@ -52,7 +52,8 @@ def interval(
     quantile = np.broadcast_to(critical_value(level, estimates.df), len(fitted.theta))
     calibration, first_step = _calibrate(fitted, estimates, covariance, quantile, robust)
     result = np.where(fitted.parameters.free, np.nan, solution.estimate)[:, None].repeat(2, axis=1)
-    wanted = np.flatnonzero(fitted.parameters.free & ~solution.unidentified & (calibration > 0))
+    is_known = ~solution.unidentified & (calibration > 0) & np.isfinite(quantile)
+    wanted = np.flatnonzero(fitted.parameters.free & is_known)
     ends = np.array([(j, side) for j in wanted for side in (0, 1)]).reshape(-1, 2)
     size = _batch_size(fitted)
     for begin in range(0, len(ends), size):

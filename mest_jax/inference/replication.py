@@ -7,7 +7,7 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.inference import meat
+from mest_jax.inference import meat, procedure
 from mest_jax.inference.blind import blind_directions
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.sample import Sample
@@ -37,8 +37,7 @@ def refit(fitted: Fitted) -> Refits:
     """
     solution, sample, replicates = fitted.solution, fitted.sample, fitted.sample.replicates
     assert replicates is not None
-    weights, counted = replicates.matrix, np.flatnonzero(replicates.scales)
-    if len(empty := counted[weights.max(1)[counted] == 0]):
+    if len(empty := np.flatnonzero((replicates.matrix.max(1) == 0) & (replicates.scales > 0))):
         problem = f"replicate {listing(empty)} (counting from 0) gives the rows used no weight."
         return Refits(solution.meat, None, [], problem)
     blind = blind_directions(fitted, solution.meat)
@@ -48,6 +47,19 @@ def refit(fitted: Fitted) -> Refits:
         matrix, _ = meat.variance(scores, sample, meat.Estimator())
         return Refits(matrix, blind, [_LINEARISED] * (not solution.not_normal.any()))
 
+    if fitted.moments is None or fitted.moments.method != "fixed" or not procedure.applies(fitted):
+        return _by_refits(fitted, blind)
+    # The fit's own equations hold the first stage of two-stage least squares, and recentre.
+    whole = procedure.stacked(fitted, None).fitted
+    change, found = procedure.change_of_frame(fitted, whole), _by_refits(whole, None)
+    blind = _together(blind, None if found.blind is None else found.blind @ change.T)
+    return found._replace(meat=change @ found.meat @ change.T, blind=blind)
+
+
+def _by_refits(fitted: Fitted, blind: np.ndarray | None) -> Refits:
+    solution, sample, replicates = fitted.solution, fitted.sample, fitted.sample.replicates
+    assert replicates is not None
+    weights, counted = replicates.matrix, np.flatnonzero(replicates.scales)
     # Whatever the fit holds, on a bound or along a ridge, every replicate holds too.
     moves = solution.right.any(1) & ~solution.on_bound
     parameters = replace(fitted.parameters, start=fitted.theta, free=moves)
@@ -68,13 +80,17 @@ def refit(fitted: Fitted) -> Refits:
     steps = _in_frame(solution.right, deviations * moves)
     notes = []
     if singular:
-        directions = _in_frame(solution.right, np.vstack(flat)).T
-        blind = directions if blind is None else np.vstack([blind, directions])
+        blind = _together(blind, _in_frame(solution.right, np.vstack(flat)).T)
         notes.append(
             f"Replicate {listing(singular)} (counting from 0) does not identify every parameter, "
             "as when it leaves out all rows of a category."
         )
     return Refits((steps * replicates.scales) @ steps.T, blind, notes)
+
+
+def _together(*directions: np.ndarray | None) -> np.ndarray | None:
+    found = [own for own in directions if own is not None]
+    return np.vstack(found) if found else None
 
 
 def _in_frame(right: np.ndarray, changes: np.ndarray) -> np.ndarray:

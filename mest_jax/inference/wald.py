@@ -52,7 +52,7 @@ def _sup_t(estimates: Estimates, level: float) -> float:
     """The quantile of the largest absolute t statistic, from a fixed set of draws."""
     known, df = estimates.se > 0, float(np.min(estimates.df))
     pointwise = float(critical_value(level, df))
-    if known.sum() < 2:
+    if known.sum() < 2 or not df:
         return pointwise
     se = estimates.se[known]
     variances, axes = np.linalg.eigh(estimates.cov[np.ix_(known, known)] / np.outer(se, se))

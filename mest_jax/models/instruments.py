@@ -1,6 +1,6 @@
 """Two-stage least squares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError, listing
+from mest_jax.inference import meat
 from mest_jax.models import syntax
 from mest_jax.models.inputs import apart, design, sides
 from mest_jax.models.plan import Plan, Seen, Stage
@@ -101,8 +102,12 @@ class _Projection:
             return "Every regressor is among the instruments, so this is least squares."
         f = [self._strength(seen, int(j)) for j in chosen]
         figures = listing([f"{seen.names('x')[j]} {x:.4g}" for j, x in zip(chosen, f, strict=True)])
-        is_clustered = seen.sample.clusters is not None
-        errors = "clustered errors" if is_clustered else "independent errors of one variance"
+        errors = (
+            "the survey's design"
+            if seen.sample.is_complex
+            else "independent errors of one variance"
+        )
+        errors = "clustered errors" if seen.sample.ways else errors
         weak = " Below 10 the instruments are weak, and the intervals are not reliable."
         return (
             f"Instrumented, with the first stage's {'conditional ' * (len(f) > 1)}F for {errors}: "
@@ -113,21 +118,23 @@ class _Projection:
         """The F of what the instruments say about regressor j, beyond the other regressors.
 
         This is Sanderson and Windmeijer's conditional F: two regressors may each be predicted
-        well, but alike. With clusters it is Montiel Olea and Pflueger's effective F: the explained
-        sum of squares over its expectation without any signal.
+        well, but alike. With clusters or a survey design it is Montiel Olea and Pflueger's
+        effective F: the explained sum of squares over its expectation without any signal.
         """
         sample, others = seen.sample, np.arange(self.fitted.shape[1]) != j
         sizes = np.maximum(np.linalg.norm(self.fitted[:, others], axis=0), 1e-300)
         spanning, mix = self.fitted[:, others] / sizes, np.ones(len(others))
         mix[others] = -np.linalg.lstsq(spanning, self.fitted[:, j])[0] / sizes
         signal, spare = self.fitted @ mix, np.linalg.svd(spanning)[0][:, others.sum() :]
-        if sample.clusters is None:
+        if not sample.ways and not sample.is_complex:
             variance = np.sum((self.errors @ mix) ** 2) / max(sample.n_obs - len(signal), 1)
             return float(signal @ signal / (spare.shape[1] * variance))
-        weighted = sample.row_weights * (seen["x"] @ mix - seen["z"] @ (self.whitening @ signal))
-        scores = (self.whitening @ spare).T @ seen["z"].T * weighted
-        noise = max(sum(np.sum(np.bincount(way, x) ** 2) for x in scores) for way in sample.ways)
-        return float(signal @ signal / noise)
+        residuals = seen["x"] @ mix - seen["z"] @ (self.whitening @ signal)
+        scores = (self.whitening @ spare).T @ seen["z"].T * residuals
+        # Of several ways, the noisiest.
+        designs = [replace(sample, clusters=way, more_ways=()) for way in sample.ways] or [sample]
+        noise = max(np.trace(meat.variance(scores, own, meat.Estimator())[0]) for own in designs)
+        return float(signal @ signal / noise) if noise else np.inf
 
 
 def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarray:

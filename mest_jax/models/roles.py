@@ -13,6 +13,7 @@ from mest_jax.models.inputs import Input
 from mest_jax.models.source import Column, Labels, Source, read_column, same_values
 from mest_jax.models.terms import Terms
 from mest_jax.problem.selection import DESIGN
+from mest_jax.problem.survey import Domain
 
 
 class Roles:
@@ -53,6 +54,7 @@ class Roles:
 
     def _columns_of(self, spec: Any) -> Iterator[str]:
         """Those that `spec` names, or whose values it holds, as `weights=table.w` does."""
+        spec = spec.subset if isinstance(spec, Domain) else spec
         if isinstance(spec, syntax.Text):
             yield from Expression.of_argument(spec, self._source).columns
         elif isinstance(spec, str):

@@ -26,6 +26,7 @@ _COVARIANCES = {
     "model": "inverse information",
     "opg": "outer product of scores",
     "efficient": "GMM",
+    "replicates": "the survey's replicate weights",
 }
 
 

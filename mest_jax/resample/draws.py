@@ -60,10 +60,8 @@ class Source(NamedTuple):
             return intervals.acceleration(
                 *scheme.rows.sum(kernels.score_powers, fitted.theta, left)
             )
-        values = scheme.centred(
-            scheme.rows.unit_sums(kernels.row_projected_scores, fitted.theta, left)
-        )
-        return intervals.acceleration(scheme.expected @ values**2, scheme.expected @ values**3)
+        values = scheme.rows.unit_sums(kernels.row_projected_scores, fitted.theta, left)
+        return intervals.acceleration(*scheme.powers(values))
 
     def own_error(self) -> np.ndarray:
         fitted = self.lanes.fitted

@@ -92,10 +92,6 @@ class Scheme:
         """What `Rows.sum_batch` takes."""
         return self.row_counts(self.unit_counts(replicates))
 
-    def centred(self, values: np.ndarray) -> np.ndarray:
-        """Values of the units, as the draws vary them."""
-        return values
-
     def powers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sums of the squares and of the cubes of the units' values, as the draws vary them."""
         return self.expected @ values**2, self.expected @ values**3
@@ -225,9 +221,6 @@ class Stratified(Scheme):
         """The units' counts as they were before the finite-population correction."""
         shrinkage = self._shrinkage[self.strata]
         return (counts - self._least) / np.where(shrinkage > 0, shrinkage, 1.0)
-
-    def centred(self, values: np.ndarray) -> np.ndarray:
-        return meat.centred_in_strata(values.T, self.rows.sample, self.expected)[0].T
 
     def powers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         present, means, absent = meat.centred_in_strata(values.T, self.rows.sample, self.expected)
