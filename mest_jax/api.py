@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mest_jax.engine import faults
+from mest_jax.engine import closures
 from mest_jax.engine.devices import read_devices, read_dtype
 from mest_jax.engine.jaxprs import digest
 from mest_jax.engine.lapack import serial_if_small
@@ -137,7 +137,7 @@ def fit(
             require_same("their options", repr((given, scales, cov, missing, seed, starts)))
         rows = load_rows(traced, source, devices, missing=missing, **design)
         kind = read_kind(cov, model.kind, rows.sample)
-        faults.check_reads_its_row(traced, [*map(source.column, traced.dtypes)], source.n_rows)
+        closures.check_reads_its_row(traced, [*map(source.column, traced.dtypes)], source.n_rows)
         copied = Copied(source.outline(), list(traced.dtypes))
         try:
             with serial_if_small(parameters.layout.size), counting_passes(progress):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.api import fit
-from mest_jax.engine import faults
+from mest_jax.engine import closures
 from mest_jax.engine.runtime import float64
 from mest_jax.engine.whole import Inputs, is_traced, trace_open
 from mest_jax.errors import EstimationError, InputError
@@ -44,7 +44,8 @@ def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
             "estimate takes a loss, mx.loglik or mx.equations. For other models, use mx.fit."
         )
     in_float64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
-    with float64():
+    # Derivatives are taken later, under the caller's own settings, so the products carry theirs.
+    with float64(), jax.default_matmul_precision("highest"):
         source, traced_columns = _read_data(data)
         tree = flatten(init, "theta")
         parameters = read_parameters(tree.rebuild(map(_stand_in, tree.leaves)))
@@ -56,7 +57,7 @@ def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
             )
         _, columns = read_sample(source, traced.dtypes, missing="raise")
         if not any(map(is_traced, traced.consts)):
-            faults.check_reads_its_row(traced, columns, source.n_rows)
+            closures.check_reads_its_row(traced, columns, source.n_rows)
         arrays = [
             jnp.asarray(traced_columns.get(key, column), dtype)
             for (key, dtype), column in zip(traced.dtypes.items(), columns, strict=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mest_jax.batch.members import Members
-from mest_jax.engine import faults, kernels, lookups, smoothness
+from mest_jax.engine import closures, faults, kernels, lookups, smoothness
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
@@ -27,7 +27,7 @@ from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.selection import SELECTING, read_sample
-from mest_jax.solvers import stacked
+from mest_jax.solvers import agreement, stacked
 from mest_jax.solvers.stacked import Found, StackedSystem
 from mest_jax.solvers.system import System
 
@@ -55,7 +55,7 @@ def solve(
     traced = trace(RowFunction(model, parameters.layout, source))
     sample, columns, intact = _read_rows(source, traced.dtypes, members, missing)
     kind, program = read_kind(cov, model.kind, sample), traced.program
-    faults.check_reads_its_row(traced, columns, int(members.edges[1]))
+    closures.check_reads_its_row(traced, columns, int(members.edges[1]))
     if (
         kind not in _COVARIANCES
         or program.size > _MAX_PARAMETERS
@@ -105,6 +105,11 @@ def _solve_stack(
     found = route(system)
     estimate, cov, is_plain = _conclude(system, found, kind)
     kept = is_smooth & found.verified & is_plain & _is_smooth(stack, estimate)
+    # The census has seen every row's switches, so only other operations are in doubt.
+    faults_in_slope = agreement.compare(
+        system, found, not stack.program.switches.others, None, kept
+    )
+    kept &= ~np.logical_or.reduce(faults_in_slope)
     value = found.local.value * (sign if system.is_objective else np.nan)
     solved = Solved(chosen[kept], estimate[kept], cov[kept], value[kept], stack.n_obs[kept], kind)
     return [solved], chosen[is_smooth & ~found.verified]

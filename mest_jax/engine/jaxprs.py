@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
+from threading import RLock
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +13,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
+from jax.extend.core.primitives import jit_p
 from jax.interpreters.partial_eval import dce_jaxpr
 from xxhash import xxh3_128
 
@@ -25,6 +28,7 @@ LINEAR = {"add", "add_any", "sub", "neg", *REARRANGING}
 _ADDRESS = re.compile(r" at 0x\w+")
 # JAX reuses the jaxprs of its own functions, so those are read once.
 _structures: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
+_jit_lock = RLock()
 _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -129,6 +133,55 @@ def source_of(jaxpr: Any) -> tuple[str, str]:
 
 def is_users(jaxpr: Any) -> bool:
     return not source_of(jaxpr)[1].startswith(_JAX_SOURCE)
+
+
+def sources_of(jaxpr: Any, name: str) -> set[Any]:
+    """The top-level variables from which an operand of the primitive `name` is computed."""
+    needed: set[Any] = set()
+    for eqn in reversed(jaxpr.eqns):
+        inner = (own.primitive.name for own in (eqn, *equations_within(eqn)))
+        if needed.intersection(eqn.outvars) or name in inner:
+            needed.update(v for v in eqn.invars if not is_literal(v))
+    return needed
+
+
+@contextmanager
+def jitted_calls() -> Iterator[list[Any] | None]:
+    """Collect the jaxpr of each jitted function that is called; None if JAX does not show them.
+
+    One with `inline=True` leaves no other sign that it was there.
+    """
+    if not _shows_jitted_calls():
+        yield None
+        return
+    with _watching_jit() as called:
+        yield called
+
+
+@contextmanager
+def _watching_jit() -> Iterator[list[Any]]:
+    called = []
+
+    def watched(*args: Any, **params: Any) -> Any:
+        called.append(params.get("jaxpr"))
+        return bind(*args, **params)
+
+    with _jit_lock:
+        bind, outer = jit_p.bind, vars(jit_p).get("bind")
+        vars(jit_p)["bind"] = watched
+        try:
+            yield called
+        finally:
+            del vars(jit_p)["bind"]
+            vars(jit_p).update({"bind": outer} if outer else {})
+
+
+@cache
+def _shows_jitted_calls() -> bool:
+    helper = jax.jit(lambda x: x, inline=True)
+    with _watching_jit() as called:
+        jax.make_jaxpr(lambda x: helper(helper(x)))(0.0)
+    return len(called) == 2 and all(own is not None and is_users(own) for own in called)
 
 
 def calls_user_code(eqn: Any) -> bool:

@@ -4,9 +4,10 @@ For a sample of rows, the parameters are moved onto each switch's surface u = 0,
 of its two sides are compared there. Switches that share a surface change sides together.
 """
 
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,36 +34,40 @@ class Break(IntEnum):
     WALL_ABOVE = 6
 
 
-class Surface(NamedTuple):
+@dataclass(frozen=True)
+class Surface:
     """`sides` is +1 or -1 for the switches on this surface, by their sense, and 0 for the rest.
 
-    A wall is oriented so that the function is finite on its positive side.
+    A wall is oriented so that the function is finite on its positive side. A surface
+    `is_partial` if it makes no break in some rows.
     """
 
     leader: int
     sides: tuple[int, ...]
     kind: Break
+    is_partial: bool = field(default=False, compare=False)
 
     @property
     def is_wall(self) -> bool:
         return self.kind >= Break.WALL_BELOW
 
 
-def find_surfaces(rows: Rows, theta: np.ndarray) -> tuple[tuple[Surface, ...], bool]:
-    """The surfaces where the function breaks, and whether some switch could not be judged.
+def find_surfaces(rows: Rows, theta: np.ndarray, on_all_rows: bool = False) -> tuple[Surface, ...]:
+    """The surfaces where the function breaks, by default as far as a sample of the rows shows.
 
     Each switch is judged from beside `theta`; if its surface is out of reach, from nearer still.
     """
     count = rows.program.switches.count
     if not count:
-        return (), rows.program.switches.has_others
-    sample = some_of(rows, np.arange(rows.sample.n_rows))
+        return ()
+    everyone = np.arange(rows.sample.n_rows)
+    sample = rows.take(everyone, (1, _cheap_size(rows))) if on_all_rows else some_of(rows, everyone)
     findings = sample.map(row_verdicts, nudged(theta, SURVEY_OFFSET))
     unreached = (findings[:, :, 0] <= Break.UNDEFINED).all(0)
     if unreached.any():
         findings[:, unreached] = sample.map(row_verdicts, nudged(theta, 1e-6))[:, unreached]
     verdicts, shared = findings[:, :, 0], findings[:, :, 1:]
-    surfaces, seen, undecided = [], np.zeros(count, bool), rows.program.switches.has_others
+    surfaces, seen = [], np.zeros(count, bool)
     for k in range(count):
         if seen[k]:
             continue
@@ -71,12 +76,25 @@ def find_surfaces(rows: Rows, theta: np.ndarray) -> tuple[tuple[Surface, ...], b
         sides[k] = 1
         seen |= sides != 0
         kind = Break(verdicts[:, k].max())
-        undecided |= kind == Break.UNDEFINED
         if kind not in (Break.NONE, Break.UNDEFINED):
             # A surface out of reach here may be within reach later, so it counts as a kink.
             sides *= -1 if kind == Break.WALL_ABOVE else 1
-            surfaces.append(Surface(k, tuple(sides.astype(int).tolist()), max(kind, Break.KINK)))
-    return tuple(surfaces), undecided
+            senses, is_partial = tuple(sides.astype(int).tolist()), Break.NONE in verdicts[:, k]
+            surfaces.append(Surface(k, senses, max(kind, Break.KINK), is_partial))
+    return tuple(surfaces)
+
+
+def is_surveyed_whole(rows: Rows) -> bool:
+    """Whether `find_surfaces` sees all of the rows by default."""
+    return not rows.program.switches.count or rows.sample.n_rows <= _cheap_size(rows)
+
+
+def matters(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> np.ndarray:
+    """Whether a row's function depends on its side of a surface at all: rows by surfaces."""
+    if not any(surface.is_partial for surface in surfaces):
+        return np.ones((1, len(surfaces)), bool)
+    sides = np.array([surface.sides for surface in surfaces], float)
+    return rows.map(_matters, nudged(theta, 1e-6), sides)
 
 
 def arguments(rows: Rows, surfaces: tuple[Surface, ...], theta: np.ndarray) -> np.ndarray:
@@ -114,11 +132,23 @@ def linear_terms(
 
 def some_of(rows: Rows, chosen: np.ndarray) -> Rows:
     """The rows `chosen`, or as many of them as is cheap, in a shape that never recompiles."""
-    size = rows.program.switches.count * max(rows.program.switches.count, rows.program.size)
-    limit = int(np.clip(2 ** np.floor(np.log2(2**21 / size)), 8, _SURVEYED_ROWS))
+    limit = _cheap_size(rows)
     if len(chosen) > limit:
         chosen = np.sort(np.random.default_rng(0).choice(chosen, limit, replace=False))
     return rows.take(chosen, (1, limit))
+
+
+def _cheap_size(rows: Rows) -> int:
+    size = rows.program.switches.count * max(rows.program.switches.count, rows.program.size)
+    return int(np.clip(2 ** np.floor(np.log2(2**21 / size)), 8, _SURVEYED_ROWS))
+
+
+def _matters(tile: Tile, theta: jax.Array, sides: jax.Array) -> jax.Array:
+    def differs(sides: jax.Array, *row: jax.Array) -> jax.Array:
+        forced = partial(tile.program.switches.forced, [*tile.consts, theta, *row])
+        return jnp.any(forced(sides) != forced(-sides))
+
+    return jax.vmap(lambda own: tile.each_row(partial(differs, own)))(sides)
 
 
 def row_arguments(tile: Tile, theta: jax.Array) -> jax.Array:

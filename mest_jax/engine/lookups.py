@@ -11,7 +11,8 @@ from mest_jax.engine import jaxprs, rewrite
 PRIMITIVES = {"gather", "dynamic_slice"}
 ADVICE = (
     "JAX would silently use the last entry. Indexes count from 0: check the length of init, "
-    "subtract 1 from labels that count from 1, and drop those coded -1 for missing."
+    "subtract 1 from labels that count from 1, and drop those coded -1 for missing. "
+    'If it is meant, write jnp.take(array, index, mode="clip").'
 )
 
 
@@ -29,6 +30,8 @@ def reads_out_of_range(closed: Any, inputs: Sequence[Any], n_data: int = 0) -> j
         if eqn.primitive.name not in PRIMITIVES or not jnp.issubdtype(outputs[0].dtype, jnp.number):
             return outputs
         if eqn.primitive.name == "gather":
+            if _is_provided_for(eqn):
+                return outputs
             ones = jnp.ones(operands[0].shape, bool)
             mode = jax.lax.GatherScatterMode.FILL_OR_DROP
             (inside,) = jaxprs.bind(eqn, [ones, operands[1]], mode=mode, fill_value=False)
@@ -40,6 +43,17 @@ def reads_out_of_range(closed: Any, inputs: Sequence[Any], n_data: int = 0) -> j
 
     plain, strict = (jaxprs.evaluate(closed, inputs, rule)[0] for rule in (jaxprs.bind, spoiled))
     return ~jnp.all(jnp.isclose(plain, strict, equal_nan=True))
+
+
+def _is_provided_for(gather: Any) -> bool:
+    """Whether the caller said what to read out of range, by `mode="clip"` or a fill value."""
+    mode, modes = gather.params["mode"], jax.lax.GatherScatterMode
+    if mode == modes.CLIP:
+        # Plain indexing under the caller's `vmap` clips too, but keeps the axis that it slices.
+        return bool(gather.params["dimension_numbers"].collapsed_slice_dims)
+    fill, dtype = gather.params["fill_value"], gather.outvars[0].aval.dtype
+    is_default = fill is None or (dtype.kind == "i" and fill == jnp.iinfo(dtype).min)
+    return bool(mode == modes.FILL_OR_DROP and not is_default and fill == fill)
 
 
 def _wrap_arounds(jaxpr: Any, data: Sequence[Any]) -> set[int]:

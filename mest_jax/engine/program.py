@@ -4,8 +4,7 @@ import copy
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from threading import Lock
 from typing import Any, NamedTuple
@@ -14,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, lapack, lookups, reuse, rewrite
+from mest_jax.engine import jaxprs, lapack, lookups, proof, reuse, rewrite
+from mest_jax.engine.column_types import trace_typed
+from mest_jax.engine.fresh import fresh_trace
 from mest_jax.engine.runtime import OVER_ROWS, QUICK_TO_COMPILE
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
@@ -25,9 +26,6 @@ _CACHED_PROGRAMS = 64
 
 _programs: OrderedDict[Hashable, tuple["Program", list[bool]]] = OrderedDict()
 _programs_lock = Lock()
-_trace_context = jax.make_user_context(0)
-_trace_numbers = itertools.count(1)
-_true_float32: set[int] = set()
 
 
 class Program:
@@ -58,7 +56,16 @@ class Program:
 
     @cached_property
     def switches(self) -> Switches:
-        return Switches(self.closed, self.closed.jaxpr.invars[self.n_consts])
+        return Switches(self.closed, self.n_consts, self.unproved)
+
+    @cached_property
+    def unproved(self) -> tuple[str, ...]:
+        """The operations on the parameters that are not known to be smooth."""
+        return proof.unproved(self.closed, [self.closed.jaxpr.invars[self.n_consts]])
+
+    @property
+    def is_polynomial(self) -> bool:
+        return self.primitives <= proof.POLYNOMIAL
 
     @cached_property
     def total(self) -> Total:
@@ -123,16 +130,16 @@ class Traced(NamedTuple):
 
 def trace(function: RowFunction) -> Traced:
     """Trace `function` afresh, and find the program that computes the same, or make it."""
-    with _fresh_trace(function.trace) as (closed, dtypes):
+    with fresh_trace(partial(trace_typed, function)) as (closed, dtypes):
+        consts = _snapshots(closed)
         program, reads = program_of(closed)
-        consts = [rewrite.snapshot(value) for value in closed.consts]
     return Traced(program, consts, dict(itertools.compress(dtypes.items(), reads)))
 
 
 def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callable[[Any], jax.Array]:
     """A function of one vector as it is now: in float64, and deaf to later changes of globals."""
-    with _fresh_trace(lambda: (jax.make_jaxpr(lambda x: function(x))(example),)) as (closed,):
-        consts = [rewrite.snapshot(value) for value in closed.consts]
+    with fresh_trace(lambda: (jax.make_jaxpr(lambda x: function(x))(example),)) as (closed,):
+        consts = _snapshots(closed)
         flat = jax.make_jaxpr(lambda x: rewrite.simplify(closed, consts, [x]))(example)
     has_lookups = any(
         eqn.primitive.name in lookups.PRIMITIVES for eqn in jaxprs.equations(flat.jaxpr)
@@ -142,35 +149,17 @@ def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callabl
     return lambda x: jaxprs.evaluate(flat, [x])[0]
 
 
-@contextmanager
-def _fresh_trace(make: Callable[[], Any]) -> Iterator[Any]:
-    """Yield `make()`, a tuple that starts with a jaxpr, with nothing stale from JAX's caches."""
-    made = make()
-    if any(isinstance(value, jax.core.Tracer) for value in made[0].consts):
+def _snapshots(closed: Any) -> list[Any]:
+    if any(isinstance(value, jax.core.Tracer) for value in closed.consts):
         raise InputError("The function reads a traced value; fit cannot run under jit or grad.")
-    # A NumPy array that a live float32 `jit` has captured comes back from JAX rounded.
-    if not _true_float32.issuperset(_float32_constants(made[0])):
-        del made
-        jax.clear_caches()
-        made = make()
-        _true_float32.update(_float32_constants(made[0]))
-    if not any(map(jaxprs.calls_user_code, jaxprs.equations(made[0].jaxpr))):
-        yield made
-        return
-    # JAX caches the user's own jitted helpers and loop bodies, with the globals that they saw.
-    with _trace_context(next(_trace_numbers)):
-        made = make()
-        yield made
-    if any(isinstance(value, np.ndarray) for value in jaxprs.nested_constants(made[0].jaxpr)):
-        # Those caches now hold the user's arrays as float64, which would break their own jit.
-        jax.clear_caches()
+    return [rewrite.snapshot(value) for value in closed.consts]
 
 
 def program_of(closed: Any) -> tuple[Program, list[bool]]:
     eqns = list(jaxprs.equations(closed.jaxpr))
     if any("callback" in eqn.primitive.name for eqn in eqns):
         return _rewritten(closed)  # A callback's text says nothing about what it does.
-    key = jaxprs.fingerprint(closed)
+    key: Hashable = jaxprs.fingerprint(closed), jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if any(map(rewrite.has_user_rule, eqns)):
         key = key, _fingerprint_of_rules(closed)
     with _programs_lock:
@@ -198,11 +187,3 @@ def _fingerprint_of_rules(closed: Any) -> Hashable:
     inputs = jaxprs.shapes_of(closed.jaxpr.invars)
     derivative = jax.make_jaxpr(jax.jacfwd(jax.jacfwd(function)))(*inputs)
     return jaxprs.fingerprint(derivative, derivative.consts)
-
-
-def _float32_constants(closed: Any) -> list[int]:
-    return [
-        hash(value.tobytes())
-        for value in (*closed.consts, *jaxprs.nested_constants(closed.jaxpr))
-        if isinstance(value, np.ndarray) and value.dtype == np.float32
-    ]

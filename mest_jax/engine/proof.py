@@ -16,6 +16,7 @@ from mest_jax.engine.flow import Flow
 
 OWN_RULE = "a custom derivative rule"
 TO_INTEGER = "astype(int)"
+PIECEWISE_CONSTANT = {"ceil", "floor", "round", "sign"}
 
 _MOVING = {
     *jaxprs.REARRANGING,
@@ -36,6 +37,7 @@ _SMOOTH = {
     *("scatter", "scatter-add", "scatter-mul", "scatter-sub", "scatter_add", "scatter_mul"),
     *("cholesky", "custom_linear_solve", "lu", "triangular_solve", "tridiagonal_solve"),
 }
+POLYNOMIAL = {*_LINEAR, "dot_general", "integer_pow", "iota", "mul", "square"}
 # These have a kink where a square touches zero, as in sqrt(r * r).
 _ROOTS = {"cbrt", "pow", "rsqrt", "sqrt"}
 _ALWAYS_POSITIVE = {"cosh", "exp", "exp2", "logistic"}
@@ -68,8 +70,9 @@ _STEPS = {
 
 class _Degree(IntEnum):
     CONSTANT = 0
-    AFFINE = 1
-    OTHER = 2
+    PIECEWISE_CONSTANT = 1
+    AFFINE = 2
+    OTHER = 3
 
 
 class _Sign(IntEnum):
@@ -93,7 +96,9 @@ def unproved(closed: Any, sources: Iterable[Any], known: Container[int] = ()) ->
     `known` holds the ids of equations whose breaks are dealt with elsewhere.
     """
     varying = set(sources)
-    facts = [_Fact(_Degree(v in varying)) for v in closed.jaxpr.invars]
+    facts = [
+        _Fact(_Degree.AFFINE if v in varying else _Degree.CONSTANT) for v in closed.jaxpr.invars
+    ]
     outputs = _Proof(known).run(closed, facts)
     return tuple(sorted(frozenset().union(*(fact.doubts for fact in outputs))))
 
@@ -131,24 +136,28 @@ class _Proof(Flow[_Fact]):
             # Its derivative comes from the matrix and the right-hand side, not from the solver.
             lengths = eqn.params["const_lengths"]
             facts[lengths.matvec : sum(lengths)] = [_Fact()] * (sum(lengths) - lengths.matvec)
-        moving = [(v, fact) for v, fact in zip(eqn.invars, facts, strict=True) if fact.degree]
         sign, doubts = _sign_of(eqn, facts), frozenset[str]().union(*(f.doubts for f in facts))
-        # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
-        if not (moving and eqn.outvars) or (name == "stop_gradient" and facts[0].is_peak):
-            return [_Fact(sign=sign)] * len(eqn.outvars)
-        # A whole number that moves has come through a step, which is named already.
-        if any(_is_inexact(v) for v, _ in moving) and id(eqn) not in self._known:
-            if name in _POINT_TESTS:
-                return [_Fact(_Degree.OTHER if doubts else _Degree.CONSTANT, sign, doubts)]
-            doubts |= set() if _is_smooth(eqn, facts) else {self._named(name)}
-        is_scaling = len(moving) == 1 and (name != "div" or bool(facts[0].degree))
+        moving = [fact for fact in facts if fact.degree >= _Degree.AFFINE]
+        if not moving or not eqn.outvars or name in _POINT_TESTS:
+            # What still depends on the sources has come through a step, which is named already.
+            degree = _Degree.PIECEWISE_CONSTANT if doubts else _Degree.CONSTANT
+            return [_Fact(degree, sign, doubts)] * len(eqn.outvars)
+        if name == "stop_gradient":
+            # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
+            doubts = frozenset([] if facts[0].is_peak else [name])
+            return [_Fact(_Degree.OTHER if doubts else _Degree.CONSTANT, sign, doubts)]
+        if id(eqn) not in self._known and not _is_smooth(eqn, facts):
+            doubts |= {self._named(name)}
+        is_scaling = len(moving) == 1 and (name != "div" or facts[1].degree < _Degree.AFFINE)
         is_linear = name in _LINEAR or (name in _PRODUCTS and is_scaling)
-        degree = max(fact.degree for fact in facts) if is_linear else _Degree.OTHER
+        degree = max(fact.degree for fact in moving) if is_linear else _Degree.OTHER
         is_peak = name == "reduce_max" or (
-            name in (*_MOVING, "max") and all(f.is_peak for v, f in moving if _is_inexact(v))
+            name in (*_MOVING, "max") and all(fact.is_peak for fact in moving)
         )
-        fact = _Fact(degree, sign, doubts, is_peak and _is_inexact(eqn.outvars[0]))
-        return [fact] * len(eqn.outvars)
+        fact = _Fact(degree, sign, doubts, is_peak)
+        level = fact._replace(degree=_Degree.PIECEWISE_CONSTANT, is_peak=False)
+        is_level = name in PIECEWISE_CONSTANT
+        return [fact if _is_inexact(v) and not is_level else level for v in eqn.outvars]
 
     def _named(self, name: str) -> str:
         name, place = _NAMES.get(name, name), next(filter(None, self._places), None)
@@ -164,12 +173,17 @@ def _is_smooth(eqn: Any, facts: list[_Fact]) -> bool:
         return first.degree < _Degree.OTHER or first.sign == _Sign.POSITIVE or _is_whole_power(eqn)
     if name == "abs":
         return first.sign == _Sign.POSITIVE
-    if name == "custom_jvp_call":
+    return name in _SMOOTH or has_smooth_rule(eqn)
+
+
+def has_smooth_rule(eqn: Any) -> bool:
+    """Whether the equation calls a smooth function of JAX's or ours that has its own derivative."""
+    if eqn.primitive.name == "custom_jvp_call":
         function, source = jaxprs.source_of(eqn.params["call_jaxpr"])
         function = function.removeprefix("_").removesuffix("_impl")
         is_jaxs = function in _SMOOTH_RULES and not jaxprs.calls_user_code(eqn)
         return is_jaxs or source.startswith(special.__file__)
-    return name in _SMOOTH
+    return False
 
 
 def _is_whole_power(eqn: Any) -> bool:
@@ -190,9 +204,8 @@ def _sign_of(eqn: Any, facts: list[_Fact]) -> _Sign:
         or (name == "integer_pow" and eqn.params["y"] % 2 == 0)
     ):
         return max(signs[0], _Sign.NOT_NEGATIVE)
-    if name in _SUMS:
-        return max(signs) if min(signs) else _Sign.ANY
-    if name in (*_PRODUCTS, *jaxprs.REARRANGING, "convert_element_type"):
+    # A square plus a tiny number is positive, but its root is as good as a kink.
+    if name in (*_SUMS, *_PRODUCTS, *jaxprs.REARRANGING, "convert_element_type"):
         return min(signs)
     return signs[0] if name in (*_ROOTS, "integer_pow") else _Sign.ANY
 

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from mest_jax.engine import jaxprs, rewrite, threefry
+from mest_jax.engine.fresh import fresh_trace
 
 _CACHED_FUNCTIONS = 64
 
@@ -29,6 +30,18 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return call
+
+
+def freshly(
+    function: Callable[..., Any], extend: Callable[..., Any], *args: Any
+) -> tuple[Callable[..., Any], Any]:
+    """`compiled` for a caller's function as it is now, and the shapes of its outputs."""
+
+    def trace() -> Any:
+        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+
+    with fresh_trace(trace) as (closed, shapes):
+        return compiled(closed, extend), shapes
 
 
 def compiled(closed: Any, extend: Callable[..., Any]) -> Callable[..., Any]:

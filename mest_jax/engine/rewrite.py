@@ -11,13 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, special
+from mest_jax.problem.mapped import require_readable
 
 _INLINED = ("jit", "remat2", "closed_call")
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _FROZEN_ORDERS = 3
 _SIGNS = {"add": (1, 1), "sub": (1, -1)}
 _FEWEST_PRODUCTS = 4
 _MOST_TERMS = 4096
+_COMPARED_DEPTH = 8
+_KEEP_ONE_ENTRY = ("broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze")
+
+
+def opened(closed: Any, position: int, opens: Callable[[Any], bool]) -> Any:
+    """A rewritten jaxpr, with the formulas behind some of its derivative rules in their place.
+
+    `position` is that of theta among its inputs.
+    """
+
+    def run(*inputs: Any) -> list[Any]:
+        rewriter = _Opener(inputs[position], inputs[position + 1 :], opens)
+        return jaxprs.evaluate(closed, inputs, rewriter)
+
+    return jax.make_jaxpr(run)(*jaxprs.shapes_of(closed.jaxpr.invars))
 
 
 def simplify(closed: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
@@ -34,6 +50,8 @@ class _Rewriter:
         self._origins: dict[int, tuple[Any, str, list[Any]]] = {}
         self._from_theta = {id(theta): theta}
         self._from_row = {id(column): column for column in row}
+        self._spellings: dict[int, tuple[str, Any]] = {}
+        self._squares: dict[int, Any] = {}
         self._collected: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, eqn: Any, operands: list[Any]) -> list[Any]:
@@ -78,32 +96,61 @@ class _Rewriter:
         name = eqn.primitive.name
         if _is_inlined(eqn) and (call := jaxprs.as_call(eqn, operands)):
             return jaxprs.evaluate(*call, self, consts=[*map(snapshot, call[0].consts)])
-        if name in _CUSTOM or "callback" in name or name == "bitcast_convert_type":
+        if name in CUSTOM or "callback" in name or name == "bitcast_convert_type":
             return _call_opaque(eqn, operands)
         if any(jaxprs.equations_within(eqn)):
             return _call_opaque(eqn, operands, self)
         operands = [_promoted(value) for value in operands]
+        if (simpler := self._respelled(eqn, operands)) is not None:
+            return [simpler]
+        narrow = [key for key in jaxprs.DTYPE_PARAMS if _is_narrow(eqn.params.get(key))]
+        changes = {key: _widened(eqn.params[key]) for key in narrow}
+        outputs = jaxprs.bind(eqn, operands, **changes)
+        if len(outputs) != 1:
+            return outputs
+        self._origins[id(outputs[0])] = (outputs[0], name, operands)
+        self._spellings[id(outputs[0])] = name, eqn.params
+        if _exponent(eqn) == 2 or (name in ("mul", "dot_general") and self._are_same(*operands)):
+            if all(np.size(x) == 1 for x in operands) or name != "dot_general":
+                self._squares[id(outputs[0])] = operands[0]
+        elif name in _KEEP_ONE_ENTRY and np.size(operands[0]) == np.size(outputs[0]) == 1:
+            self._squares[id(outputs[0])] = self._squares.get(id(operands[0]))
+        return outputs
+
+    def _respelled(self, eqn: Any, operands: list[Any]) -> Any:
+        """The equation's value by a better formula, or None. They hold for real numbers."""
+        name = eqn.primitive.name
+        if any(_is_other_than_real(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars)):
+            return None
         if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
-            return [special.logaddexp(jnp.zeros_like(argument[0]), argument[0])]
+            return special.logaddexp(jnp.zeros_like(argument[0]), argument[0])
         if name in ("lgamma", "digamma"):
             x = jnp.asarray(operands[0])
-            return [special.lgamma(x) if name == "lgamma" else special.polygamma(0, x)]
-        if name == "sqrt" and (base := self._made_by(operands[0], "square")):
-            return [jnp.abs(base[0])]
+            return special.lgamma(x) if name == "lgamma" else special.polygamma(0, x)
+        is_root = name == "sqrt" or _exponent(eqn) == 0.5
+        if is_root and (base := self._squares.get(id(operands[0]))) is not None:
+            return jnp.abs(base).reshape(eqn.outvars[0].aval.shape)
         if name == "reduce_sum" and (factors := self._made_by(operands[0], "mul")):
             left, right = map(np.shape, factors)
-            if left == right and len(left) == len(eqn.params["axes"]) == 1:
-                return [self._dot(factors, ((0,), (0,)))]
+            if left == right != (1,) and len(left) == len(eqn.params["axes"]) == 1:
+                return self._dot(factors, ((0,), (0,)))
         if name == "dot_general" and 1 in map(np.ndim, operands):
             contracted, batch = eqn.params["dimension_numbers"]
-            if contracted[0] and not batch[0] and all(x.dtype == float for x in operands):
-                return [self._dot(operands, contracted)]
-        changes = {k: np.dtype(float) for k in jaxprs.DTYPE_PARAMS if _is_narrow(eqn.params.get(k))}
-        outputs = jaxprs.bind(eqn, operands, **changes)
-        if name == "integer_pow" and eqn.params["y"] == 2:
-            name = "square"
-        self._origins[id(outputs[0])] = (outputs[0], name, operands)
-        return outputs
+            if contracted[0] and not batch[0] and any(np.size(x) > 1 for x in operands):
+                return self._dot(operands, contracted)
+        return None
+
+    def _are_same(self, first: Any, second: Any, depth: int = _COMPARED_DEPTH) -> bool:
+        """Whether two values were made in the same way, as the factors of `(y - m) * (y - m)`."""
+        if first is second:
+            return True
+        if not isinstance(first, jax.core.Tracer) and not isinstance(second, jax.core.Tracer):
+            return np.array_equal(first, second)
+        ways = [self._spellings.get(id(value)) for value in (first, second)]
+        if not depth or ways[0] is None or repr(ways[0]) != repr(ways[1]):
+            return False
+        pairs = zip(*(self._origins[id(value)][2] for value in (first, second)), strict=False)
+        return all(self._are_same(a, b, depth - 1) for a, b in pairs)
 
     def _dot(self, operands: list[Any], contracted: Any) -> jax.Array:
         """A product with a vector, parameters first.
@@ -133,13 +180,27 @@ class _Rewriter:
         return id(value) in self._from_theta
 
 
+class _Opener(_Rewriter):
+    def __init__(self, theta: Any, row: Sequence[Any], opens: Callable[[Any], bool]) -> None:
+        super().__init__(theta, row)
+        self._opens = opens
+
+    def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        if eqn.primitive.name not in CUSTOM:
+            return super()._apply(eqn, operands)
+        if self._opens(eqn) and (call := jaxprs.as_call(eqn, operands)):
+            return jaxprs.evaluate(*call, self)
+        return jaxprs.bind(eqn, _cast_like(operands, eqn.invars))
+
+
 def snapshot(constant: Any) -> Any:
     """A version of `constant` that the user's later writes cannot reach."""
+    require_readable(constant, "an array in the function's closure")
     return constant if isinstance(constant, jax.Array) else np.array(constant)
 
 
 def has_user_rule(eqn: Any) -> bool:
-    return eqn.primitive.name in _CUSTOM and jaxprs.calls_user_code(eqn)
+    return eqn.primitive.name in CUSTOM and jaxprs.calls_user_code(eqn)
 
 
 def bind_within(eqn: Any, operands: Sequence[Any], rule: jaxprs.Rule) -> list[Any]:
@@ -177,7 +238,7 @@ def _call_opaque(eqn: Any, operands: list[Any], rule: jaxprs.Rule = jaxprs.bind)
     if has_user_rule(eqn):
         frozen = _frozen(lambda *args: jaxprs.bind(eqn, args), jaxprs.shapes_of(eqn.invars))
         return frozen(*_cast_like(operands, eqn.invars))
-    if _jax_function(eqn) == "logaddexp":
+    if _jax_function(eqn) == "logaddexp" and eqn.outvars[0].aval.dtype.kind == "f":
         return [special.logaddexp(*jnp.broadcast_arrays(*map(_promoted, operands)))]
     if _jax_function(eqn) == "log_ndtr":
         return [special.log_ndtr(_promoted(operands[0]))]
@@ -220,12 +281,31 @@ def _frozen(
     return wrapped
 
 
+def _exponent(eqn: Any) -> float | None:
+    """The constant power that an equation takes, if it is one."""
+    name = eqn.primitive.name
+    if name == "pow" and jaxprs.is_literal(eqn.invars[1]) and not eqn.invars[1].aval.shape:
+        return eqn.invars[1].val
+    return 2 if name == "square" else eqn.params["y"] if name == "integer_pow" else None
+
+
+def _is_other_than_real(dtype: Any) -> bool:
+    return not jnp.issubdtype(dtype, jnp.floating)
+
+
+def _widened(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(float)
+    return np.dtype(complex) if jnp.issubdtype(dtype, jnp.complexfloating) else dtype
+
+
 def _is_narrow(dtype: Any) -> bool:
-    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype != np.float64
+    return dtype is not None and _widened(dtype) != dtype
 
 
 def _promoted(value: Any) -> Any:
-    return jnp.asarray(value, float) if _is_narrow(getattr(value, "dtype", None)) else value
+    dtype = getattr(value, "dtype", None)
+    return jnp.asarray(value, _widened(dtype)) if _is_narrow(dtype) else value
 
 
 def _cast_like(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:

@@ -45,10 +45,10 @@ class Sampler:
             return _placed(_changes(new, row, data), data.keys, columns)
 
         key = jax.random.key(0, impl=threefry.IMPLEMENTATION)
-        closed, outputs = jax.make_jaxpr(simulate, return_shape=True)(key, *shapes)
+        self._draw, outputs = reuse.freshly(simulate, _each, key, *shapes)
         if not outputs:
             raise InputError("The sampler changes nothing that the model reads.")
-        self._changed, self._draw = sorted(outputs), reuse.compiled(closed, _each)
+        self._changed = sorted(outputs)
         padding = np.zeros(rows.padded_rows - rows.sample.n_rows, int)
         self.order = np.r_[np.arange(rows.sample.n_rows), padding]
         self.columns = [column[self.order] for column in rows.columns[: len(shapes)]]

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine import jaxprs, proof, rewrite
 
 # For a switch's position, its natural state and its argument: the state to use.
 Chooser = Callable[[slice, jax.Array], jax.Array]
@@ -20,9 +20,6 @@ Chooser = Callable[[slice, jax.Array], jax.Array]
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _PAIRWISE = {"max": 1, "min": -1, "reduce_max": 1, "reduce_min": -1}
 _SWITCHES = {"abs", "sign", "clamp", *_COMPARISONS, *_PAIRWISE}
-_OTHER_KINKS = {"argmax", "argmin", "ceil", "cummax", "cummin", "floor", "rem", "round", "sort"}
-_OTHER_KINKS |= {"lt_to", "le_to", "top_k"}
-_PIECEWISE_CONSTANT = {"sign", "floor", "ceil", "round"}
 _LONGEST_REDUCTION = 32
 _FAR = 1e30
 
@@ -32,30 +29,39 @@ class Switches:
 
     Attributes:
         count: How many there are, counting each entry of an array.
-        has_others: Whether it may have kinks of another sort, such as a sort or one in a loop.
+        others: The other operations that may not be smooth, such as a sort or a switch in a loop.
     """
 
-    def __init__(self, closed: Any, theta: Any) -> None:
-        self._closed = closed
+    def __init__(self, closed: Any, position: int, unproved: tuple[str, ...]) -> None:
+        """`position` is that of theta among the inputs, and `unproved` what `proof` doubts."""
+        if proof.OWN_RULE in unproved and any(map(_hides_a_switch, closed.jaxpr.eqns)):
+            closed = rewrite.opened(closed, position, _hides_a_switch)
+        self._closed, theta = closed, closed.jaxpr.invars[position]
         self._eqns: set[int] = set()
-        self.count, self.has_others = 0, False
+        self.count = 0
         varying, differentiated = {theta}, _reaching_output(closed.jaxpr)
-        for eqn in closed.jaxpr.eqns:
+        for eqn in closed.jaxpr.eqns if unproved else ():
             name = eqn.primitive.name
             if not jaxprs.among(eqn.invars, varying):
                 continue
-            if name not in _PIECEWISE_CONSTANT:
-                varying.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.floating))
+            if name not in proof.PIECEWISE_CONSTANT:
+                varying.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.inexact))
+            if name not in _SWITCHES or not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
+                continue
             size, inputs = (math.prod(v.aval.shape) for v in (eqn.outvars[0], eqn.invars[0]))
             # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
-            if name in _PAIRWISE and eqn.outvars[0] not in differentiated:
-                continue
-            if name in _SWITCHES and inputs <= _LONGEST_REDUCTION * size:
+            is_hidden = name in _PAIRWISE and eqn.outvars[0] not in differentiated
+            if not is_hidden and inputs <= _LONGEST_REDUCTION * size:
                 self._eqns.add(id(eqn))
                 reduces = name.startswith("reduce_")
                 self.count += inputs - size if reduces else size * (1 + (name == "clamp"))
-            elif name in _SWITCHES | _OTHER_KINKS or _hides_a_switch(eqn):
-                self.has_others = True
+        others = proof.unproved(closed, [theta], self._eqns) if unproved else ()
+        self.others = tuple(sorted({*others, *({proof.OWN_RULE} & {*unproved})}))
+
+    @property
+    def has_others(self) -> bool:
+        """Whether one of the others is known to step."""
+        return proof.may_step(self.others)
 
     def run(self, inputs: Sequence[Any], choose: Chooser | None = None) -> tuple[Any, Any, Any]:
         """The function's output, and each switch's argument and state."""
@@ -102,13 +108,12 @@ class Switches:
 
 
 def _hides_a_switch(eqn: Any) -> bool:
-    # JAX's own functions with derivative rules are smooth, however they are computed.
-    is_trusted = eqn.primitive.name == "custom_jvp_call"
-    return not is_trusted and any(
-        inner.primitive.name in _SWITCHES | _OTHER_KINKS
-        and jnp.issubdtype(inner.invars[0].aval.dtype, jnp.floating)
-        for inner in jaxprs.equations_within(eqn)
-    )
+    """Whether a derivative rule covers a plain formula with a switch in it."""
+    if eqn.primitive.name not in rewrite.CUSTOM or proof.has_smooth_rule(eqn):
+        return False
+    names = {inner.primitive.name for inner in jaxprs.equations_within(eqn)}
+    is_opaque = any(name in ("scan", "while") or "callback" in name for name in names)
+    return not is_opaque and bool(names & {*_SWITCHES, "sqrt"})
 
 
 def _reaching_output(jaxpr: Any) -> set[Any]:

@@ -1,6 +1,7 @@
 """The function on all rows at once, under the caller's own transformations."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from mest_jax.engine import faults, lookups, smoothness
+from mest_jax.engine import faults, lookups, rewrite, smoothness
+from mest_jax.engine.column_types import trace_typed
+from mest_jax.engine.fresh import fresh_trace
 from mest_jax.engine.passes import Kernel, sum_over
-from mest_jax.engine.program import Program, Traced, program_of, trace
+from mest_jax.engine.program import Program, Traced, program_of
 from mest_jax.engine.runtime import default_device
 from mest_jax.engine.store import chunk_shape
 from mest_jax.engine.tile import Tile
@@ -57,15 +60,14 @@ class Inputs(NamedTuple):
 
 def trace_open(function: RowFunction) -> Traced:
     """`trace`, for a function whose closure may hold values that the caller is tracing."""
-    closed, dtypes = function.trace()
-    if not any(map(is_traced, closed.consts)):
-        return trace(function)
-    stand_ins = [np.ones(c.shape, c.dtype) if is_traced(c) else c for c in closed.consts]
-    program, reads = program_of(ClosedJaxpr(closed.jaxpr, stand_ins))
+    with fresh_trace(partial(trace_typed, function)) as (closed, dtypes):
+        consts = [c if is_traced(c) else rewrite.snapshot(c) for c in closed.consts]
+        stand_ins = [np.ones(c.shape, c.dtype) if is_traced(c) else c for c in consts]
+        program, reads = program_of(ClosedJaxpr(closed.jaxpr, stand_ins))
     read = {
         key: dtype for (key, dtype), is_read in zip(dtypes.items(), reads, strict=True) if is_read
     }
-    return Traced(program, list(closed.consts), read)
+    return Traced(program, consts, read)
 
 
 def is_traced(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import compose, faults, kernels
+from mest_jax.engine import closures, compose, faults, kernels
 from mest_jax.engine.program import trace
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
@@ -35,6 +35,7 @@ def stack_average(
         fitted.origin.check(data, own, sample)
     function = RowFunction(Model(g, "values"), fitted.visible_layout, source)
     traced = trace(function)
+    closures.check_has_one_sample(traced)
     layout = function.output_layout(names)
     columns = columns_for(source, traced.dtypes, None if data is None else sample)
     program = rows.program.derived(compose.with_means, traced.program)

@@ -21,7 +21,7 @@ from mest_jax.inference.fitted import Fitted, symmetric
 from mest_jax.problem.function import explain
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import flatten_values
-from mest_jax.solvers.solution import Roughness, is_real_change
+from mest_jax.solvers.solution import ZERO_CURVATURE, Roughness, is_real_change
 
 _USE_M_OUT_OF_N = "The ordinary bootstrap fails too; bootstrap() gives an m-out-of-n interval."
 _WHY_NOT_NORMAL = {
@@ -34,6 +34,8 @@ _WHY_NOT_NORMAL = {
     "multiple of it fits as well: fix one coefficient to get m-out-of-n bootstrap intervals.",
     "kink": "the estimate sits on a kink that the data do not smooth out, as a lasso's zero does, "
     "so it is not asymptotically normal. Other standard errors treat it as known.",
+    ZERO_CURVATURE: "the curvature is zero at the solution, as that of a fourth power is at an "
+    "exact fit. The estimate is unique, but not asymptotically normal.",
     "sparse": "too few rows lie near the kinks to estimate the slope of the expected score.",
 }
 
@@ -98,7 +100,8 @@ class Target:
 
     @property
     def status(self) -> str:
-        if self.unidentified.any():
+        is_uncurved = self.roughness is not None and self.roughness.cause == ZERO_CURVATURE
+        if self.unidentified.any() or is_uncurved:
             return "singular"
         if self.on_bound.any():
             return "boundary"

@@ -24,7 +24,7 @@ from mest_jax.problem.data import Copied
 from mest_jax.problem.model import Weighting
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
-from mest_jax.solvers import failure
+from mest_jax.solvers import failure, slope_check
 from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.loop import Stop, Trace
 from mest_jax.solvers.moments import Criterion, restated
@@ -43,7 +43,7 @@ def fit_moments(
     faults.check_indexing(rows, theta)
     if not np.isfinite(sums_at(theta).mean).all():
         faults.check_finite(rows, theta)
-    surfaces, _ = kinks.find_surfaces(rows, theta)
+    surfaces = kinks.find_surfaces(rows, theta)
     if surfaces and not kinks.are_untouched(rows, surfaces, theta):
         raise InputError(
             "Moments with steps need as many as there are parameters: use mx.equations."
@@ -154,7 +154,8 @@ class _Steps:
         system = Criterion(**parts, sums_at=self._sums_at, root_at=root_at, variance=variance)
         found = _minimum(system, self.theta[system.free], is_first=not self.attempts)
         if not found.is_stationary:
-            raise failure.explain(found, self._parameters.layout.names, _MAX_STEPS)
+            error = failure.explain(found, self._parameters.layout.names, _MAX_STEPS)
+            raise slope_check.with_suspects(error, system)
         self.attempts.append(found)
         self.theta = system.full(
             found.theta if found.gap.distance <= _TOLERANCE else found.estimate

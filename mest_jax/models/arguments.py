@@ -10,6 +10,7 @@ from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.models.plan import Plan
 from mest_jax.problem.parameters import read_fixed, read_parameters
 from mest_jax.problem.tree import in_order_of
+from mest_jax.solvers.failure import RUNAWAY_ADVICE
 
 
 def start_of(plan: Plan, init: Any) -> Any:
@@ -62,5 +63,7 @@ def advised(plan: Plan, prefix: str = "") -> Iterator[None]:
     try:
         yield
     except EstimationError as error:
-        error.args = (f"{prefix}{error} {plan.advice}".strip(),)
+        cause, general, rest = str(error).partition(RUNAWAY_ADVICE)
+        parts = prefix + cause, plan.advice, general + rest
+        error.args = (" ".join(part.strip() for part in parts if part),)
         raise

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from mest_jax.errors import InputError
+from mest_jax.problem.mapped import require_readable
 
 # Beyond this, float64 rounds whole numbers, and so would merge identifiers.
 LARGEST_EXACT = 2**53
@@ -17,6 +18,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
     """A NumPy view or copy of `value`, in which anything missing is NaN or None."""
     if isinstance(value, jax.core.Tracer):
         raise InputError(f"{name} is being traced; fit cannot run under jit, vmap or grad.")
+    require_readable(value, name)
     if isinstance(value, np.ma.MaskedArray):
         return _with_gaps(value.data, np.ma.getmaskarray(value))
     if isinstance(value, np.ndarray | jax.Array):
@@ -54,7 +56,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
         allowed = (numbers.Real, Decimal, np.bool_, type(None))
         strange = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, allowed)}
         if not strange:
-            return array.astype(np.float64)
+            return _from_objects(array, name)
         example = next(item for item in array.flat if type(item) in strange)
     raise InputError(
         f"{name} holds values that are not real numbers, such as {example!r}. "
@@ -95,6 +97,21 @@ def compact(codes: np.ndarray) -> np.ndarray:
     is_used = np.zeros(codes.max() + 1, bool)
     is_used[codes] = True
     return codes if is_used.all() else (np.cumsum(is_used) - 1)[codes]
+
+
+def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """float64, unless that would round whole numbers such as identifiers."""
+    floats = array.astype(np.float64)
+    large = array[np.abs(floats) >= LARGEST_EXACT]
+    if all(int(float(x)) == int(x) for x in large if isinstance(x, numbers.Integral)):
+        return floats
+    whole = np.array(array.tolist())
+    if whole.dtype.kind not in "iu":
+        raise InputError(
+            f"{name} holds whole numbers that float64 would round, beside values that int64 "
+            "cannot hold. Remove the rows where it is missing, or convert it to floats yourself."
+        )
+    return whole
 
 
 def _codes_of_text(value: Any) -> np.ndarray | None:

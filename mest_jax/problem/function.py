@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,13 @@ from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import Flat, flatten, flatten_values, in_order_of
 
 FLOAT, INT, BOOL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
-_TRACING_ERRORS = (TypeError, ValueError, LookupError, AttributeError)
+
+
+class ColumnType(NamedTuple):
+    """The type in which a column is kept, and that in which the function sees it."""
+
+    stored: np.dtype
+    seen: np.dtype
 
 
 @dataclass(frozen=True)
@@ -27,83 +34,45 @@ class RowFunction:
     data: Data
     _outputs: list[tuple[Flat, list[tuple[int, ...]]]] = field(default_factory=list)
 
-    def trace(self) -> tuple[Any, dict[Hashable, np.dtype]]:
-        """Return the jaxpr, and the key and type of each column that it takes.
+    def trace(
+        self, type_of: Callable[[Hashable], ColumnType]
+    ) -> tuple[Any, dict[Hashable, ColumnType]]:
+        """Return the jaxpr, and the key and type of each column that it takes."""
+        types = {key: type_of(key) for key in self.data.known_keys()}
 
-        Columns are float64, so that integer arithmetic cannot wrap or overflow. One stays
-        discrete only if the function needs that, as for an index or a logical operator.
-        """
-        try:
-            return self._trace_as(lambda key: FLOAT)
-        except InputError:
-            raise
-        except _TRACING_ERRORS as error:
-            failure = error
-        for boolean in (BOOL, INT):
-            try:
-                return self._trace_discrete(boolean)
-            except InputError:
-                raise
-            except _TRACING_ERRORS as error:
-                failure = error
-        raise InputError(explain(failure) or self._explain_shapes(failure)) from failure
+        def shape(key: Hashable) -> tuple[int, ...]:
+            return self.data.column(key).shape[1:]
+
+        def function(keys: list[Hashable], theta: jax.Array, *columns: jax.Array) -> jax.Array:
+            given = {
+                key: column if column.dtype == types[key].seen else column.astype(types[key].seen)
+                for key, column in zip(keys, columns, strict=True)
+            }
+            row = self.data.row(lambda key: given[key] if key in given else placeholder(key))
+            params = self.layout.unflatten(theta)
+            return self._checked(self.model(params, row), params)
+
+        def placeholder(key: Hashable) -> jax.Array:
+            types[key] = type_of(key)
+            return jnp.zeros(shape(key), types[key].seen)
+
+        # A table's columns become known by being read, and are arguments of the next trace.
+        while True:
+            keys = list(types)
+            row = [jax.ShapeDtypeStruct(shape(key), types[key].stored) for key in keys]
+            theta = jax.ShapeDtypeStruct((self.layout.size,), FLOAT)
+            # A new function object each time, which JAX therefore cannot have cached.
+            jaxpr = jax.make_jaxpr(partial(function, keys))(theta, *row)
+            if len(types) == len(keys):
+                return jaxpr, types
+
+    def refusal(self, error: Exception) -> InputError:
+        """What to raise for an error in tracing."""
+        return InputError(explain(error) or self._explain_shapes(error))
 
     def output_layout(self, names: Any) -> Layout:
         """The tree that a function of kind "values" returned when it was last traced."""
         return Layout(*self._outputs[-1], names)
-
-    def flat(self, keys: list[Hashable], on_new_key: Any = None) -> Callable[..., jax.Array]:
-        """A new function object on each call, which JAX therefore cannot have cached."""
-
-        def function(theta: jax.Array, *columns: jax.Array) -> jax.Array:
-            given = dict(zip(keys, columns, strict=True))
-            row = self.data.row(lambda key: given[key] if key in given else on_new_key(key))
-            params = self.layout.unflatten(theta)
-            return self._checked(self.model(params, row), params)
-
-        return function
-
-    def _trace_as(
-        self, dtype_of: Callable[[Hashable], np.dtype]
-    ) -> tuple[Any, dict[Hashable, np.dtype]]:
-        dtypes = {key: dtype_of(key) for key in self.data.known_keys()}
-
-        def placeholder(key: Hashable) -> jax.Array:
-            dtypes[key] = dtype_of(key)
-            return jnp.zeros(self.data.column(key).shape[1:], dtypes[key])
-
-        # A table's columns become known by being read, and are arguments of the next trace.
-        while True:
-            keys = list(dtypes)
-            row = [jax.ShapeDtypeStruct(self.data.column(k).shape[1:], dtypes[k]) for k in keys]
-            theta = jax.ShapeDtypeStruct((self.layout.size,), FLOAT)
-            jaxpr = jax.make_jaxpr(self.flat(keys, placeholder))(theta, *row)
-            if len(dtypes) == len(keys):
-                return jaxpr, dtypes
-
-    def _trace_discrete(self, boolean: np.dtype) -> tuple[Any, dict[Hashable, np.dtype]]:
-        def narrowest(key: Hashable) -> np.dtype:
-            column = self.data.column(key)
-            if column.dtype.kind == "f":
-                return INT if _holds(lambda x: ~(x > np.floor(x)) & ~np.isinf(x), column) else FLOAT
-            return boolean if column.dtype.kind == "b" else INT
-
-        def logical(key: Hashable) -> np.dtype:
-            # On integers, ~ would give -1 and -2. So 0/1 columns are boolean where that traces.
-            is_binary = _holds(lambda x: (x == 0) | (x == 1) | (x != x), self.data.column(key))
-            return BOOL if is_binary else INT
-
-        jaxpr, dtypes = self._trace_as(narrowest)
-        for key in [key for key, dtype in dtypes.items() if dtype != FLOAT]:
-            for better in (FLOAT, logical(key)):
-                if better == dtypes[key]:
-                    break
-                try:
-                    jaxpr, dtypes = self._trace_as({**dtypes, key: better}.__getitem__)
-                    break
-                except _TRACING_ERRORS:
-                    continue
-        return jaxpr, dtypes
 
     def _checked(self, output: Any, params: Any) -> jax.Array:
         if self.model.kind == "values":
@@ -158,11 +127,6 @@ class RowFunction:
             f"The function failed on one row, with {type(error).__name__}: {error}\n"
             f"It is called as f(params, row), where params is {params} and row is {row}."
         )
-
-
-def _holds(test: Callable[[np.ndarray], np.ndarray], column: np.ndarray) -> bool:
-    """Whether every entry passes. Most columns that do not fail in their first rows."""
-    return bool(test(column[:256]).all() and test(column).all())
 
 
 def explain(error: Exception) -> str | None:

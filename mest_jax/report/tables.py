@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mest_jax.engine import closures
 from mest_jax.errors import listing, optional
 from mest_jax.inference import profile
 from mest_jax.inference.covariance import Covariance
@@ -100,6 +101,12 @@ def solution_notes(fitted: Fitted) -> list[str]:
             "Standard errors treat the parameters on a bound as known."
         )
     notes += _roughness_notes(fitted)
+    rows = fitted.rows_as_written if fitted.moments is None else fitted.moments.rows
+    if lengths := closures.summed_over(rows.program, rows.consts):
+        notes.append(
+            f"The function sums over {max(lengths):,} values from its closure, which count as "
+            f"known exactly, as simulation draws may. {closures.TWO_SAMPLES}"
+        )
     if len(optima) > 1:
         reached = listing([str(optimum.starts) for optimum in optima])
         notes.append(
@@ -120,6 +127,13 @@ def _roughness_notes(fitted: Fitted) -> list[str]:
             f"normal kernel of bandwidth {listing([f'{h:.3g}' for h in roughness.bandwidths], 4)} "
             "(Hall-Sheather rule, in the units of each kink's argument)."
         )
+    if roughness.measured is not None:
+        cause = (
+            f"Derivatives miss part of the slope, because of {listing(roughness.measured)}."
+            if roughness.measured
+            else "The function has kinks close together, or bends as sharply as a kink."
+        )
+        notes.append(f"{cause} The bread is the score's real change over a few standard errors.")
     if not roughness.is_unique:
         notes.append(
             "The solution is not unique: a small region fits equally well. This is inside it."

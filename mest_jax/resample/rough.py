@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.inference.fitted import Fitted
+from mest_jax.resample import smooth
 from mest_jax.resample.drawn import system_of
 from mest_jax.resample.outcome import Outcome, Solver
 from mest_jax.resample.parametric import Parametric
@@ -22,6 +23,8 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
     """The fast path, if there is one, and the solver for whatever it leaves."""
     roughness, solved = fitted.solution.roughness, fitted.solution.attempt.system
     assert roughness is not None
+    if not roughness.family.surfaces:
+        return None, smooth.safeguarded(fitted, scheme)
     family, theta = roughness.family, fitted.solution.estimate[solved.free]
     like = roughness.coarse
     # Smoothing starts as wide as a replicate's typical move.

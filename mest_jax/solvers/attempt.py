@@ -21,6 +21,9 @@ from mest_jax.solvers.system import System
 # Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
 PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
 _PROBE_ERROR = 0.05
+# After more steps than a well-posed problem takes, these multiples of the step must all succeed.
+_MANY_STEPS = 15
+_STRETCHES = (1.0, -1.7, 2.9)
 _INSPECTED = PROMISED_TOLERANCE / 2
 
 
@@ -112,9 +115,17 @@ def attempt(
     )
     theta, stop = history.theta[-1], history.stop[-1]
     candidates = np.asarray(stop == Stop.CONVERGED)
-    suspect = unconfirmed(system, theta, diagonal, gap, candidates & confirm)
+    is_doubted = bool((candidates & (watch.accepted > _MANY_STEPS)).any())
+    suspect = unconfirmed(system, theta, diagonal, gap, candidates & confirm, is_doubted)
     regular = np.asarray(candidates & ~suspect.any(-1))
     return Attempt(system, theta, local, stop, regular, suspect, diagonal, gap, watch, history)
+
+
+def reconfirmed(found: Attempt) -> Attempt:
+    """`found`, no longer regular if its one confirming step succeeded by luck."""
+    judged = found.system, found.theta, found.diagonal, found.gap
+    suspect = unconfirmed(*judged, found.regular, is_doubted=True)
+    return replace(found, regular=np.asarray(False), suspect=suspect) if suspect.any() else found
 
 
 def inspect(system: System, theta: np.ndarray, confirm: bool = True) -> Attempt:
@@ -136,19 +147,25 @@ def prediction_error(diagonal: Diagonal, move: np.ndarray, score: np.ndarray) ->
 
 
 def unconfirmed(
-    system: System, theta: np.ndarray, diagonal: Diagonal, gap: Gap, candidates: Any
+    system: System,
+    theta: np.ndarray,
+    diagonal: Diagonal,
+    gap: Gap,
+    candidates: Any,
+    is_doubted: bool = False,
 ) -> np.ndarray:
     """The directions in which the score does not respond to a step as the Jacobian says.
 
     A small Newton step is not proof of a solution. It is small also on a curved ridge, and where
-    the scores have underflowed on the way to infinity; in both, this prediction fails.
+    the scores have underflowed on the way to infinity; in both, this prediction fails. Where the
+    score is rounding error, one step in twenty succeeds by luck, so a doubted point needs three.
     """
     suspect = ~diagonal.pinned & candidates[..., None]
-    score = partial(system.score, near=diagonal)
     for length in PROBE_LENGTHS:
         if not suspect.any():
             break
-        wrong = mispredicted(score, system.clip, theta, diagonal, gap, length)
+        judged = system.score, system.clip, theta, diagonal, gap, length
+        wrong = np.any([mispredicted(*judged, k) for k in _STRETCHES[: 1 + 2 * is_doubted]], axis=0)
         suspect = wrong & suspect.any(-1, keepdims=True)
     return suspect
 
@@ -160,14 +177,16 @@ def mispredicted(
     diagonal: Diagonal,
     gap: Gap,
     length: Any,
+    stretch: float = 1.0,
 ) -> Any:
     """The directions in which one confirming step, of `length` standard errors, fails."""
     xp, moves = namespace(theta), ~diagonal.pinned
     pooled = xp.sqrt((gap.se**2).sum(-1, keepdims=True) / xp.maximum(moves.sum(-1)[..., None], 1))
     floor = xp.maximum(100 * xp.abs(gap.step), 1000 * gap.rounding)
     sizes = xp.maximum(length * xp.maximum(gap.se, pooled), floor)
-    sizes = xp.where(sizes > 0, sizes, length)
-    move = xp.matvec(diagonal.right, moves * irregular_pattern(theta.shape[-1]) * sizes)
+    sizes = xp.where(sizes > 0, sizes, length) * abs(stretch)
+    pattern = np.sign(stretch) * irregular_pattern(theta.shape[-1])
+    move = xp.matvec(diagonal.right, moves * pattern * sizes)
     move *= xp.where((clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
     probe = clip(theta + move)
     error = prediction_error(diagonal, probe - theta, score(probe))

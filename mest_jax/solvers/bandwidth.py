@@ -9,6 +9,8 @@ from mest_jax.problem.sample import Sample
 _NORMAL = NormalDist()
 # The normal kernel's standard deviation, as a share of the window's width.
 _KERNEL_SHARE = 0.4
+# The far side of a window over a normal sample's last rows is about this many times the near side.
+_MOST_LOPSIDED = 2.5
 
 
 def typical_size(values: np.ndarray) -> np.ndarray:
@@ -24,6 +26,7 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
     With a share t of the rows below the kink at u = 0, and z its normal quantile, take the window
     between the quantiles t - d and t + d of u, where d is Hall and Sheather's
     `n^(-1/3) 1.96^(2/3) (1.5 phi(z)^2 / (2 z^2 + 1))^(1/3)`. Ties widen it until it has a width.
+    A side that takes in most of a tail is at most 2.5 times as long as the other.
 
     The kernel overstates the density: in a tail, and because a fit puts one row on the kink for
     each parameter. The window's share of the other rows, over its width, understates it in a
@@ -44,6 +47,11 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
         if high - low > negligible or reach > 1:
             break
         reach *= 1.5
+    # Where the window holds most of a tail, its far end is an extreme row, and may be an outlier.
+    if min(-low, high) > negligible:
+        is_extreme = 2 * reach + fitted > np.array([below, 1 - below])
+        longest = np.where(is_extreme, _MOST_LOPSIDED * np.array([high, -low]), np.inf)
+        low, high = max(low, -longest[0]), min(high, longest[1])
     h = _KERNEL_SHARE * (high - low)
     inside = masses @ ((low < u) & (u < high)) + masses @ ((u == low) | (u == high)) / 2
     by_kernel = masses @ np.exp(-((u / h) ** 2) / 2) / (h * np.sqrt(2 * np.pi))

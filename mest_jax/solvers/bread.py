@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,14 @@ from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.bandwidth import bandwidth
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import Roughness, Solution, locate, unit_frame
+from mest_jax.solvers.solution import (
+    Roughness,
+    Solution,
+    locate,
+    rounding_in_unit_frame,
+    unit_frame,
+)
+from mest_jax.solvers.system import System
 
 # Where the fit is much less certain than usual, as in a small or noisy group, the common
 # bandwidth would hold almost no rows. There it widens to this many standard errors of u.
@@ -37,6 +46,7 @@ def with_bread(
     frame = _square(exact.frame(coarse.diagonal.left, coarse.diagonal.right)[1].T)
     # A row whose argument does not move, as in a censored one, never crosses the kink.
     moves = kinks.argument_spreads(family.exact, family.surfaces, nudged(point, 1e-9), frame) > 0
+    moves &= kinks.matters(family.exact, family.surfaces, point)
     touches = moves & (np.abs(u) <= 1e3 * widths)
     if (touches & family.is_wall).any():
         return without_bread(family, coarse, theta, trace, "wall", parameters)
@@ -54,24 +64,26 @@ def with_bread(
     # Exactly on a tie, the derivative of a maximum is shared, whichever side is forced.
     beside = nudged(theta, 1e-13)
 
-    def evaluated(widening: tuple[np.ndarray, np.ndarray] | None) -> Attempt:
+    def evaluated(widening: Any, strengths: np.ndarray = strengths) -> Attempt:
         bread = family.smoothed(finest.system, "normal", widths, strengths, widening)
         # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
         steps = 3 if stuck.any() else 1
         return attempt(bread, beside, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
 
-    curved, factors = evaluated(None), np.ones(1)
+    curved, factors, widened, is_narrow = evaluated(None), np.ones(1), None, False
     for _ in range(_MAX_WIDENINGS):
         if curved.diagonal.flat.any() or not (curved.diagonal.curvature > 0).all():
             break
         errors = _standard_moves(curved, finest)
         spreads = kinks.argument_spreads(family.exact, family.surfaces, point, errors)
         typical = np.median(spreads[:: len(spreads) // 4096 + 1], axis=0)
+        is_narrow = bool((widths < 2 * typical)[is_spread].any())
         widening = is_spread * np.minimum(_STANDARD_ERRORS / widths, 1 / typical)
         previous, factors = factors, np.maximum(widening * spreads, 1.0)
         if np.abs(np.log(factors / previous)).max() < 0.2:
             break
-        curved = evaluated((widening, errors))
+        widened = widening, errors
+        curved = evaluated(widened)
     diagonal = curved.diagonal
     if diagonal.flat.any() or not (diagonal.curvature > 0).all():
         return without_bread(family, coarse, theta, trace, "sparse", parameters)
@@ -85,6 +97,8 @@ def with_bread(
     repeats = np.ones(len(u)) if sample.counts is None else sample.counts
     on_kink = int(repeats @ touches[:, ~stuck].any(1))
     cause = "kink" if stuck.any() else None
+    facts = family, coarse.diagonal, curved, cause, widths[is_spread], on_kink
+    convolved = partial(evaluated, widened, 1.0 * ~family.is_wall)
     return replace(
         solution,
         attempt=replace(finest, regular=np.asarray(False)),
@@ -92,10 +106,35 @@ def with_bread(
         value=float(exact.slope(theta).value),
         path=trace,
         not_normal=not_normal & parameters.free,
-        roughness=Roughness(
-            family, coarse.diagonal, curved, cause, widths[is_spread], on_kink, is_unique
-        ),
+        roughness=Roughness(*facts, is_unique, None if stuck.any() else convolved, is_narrow),
     )
+
+
+def with_measured_slope(
+    solution: Solution, exact: System, curved: Attempt, operations: tuple[str, ...]
+) -> Solution:
+    """The same solution, with the bread of `curved`."""
+    roughness, none = solution.roughness, np.zeros(0)
+    if roughness is None:
+        family = Family(exact.rows, (), none, none, solution.estimate)
+        roughness = Roughness(family, solution.attempt.diagonal, curved, None, none, 0, True)
+    left, right, _ = unit_frame(curved)
+    return replace(
+        solution,
+        left=left,
+        right=right,
+        meat=_meat(left, solution.attempt),
+        rounding=rounding_in_unit_frame(curved),
+        roughness=roughness._replace(curved=curved, bandwidths=none, measured=operations),
+    )
+
+
+def withheld(solution: Solution) -> Solution:
+    """The same solution, without standard errors: too few rows show the slope."""
+    assert solution.roughness is not None
+    free = np.isin(np.arange(len(solution.estimate)), solution.attempt.system.free)
+    roughness = solution.roughness._replace(cause="sparse", bandwidths=np.zeros(0))
+    return replace(solution, not_normal=free, roughness=roughness)
 
 
 def _meat(left: np.ndarray, finest: Attempt) -> np.ndarray:

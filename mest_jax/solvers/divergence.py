@@ -5,9 +5,17 @@ Each function returns, for all parameters, the sign in which they diverge, or 0.
 
 import numpy as np
 
-from mest_jax.solvers.attempt import Attempt, inspect
+from mest_jax.engine.nudges import irregular_pattern
+from mest_jax.solvers.attempt import Attempt, attempt, inspect
+from mest_jax.solvers.system import System
 
 _MAX_TESTED = 300
+# A divergence is followed these shares further, where rounding error may be a few times larger.
+_FURTHER = (0.02, 0.3)
+_NOISE_MARGIN = 30.0
+_PROFILE_STEPS = 100
+# Rounding error, as a share of the objective, beyond what its own size explains.
+_NOISY = 1e-9
 
 
 def along_path(found: Attempt) -> np.ndarray:
@@ -76,8 +84,67 @@ def along_asymptotes(found: Attempt) -> np.ndarray:
             for share in (0.6, 0.1)
         )
         is_open = (system.upper if theta[j] > 0 else -system.lower)[system.free[j]] == np.inf
-        heading[j] = theta[j] * (is_open and 0 < near < 1e-3 * far < np.inf)
+        is_level = max(abs(near), found.resolution) < 1e-3 * far < np.inf
+        heading[j] = theta[j] * (is_open and is_level)
     return _signs(found, heading)
+
+
+def goes_on(found: Attempt, signs: np.ndarray) -> bool:
+    """Whether the fit really is no worse further out, as a divergence needs.
+
+    A solver also stops, after a long way in one direction, at the edge of the function's domain,
+    at a sharp bend, and where the function loses its digits.
+    """
+    system, theta, heading = found.system, found.theta, signs[found.system.free]
+    if not heading.any():
+        return False
+    start = found.trace.estimates[0, system.free]
+    outward = heading * np.maximum(np.abs(theta), np.abs(theta - start))
+
+    def badness(share: float) -> float:
+        return float(system.badness(system.slope(system.clip(theta + share * outward))))
+
+    # Far enough out any function overflows; but at an edge it was still gaining until then.
+    if not np.isfinite(badness(_FURTHER[0])):
+        progress = system.badness(system.slope(start)) - found.badness
+        if not abs(badness(-_FURTHER[0]) - found.badness) > 1e-6 * abs(progress):
+            return True
+        if badness(_FURTHER[0]) != -np.inf and not np.isfinite(
+            _profile(found, _FURTHER[0] * outward)
+        ):
+            return False
+    if not system.is_objective:
+        return True
+    noise = _noise(system, theta)
+    # Digits that are lost just as well halfway back leave no evidence either way.
+    if noise > _NOISY * found.local.size and (
+        _noise(system, np.where(heading, (theta + start) / 2, theta)) > noise / 10
+    ):
+        return False
+    level = found.badness + _indifference(found, start)
+    for share in _FURTHER:
+        limit = level + _NOISE_MARGIN * max(noise, _noise(system, theta + share * outward))
+        if np.inf > badness(share) > limit and np.inf > _profile(found, share * outward) > limit:
+            return False
+    return True
+
+
+def _profile(found: Attempt, move: np.ndarray) -> float:
+    """The best fit once the parameter that leads the move has made it, since the way may curve."""
+    system, further = found.system, found.system.clip(found.theta + move)
+    leader = system.free[[np.argmax(np.abs(move) * sensitivity(found))]]
+    rest = system.holding(leader, system.full(further))
+    if not len(rest.free) or not system.is_objective:
+        return float(system.badness(system.slope(further)))
+    starts = (system.full(point)[rest.free] for point in (further, found.theta))
+    return min(float(attempt(rest, x, _PROFILE_STEPS, confirm=False).badness) for x in starts)
+
+
+def _noise(system: System, theta: np.ndarray) -> float:
+    """How far rounding moves the objective, from its fourth differences over very short steps."""
+    shares = np.outer([1e-9, 1e-5], np.arange(7))[..., None] * irregular_pattern(len(theta))
+    values = [[system.slope(system.clip(x)).value for x in line] for line in theta * (1 + shares)]
+    return float(np.abs(np.nan_to_num(np.diff(values, 4), posinf=0.0, neginf=0.0)).max()) / 8
 
 
 def sensitivity(found: Attempt) -> np.ndarray:

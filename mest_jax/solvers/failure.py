@@ -4,16 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mest_jax.engine import kernels
-from mest_jax.engine.nudges import irregular_pattern
-from mest_jax.errors import EstimationError, listing
+from mest_jax.engine import faults, kernels
+from mest_jax.errors import EstimationError, listing, rows_named
 from mest_jax.solvers import divergence
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.solution import Solution
 
-_RUNAWAY_ADVICE = (
-    "This happens when a covariate separates the outcomes, a group has no events, or the "
+_SHORT_STEP = 1e-4
+RUNAWAY_ADVICE = (
+    "A fit runs off when a covariate separates the outcomes, a group has no events, or the "
     "objective is unbounded. Remove or merge such terms, add a penalty, or set bounds. "
     "A non-linear model may also need another start, or starts=20."
 )
@@ -24,7 +23,7 @@ def no_finite_solution(found: Attempt, names: tuple[str, ...], signs: np.ndarray
     message = (
         f"No finite solution was found: the fit keeps improving as it sends {listing(heading)}."
     )
-    return error(found, f"{message} {_RUNAWAY_ADVICE}")
+    return error(found, f"{message} {RUNAWAY_ADVICE}")
 
 
 def unbounded(found: Attempt, names: tuple[str, ...], limits: dict[int, float]) -> Exception:
@@ -49,14 +48,15 @@ def explain(
     for witness in (found, *others) if had_time else ():
         lead = system.full(found.theta) - witness.system.full(witness.theta)
         for test in tests:
-            if (signs := test(witness)).any() and (signs * lead >= 0).all():
+            if ((signs := test(witness)) * lead >= 0).all() and divergence.goes_on(witness, signs):
                 return no_finite_solution(found, names, signs)
 
     middle, end = trace.estimates[len(trace) // 2], trace.estimates[-1]
     collapsing = np.abs(end) < 1e-3 * np.abs(middle)
     if system.is_objective and collapsing.any() and len(trace) > 20:
-        last_gains = -np.diff(trace.objectives[len(trace) // 2 :])
-        if last_gains.sum() > 1e-3 * found.local.size:
+        earlier, later = -np.diff(trace.objectives[[len(trace) // 2, 3 * len(trace) // 4, -1]])
+        # Towards a finite limit the gains die out.
+        if earlier + later > 1e-3 * found.local.size and later > 1e-3 * earlier:
             return unbounded(found, names, dict.fromkeys(np.flatnonzero(collapsing).tolist(), 0.0))
 
     def named(mask: np.ndarray) -> str:
@@ -65,6 +65,15 @@ def explain(
     if found.stop == Stop.RUNNING and max_steps:
         cause = f"The solver had not converged after {max_steps:,} steps."
         advice = "Start nearer the solution, or raise max_steps."
+    elif len(undefined := _beyond_the_edge(found)):
+        cause = (
+            "The fit improves up to the edge of the function's domain, beyond which it is NaN or "
+            f"infinite in {rows_named(undefined)}."
+        )
+        advice = (
+            "An optimum on that edge has no standard error. Set bounds, or use a form that is "
+            "defined everywhere, as a logit is where a log-binomial model is not."
+        )
     elif not found.local.jacobian.any():
         cause = f"The function's curvature is zero in {named(np.ones(len(found.theta), bool))}."
         advice = "The start may be on a plateau; start where the fit responds to the parameters."
@@ -90,27 +99,13 @@ def explain(
     return error(found, f"No solution was verified. {cause} {advice}")
 
 
-def refuse_hidden_kinks(solution: Solution) -> None:
-    """Raise unless the Jacobian accounts for the score's change over a few standard errors.
-
-    This guards against kinks that cannot be smoothed, whose jumps in the score autodiff misses.
-    """
-    found = solution.attempt
-    se = np.sqrt(np.abs(np.diag(solution.meat)))
-    step = 2 * se * irregular_pattern(len(se))
-    rows, theta, move = found.system.rows, found.system.full(found.theta), solution.right @ step
-    frame = solution.left, solution.right
-    along = [rows.sum(kernels.local, theta + t * move, *frame) for t in np.linspace(-1, 1, 9)]
-    simpson = np.array([1, 4, 2, 4, 2, 4, 2, 4, 1]) / 12
-    explained = simpson @ [local.jacobian @ step for local in along]
-    actual = solution.left @ (along[-1].score - along[0].score)
-    if np.linalg.norm(actual - explained) > 0.05 * np.linalg.norm(explained):
-        raise error(
-            found,
-            "The function has kinks or jumps that cannot be smoothed, so its standard errors would "
-            "be wrong. They come from floor, round, sort, argmax or a loop's body. Write them "
-            "with abs, maximum, minimum, where or comparisons, outside of loops.",
-        )
+def _beyond_the_edge(found: Attempt) -> np.ndarray:
+    """The rows in which the function is not finite a very small part of a Newton step ahead."""
+    system, step = found.system, found.diagonal.right @ found.gap.step
+    ahead = system.clip(found.theta + _SHORT_STEP * step)
+    if not np.isfinite(ahead).all() or np.isfinite(system.badness(system.slope(ahead))):
+        return np.zeros(0, int)
+    return faults.rows_not_finite(system.rows, kernels.row_outputs, system.full(ahead))
 
 
 def error(found: Attempt, message: str) -> EstimationError:

@@ -16,6 +16,7 @@ from jax.custom_batching import sequential_vmap
 from mest_jax.engine import kernels, whole
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.program import Program
+from mest_jax.engine.runtime import float64
 from mest_jax.engine.whole import Inputs
 from mest_jax.solvers import newton, secant
 from mest_jax.solvers.attempt import PROBE_LENGTHS, mispredicted
@@ -37,6 +38,8 @@ def solver(program: Program) -> Callable[[Inputs, Any], jax.Array]:
         return run(inputs, start)
 
     @solve.defjvp
+    @float64()
+    @jax.default_matmul_precision("highest")
     def _(primals: Any, tangents: Any) -> Any:
         inputs, start = primals
         theta, left, right = solve(inputs, start)

@@ -15,6 +15,7 @@ from mest_jax.engine.moments import Sums
 from mest_jax.engine.passes import Kernel
 from mest_jax.engine.rows import Rows
 from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers import agreement
 from mest_jax.solvers.attempt import inspect
 from mest_jax.solvers.solution import Solution, locate
 from mest_jax.solvers.solve import solve
@@ -71,7 +72,10 @@ class _AtMinimum(System):
         jacobian = left @ self._jacobian @ right
         return Local(zero, zero, 0 * spread, jacobian, weighted @ meat @ weighted.T, spread)
 
-    def score(self, theta: Any, near: Any) -> np.ndarray:
+    def slope_near(self, theta: Any) -> Slope:
+        return Slope(0.0, 0.0, self.score(theta))
+
+    def score(self, theta: Any) -> np.ndarray:
         point, size = self.full(theta), self.moments.program.size
         change = self.moments.sum(kernels.score, point[:size]) - self.sums.mean
         score = self._jacobian[:, size:] @ point[size:] + np.r_[np.zeros(size), self.root @ change]
@@ -88,11 +92,11 @@ def restated(rows: Rows, extended: Parameters, root: np.ndarray, sums: Sums) -> 
     """The minimum, at which `extended` starts, as a solution of its first-order conditions."""
     program = rows.program.derived(compose.with_multipliers)
     system = System.of(rows.under(program, [*rows.consts, root, sums.mean]), extended)
-    switches = rows.program.switches
-    if not switches.count and not switches.has_others:
+    if not rows.program.unproved:
         beside = _AtMinimum(**system.parts, moments=rows, root=root, sums=sums)
         found = inspect(beside, extended.start[system.free])
-        if found.regular and _keeps_its_digits(beside, found.diagonal):
+        is_plain = found.regular and _keeps_its_digits(beside, found.diagonal)
+        if is_plain and (rows.program.is_polynomial or agreement.is_straight(found)):
             faults.check_indexing(rows, extended.start[: rows.program.size])
             return locate(replace(found, system=system), extended, found.estimate)
     return solve(system.rows, extended, is_loss=False)

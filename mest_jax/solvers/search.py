@@ -1,6 +1,6 @@
 """Routes to a solution, tried in turn when plain Newton steps are not enough."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,15 +35,23 @@ class Searcher:
     is_loss: bool
     is_pilot: bool = False
 
-    def first(self, system: System, start: np.ndarray) -> Attempt:
-        """The attempt that ordinary problems need."""
+    def first(
+        self,
+        system: System,
+        start: np.ndarray,
+        narrow: Callable[[System, np.ndarray], System] | None = None,
+    ) -> Attempt:
+        """The attempt that ordinary problems need. If plain steps fail, `narrow` the system."""
 
         pilot = Searcher(min(self.max_steps, 500), self.is_loss, is_pilot=True)
         on_subsample = partial(pilot.first, start=start)
         found = warm_attempt(system, start, self.max_steps, on_subsample, self.is_pilot)
         if found is not None and found.stop != Stop.NOT_FINITE:
             return found
-        found = undamped_attempt(system, start, self.max_steps) or self.descend(system, start)
+        if (found := undamped_attempt(system, start, self.max_steps)) is None:
+            if narrow is not None and len((fewer := narrow(system, start)).free) < len(start):
+                return self.first(fewer, system.full(start)[fewer.free])
+            found = self.descend(system, start)
         if found.stop == Stop.NOT_FINITE:
             found = self._finite_start(found, start)
         if found.watch.met_concavity and self._is_sum_of_squares(found):

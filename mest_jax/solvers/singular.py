@@ -6,7 +6,7 @@ plateau and on the way to infinity.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from mest_jax.engine.nudges import irregular_pattern, nudged
 from mest_jax.solvers.attempt import Attempt, attempt, inspect
 from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.solution import Ridge, unit_frame
+from mest_jax.solvers.solution import Ridge, Solution, standard_errors, unit_frame
 from mest_jax.solvers.system import EPS, System
 
 # Curvature relative to the parameters' own. On a curved ridge it is small but not zero.
@@ -52,7 +52,7 @@ class Reduction:
 def reduce(system: System, found: Attempt, depth: int = 3) -> Reduction | None:
     """Find the fewest parameters of `found.system` whose holding makes the problem regular."""
     if found.regular and len(found.theta) < len(system.free):
-        return _examine(system, found)
+        return _off_the_bounds(system, _examine(system, found))
     if found.regular:
         return _ridge_ending_on_a_bound(system, found)
     if not depth or found.stop in (Stop.NOT_FINITE, Stop.DRIFTING):
@@ -70,6 +70,27 @@ def _solve_holding(found: Attempt, held: np.ndarray, dropped: np.ndarray) -> Att
     at = found.system.full(found.theta)
     smaller = found.system.holding(held, at, dropped)
     return attempt(smaller, at[smaller.free], _MAX_STEPS).after(found)
+
+
+def _off_the_bounds(system: System, reduction: Reduction | None) -> Reduction | None:
+    """Where a ridge leaves the region, a bound holds nothing; so take a point further in."""
+    if reduction is None or not reduction.is_level:
+        return reduction
+    reduced, witness = reduction.reduced, reduction.ridge.witness
+    if not _touching(reduced):
+        return reduction
+    moved = reduced.system.holding(np.array([], int), witness)
+    there = attempt(moved, witness[moved.free], _MAX_STEPS).after(reduced)
+    is_inside = there.regular and _touching(there) < _touching(reduced)
+    return (is_inside and _examine(system, there)) or reduction
+
+
+def _touching(found: Attempt) -> int:
+    """How many of the parameters that were solved for lie on a bound."""
+    if (bounds := found.system.bounds) is None:
+        return 0
+    near = PROMISED_TOLERANCE * standard_errors(*unit_frame(found)[1:])[found.system.free]
+    return int(((found.estimate <= bounds[0] + near) | (found.estimate >= bounds[1] - near)).sum())
 
 
 def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None:
@@ -90,10 +111,34 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
     points = [system.full(system.clip(point)) for point in (start, nudged(start, 0.01))]
-    if system.rows.sum(kernels.score, points[1])[system.free].all():
+    if system.score(points[1][system.free]).all():
         return system.free[:0]
     response = np.add(*(sparse.absolute_score(system.rows, point) for point in points))
     return system.free[response[system.free] == 0]
+
+
+def without_unread(system: System, start: np.ndarray) -> System:
+    """The system in which those keep their start values; a solver would let them drift."""
+    held = unread(system, start) if system.is_objective else system.free[:0]
+    return system.holding(held, system.full(start)) if 0 < len(held) < len(start) else system
+
+
+def with_idle_at_start(solution: Solution, exact: System) -> Solution:
+    """Put back at its start each unidentified parameter that changes no digit of the function."""
+    estimate, start = solution.estimate, exact.base
+    assert solution.ridge is not None
+    moves = solution.ridge.moves()
+    is_alone = moves[:, moves.sum(0) == 1].any(1) & (estimate != start)
+    reset = np.where(is_alone, start, estimate)
+    if not is_alone.any():
+        return solution
+    before, after = (exact.slope(point[exact.free]) for point in (estimate, reset))
+    if not all(map(np.array_equal, before, after)):
+        return solution
+    solved = solution.attempt
+    system = replace(solved.system, base=np.where(is_alone, start, solved.system.base))
+    ridge = solution.ridge._replace(witness=np.where(is_alone, start, solution.ridge.witness))
+    return replace(solution, estimate=reset, attempt=replace(solved, system=system), ridge=ridge)
 
 
 def is_structural(reduction: Reduction, start: np.ndarray) -> bool:

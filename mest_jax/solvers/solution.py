@@ -13,6 +13,8 @@ from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.loop import Trace
 
+ZERO_CURVATURE = "zero curvature"
+
 
 class Optimum(NamedTuple):
     """A local optimum or root, and how many of the starts led to it."""
@@ -49,9 +51,13 @@ class Roughness(NamedTuple):
         curved: The evaluation that gave the bread, under the normal kernel.
         cause: Why some parameters are not asymptotically normal: "wall", "jump",
             "scale-free jump", "kink" (one that no data smooth out) or "sparse" (too few rows
-            near a kink); or None.
+            near a kink); `ZERO_CURVATURE` for a smooth function; or None.
         bandwidths: Those of the bread.
         on_kink: How many observations lie exactly on a kink.
+        convolved: Evaluates the function under the normal kernel as it is, with no factor on it.
+        is_narrow: Whether some bandwidth is below two standard errors of its argument.
+        measured: If the bread is the measured slope, the operations that autodiff could not see
+            through; none if the function is smooth but bends as sharply as a kink.
     """
 
     family: Family
@@ -61,6 +67,9 @@ class Roughness(NamedTuple):
     bandwidths: np.ndarray
     on_kink: int
     is_unique: bool
+    convolved: Callable[[], Attempt] | None = None
+    is_narrow: bool = False
+    measured: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +117,7 @@ class Solution:
 
 def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solution:
     """The solution `theta`, with the frame of `found`, put exactly on any bound that it touches."""
-    system, diagonal = found.system, found.diagonal
+    system = found.system
     estimate = system.full(theta).copy()
     left, right, meat = unit_frame(found)
     nowhere = low = high = np.zeros(len(estimate), bool)
@@ -118,7 +127,7 @@ def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solutio
         low = solved & (estimate <= system.lower + near)
         high = solved & (estimate >= system.upper - near)
         estimate = np.where(low, parameters.lower, np.where(high, parameters.upper, estimate))
-    rounding = (found.gap.rounding * np.sqrt(np.abs(diagonal.curvature)))[~diagonal.pinned]
+    rounding = rounding_in_unit_frame(found)
     facts = found, estimate, float(found.local.value), lambda: found.trace
     return Solution(*facts, left, right, meat, rounding, low | high, nowhere, nowhere)
 
@@ -131,6 +140,11 @@ def unit_frame(attempt: Attempt) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     root = np.sqrt(diagonal.curvature[moves])
     meat = diagonal.meat[np.ix_(moves, moves)] / np.outer(root, root)
     return left[moves] / root[:, None], right[:, moves] / root, meat
+
+
+def rounding_in_unit_frame(found: Attempt) -> np.ndarray:
+    diagonal = found.diagonal
+    return (found.gap.rounding * np.sqrt(np.abs(diagonal.curvature)))[~diagonal.pinned]
 
 
 def is_real_change(

@@ -1,5 +1,6 @@
 """Choosing the route to a solution."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,8 @@ from mest_jax.engine.kinks import Surface
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers import failure, first_order, nonsmooth, singular
+from mest_jax.solvers import first_order, nonsmooth, singular, slope_check
+from mest_jax.solvers.agreement import Disagreement
 from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.search import Searcher
 from mest_jax.solvers.solution import Solution
@@ -39,8 +41,6 @@ def solve(
     max_steps = (solver if isinstance(solver, Newton) else _NEWTON).max_steps
     judge = Judge(parameters, Searcher(max_steps, is_loss))
 
-    survey = partial(kinks.find_surfaces, rows)
-
     def solve_with(surfaces: tuple[Surface, ...], system: System) -> Solution:
         if not surfaces:
             return _solve_smooth(system, judge, solver, starts, seed)
@@ -52,22 +52,49 @@ def solve(
                 return solution
         raise InputError("The function has kinks or jumps, which only the default solver handles.")
 
-    at_start, _ = survey(parameters.start)
     try:
-        solution = solve_with(at_start, system)
+        solution, disagreement = _with_all_kinks(system, solve_with)
     except EstimationError as error:
-        at_end, _ = survey(error.estimate) if np.isfinite(error.estimate).all() else (at_start, 0)
-        if at_end == at_start:
-            raise
-        at_start, solution = at_end, solve_with(at_end, replace(system, base=error.estimate))
-    # What a switch does can depend on where the parameters are, and the solution is what counts.
-    at_solution, has_unknown_kinks = survey(solution.estimate)
-    if _changes(rows, at_start, at_solution, solution):
-        solution = solve_with(at_solution, replace(system, base=solution.estimate))
-    if has_unknown_kinks and solution.roughness is None:
-        failure.refuse_hidden_kinks(solution)
+        slope_check.refuse_misderived(system, error.estimate, error.trace)
+        raise slope_check.with_suspects(error, system) from None
+    if solution.ridge is not None:
+        slope_check.refuse_misderived(system, solution.estimate, solution.trace)
+        solution = singular.with_idle_at_start(solution, system)
+    solution = slope_check.mended(solution, disagreement)
     faults.check_indexing(rows, solution.estimate)
     return solution
+
+
+def _with_all_kinks(
+    system: System, solve_with: Callable[[tuple[Surface, ...], System], Solution]
+) -> tuple[Solution, Disagreement]:
+    """Solve again whenever a survey finds breaks that the solver did not know of.
+
+    Surveys see a sample of the rows, unless the solver fails or the bread is not the real slope.
+    """
+    rows = system.rows
+    survey, is_whole = partial(kinks.find_surfaces, rows), kinks.is_surveyed_whole(rows)
+    known = survey(system.base)
+    try:
+        solution = solve_with(known, system)
+    except EstimationError as error:
+        is_usable = np.isfinite(error.estimate).all()
+        if not is_usable or (at_end := survey(error.estimate, not is_whole)) == known:
+            raise
+        known, solution = at_end, solve_with(at_end, replace(system, base=error.estimate))
+    # What a switch does can depend on where the parameters are, and the solution is what counts.
+    for on_all_rows in (False, True)[: 2 - is_whole]:
+        found = survey(solution.estimate, on_all_rows)
+        if not (on_all_rows or is_whole) and solution.roughness and len(found) < len(known):
+            found = survey(solution.estimate, True)
+        if _changes(rows, known, found, solution):
+            solution = solve_with(found, replace(system, base=solution.estimate))
+        elif on_all_rows:
+            break
+        known, disagreement = found, slope_check.find(solution, found)
+        if not disagreement.slope and not disagreement.value:
+            break
+    return solution, disagreement
 
 
 def _changes(
@@ -88,18 +115,13 @@ def _solve_smooth(
     if starts is not None:
         start, optima = explore(judge.searcher.first(system, start), starts, seed)
     if isinstance(solver, Newton):
-        active = _without_unread(system, start)
-        first = judge.searcher.first(active, system.full(start)[active.free])
+        is_many = len(start) >= _MANY_PARAMETERS
+        active = singular.without_unread(system, start) if is_many else system
+        narrow = None if is_many else singular.without_unread
+        first = judge.searcher.first(active, system.full(start)[active.free], narrow)
     else:
         first = first_order.run(system, start, solver)
     system = replace(system, rows=first.system.rows)
     if start is not init:
         first = first.after(partial(system.trace_through, [init]))
     return replace(judge.conclude(system, first), optima=optima)
-
-
-def _without_unread(system: System, start: np.ndarray) -> System:
-    if not system.is_objective or len(start) < _MANY_PARAMETERS:
-        return system
-    unread = singular.unread(system, start)
-    return system.holding(unread, system.full(start)) if len(unread) < len(start) else system

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mest_jax.engine import kernels
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.stack import Stack
 from mest_jax.engine.tile import Tile
@@ -34,8 +33,12 @@ class StackedSystem(System):
 
     rows: Any
 
-    def score(self, theta: Any, near: Any) -> np.ndarray:
-        return self.sum(kernels.score, theta)[..., self.equations]
+    @property
+    def has_cheap_hessian(self) -> bool:
+        return False
+
+    def note(self, theta: Any, score: Any) -> None:
+        self.visited.append((np.asarray(theta), score))
 
 
 class Found(NamedTuple):
@@ -103,8 +106,9 @@ def _approach(system: StackedSystem, theta: Any) -> tuple[Any, Any, Any, Any, An
         if is_fresh:
             score, jacobian = system.sum(_score_and_slopes, trial, axes)
             score, jacobian = score[:, system.equations], jacobian[:, :, system.equations].mT
+            system.note(trial, score)
         else:
-            score = system.score(trial, None)
+            score = system.score(trial)
         shorter = np.linalg.norm(np.matvec(left, score) / scale, axis=1)
         taken = moving & (shorter < length) & (system.clip(trial) == trial).all(1)
         is_tame &= ~moving | (taken & (2 * shorter < length))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mest_jax.engine.memory import require_room
 from mest_jax.engine.runtime import in_parallel
 from mest_jax.errors import InputError
 from mest_jax.problem.parameters import Parameters
@@ -23,6 +24,8 @@ def read_starts(starts: Any, parameters: Parameters) -> Starts | None:
     if starts is None:
         return None
     if isinstance(starts, int | np.integer) and starts >= 1:
+        # Each start keeps its point, its end and how near another end may lie.
+        require_room(int(starts), 3 * (8 * parameters.layout.size + 112), "starts")
         return int(starts) if starts > 1 else None
     if (not isinstance(starts, list | tuple) and np.ndim(starts) == 0) or not len(starts):
         raise InputError(

@@ -1,5 +1,6 @@
 """The equations that a solver sees: the free parameters only, within their bounds."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from mest_jax.solvers.loop import Progress, Trace
 
 EPS = float(np.finfo(np.float64).eps)
 _CHEAP_HESSIAN = 2e6
+_REMEMBERED_POINTS = 32
 
 
 @dataclass(frozen=True)
@@ -109,21 +111,46 @@ class System:
             return self.rows.sum(kernel, self.full(theta), *args)
         return self.rows.sum_batch(kernel, self.counts, self.full(theta), *args)
 
+    @cached_property
+    def visited(self) -> deque[tuple[np.ndarray, np.ndarray]]:
+        """The last points that were evaluated, with their scores."""
+        return deque(maxlen=_REMEMBERED_POINTS)
+
+    def note(self, theta: Any, score: Any) -> None:
+        """Remember an evaluation. A batch on these same rows is of other points, or weights."""
+        if theta.ndim == 1:
+            self.visited.append((theta, score))
+
+    @property
+    def has_cheap_hessian(self) -> bool:
+        """Whether `local` costs less than compiling a leaner kernel would."""
+        return self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN
+
     def slope(self, theta: Any) -> Slope:
         result = self.sum(kernels.slope, theta)
-        return result._replace(score=result.score[..., self.equations])
+        return self._noted(theta, result._replace(score=result.score[..., self.equations]))
 
-    def score(self, theta: Any, near: Any) -> np.ndarray:
-        """The mean of psi. On little data, it reuses the code compiled for `local`."""
-        if self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN:
-            return self.local(theta, near.left, near.right).score
-        return self.sum(kernels.score, theta)[..., self.equations]
+    def slope_near(self, theta: Any) -> Slope | Local:
+        """`slope`. On little data, it reuses the code compiled for `local`."""
+        if not self.has_cheap_hessian:
+            return self.slope(theta)
+        identity = np.zeros((*theta.shape, 1)) + np.eye(theta.shape[-1])
+        return self.local(theta, identity, identity)
+
+    def score(self, theta: Any) -> np.ndarray:
+        """The mean of psi, likewise."""
+        if self.has_cheap_hessian:
+            return self.slope_near(theta).score
+        score = self.sum(kernels.score, theta)[..., self.equations]
+        self.note(theta, score)
+        return score
 
     def local(self, theta: Any, left: Any, right: Any) -> Local:
         raw = self.unframed(theta, right) if theta.ndim == 1 else None
         if result := raw and unframed.carried(raw, left, right):
             return result
-        return self._of_free(self.sum(self.second_order, theta, *self.frame(left, right)))
+        result = self._of_free(self.sum(self.second_order, theta, *self.frame(left, right)))
+        return self._noted(theta, result)
 
     def unframed(self, theta: np.ndarray, right: np.ndarray, inverse: Any = None) -> Local | None:
         """`local` without a frame, if that is cheaper and the frame `right` says it is accurate."""
@@ -134,7 +161,10 @@ class System:
         if not unframed.inflation(right, inverse) <= unframed.MAX_CANCELLATION:
             return None
         raw = unframed.local(self.rows, self.full(theta))
-        if raw is None or self._is_whole:
+        if raw is None:
+            return None
+        self.note(theta, raw.score[self.equations])
+        if self._is_whole:
             return raw
         block = np.ix_(self.free, self.free)
         return self._of_free(raw._replace(jacobian=raw.jacobian[block], meat=raw.meat[block]))
@@ -154,6 +184,10 @@ class System:
         """The path through `points`, each of which is evaluated now."""
         values, _, scores = map(np.array, zip(*map(self.slope, points), strict=True))
         return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), None))
+
+    def _noted(self, theta: Any, result: Any) -> Any:
+        self.note(theta, result.score)
+        return result
 
     def _of_free(self, local: Local) -> Local:
         if self._is_whole:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers import divergence, edges, failure, plateau, singular
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers import divergence, edges, failure, plateau, singular, zero_curvature
+from mest_jax.solvers.attempt import Attempt, reconfirmed
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.search import Searcher, best_of
 from mest_jax.solvers.singular import Reduction
@@ -34,10 +34,16 @@ class Judge:
         found, others = first, searcher.others(first, parameters.start[first.system.free])
         others, again = tee(others)
         for _ in range(_MAX_ESCAPES):
-            found = edges.backed_off(found, parameters)
+            found = edges.backed_off(found if found is first else reconfirmed(found), parameters)
             reduction = singular.reduce(system, found)
             if reduction is None and found.regular and len(found.theta) == len(start):
                 return _solution(found, parameters)
+            # A start on a solution without curvature looks like a plateau.
+            is_isolated = reduction is None or not (
+                reduction.is_level and len(reduction.held) > len(reduction.dead)
+            )
+            if is_isolated and (flat := zero_curvature.solution(system, found, parameters)):
+                return flat
             escape, responds = _way_out(system, found, reduction)
             if escape is not None:
                 found = searcher.descend(system, escape).after(found)
@@ -101,7 +107,9 @@ def _refuse_divergent(found: Attempt, reduction: Reduction | None, parameters: P
         # A curved way to infinity has no ray, but it leaves the start far behind.
         path = np.abs(found.trace.estimates)
         signs = divergence.along_path(found) * (path[-1] > 1e4 * path[:4].max(0))
-    if signs.any():
+    if reduction is not None and not signs.any():
+        signs = divergence.along_asymptotes(found) * reduction.ridge.moves().any(1)
+    if divergence.goes_on(found, signs):
         raise failure.no_finite_solution(found, parameters.layout.names, signs)
 
 

@@ -71,6 +71,7 @@ def _approach(
     state = secant.at_origin(chart)
     while state.stop == Stop.RUNNING and len(points) < secant.MAX_PASSES:
         score = system.rows.sum(kernels.score, np.asarray(state.theta))
+        system.note(points[-1], score[system.equations])
         state = secant.step(state, score, chart, tolerance, 0.05)
         points.append(np.asarray(state.theta)[system.free])
     return points if state.stop == Stop.CONVERGED else points[:1], score[system.equations]

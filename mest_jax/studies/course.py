@@ -42,9 +42,7 @@ class Course:
         self.system = replace(system, rows=system.rows.in_one_chunk())
         self.start = fitted.parameters.start[free]
         self.inverse = solution.right[free] @ solution.left[:, system.equations]
-        self.goal = fitted.theta[free] - self.inverse @ system.score(
-            fitted.theta[free], solution.attempt.diagonal
-        )
+        self.goal = fitted.theta[free] - self.inverse @ system.score(fitted.theta[free])
         spread = standard_errors(solution.right, solution.meat) * np.sqrt(fitted.sample.n_obs)
         grain = np.linalg.norm(solution.right * solution.rounding)
         self.floor = float(30 * (grain + EPS * np.linalg.norm(spread)))

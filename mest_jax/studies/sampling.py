@@ -64,11 +64,10 @@ class Sampler:
 
     def _compiled(self) -> Callable[[int, int, int], Any] | None:
         try:
-            traced = jax.make_jaxpr(lambda key: self._draw(key, self._n), return_shape=True)
-            closed, shapes = traced(self._key)
+            draw, shapes = reuse.freshly(lambda key: self._draw(key, self._n), _each, self._key)
         except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
             return None  # It works on one key, so it is written with NumPy or its shapes vary.
-        draw, form = reuse.compiled(closed, _each), jax.tree.structure(shapes)
+        form = jax.tree.structure(shapes)
 
         device = default_device()
 

@@ -1,0 +1,94 @@
+"""Data that a function takes from its closure, where no covariance or resampling reaches them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mest_jax.engine import jaxprs, lookups
+from mest_jax.engine.program import Program, Traced
+from mest_jax.errors import InputError
+
+# A shorter constant may have as many entries as the data have rows by coincidence.
+_LONGEST_PLAUSIBLE_CONSTANT = 256
+# A shorter one is more likely a few weights or thresholds than a sample.
+_SMALLEST_SAMPLE = 16
+_MATCHING = {"eq", "ne", *lookups.PRIMITIVES}
+TWO_SAMPLES = (
+    "If it is a second sample, its sampling error would be left out. Put both samples in data, "
+    'as "Two samples" in docs/functions.md shows for the AUC.'
+)
+
+
+def check_reads_its_row(traced: Traced, columns: Sequence[np.ndarray], n_rows: int) -> None:
+    """Refuse a function that takes its data from a closure."""
+    advice = (
+        "Write it for one observation, f(params, row), and pass every per-row array in data; "
+        "standard errors need each row's own contribution."
+    )
+    if not traced.dtypes and any(value.size > traced.program.size for value in traced.consts):
+        raise InputError(f"The function uses arrays from its closure, and not its row. {advice}")
+    jaxpr = traced.program.closed.jaxpr
+    for variable, value in zip(jaxpr.invars, traced.consts, strict=False):
+        if value.shape[:1] != (n_rows,) or n_rows == traced.program.size:
+            continue
+        uses = {eqn.primitive.name for eqn in jaxpr.eqns if any(v is variable for v in eqn.invars)}
+        is_data = n_rows > _LONGEST_PLAUSIBLE_CONSTANT or any(
+            np.array_equal(value, column) for column in columns
+        )
+        if is_data and not uses <= lookups.PRIMITIVES:
+            raise InputError(
+                f"The function computes with a whole array of {n_rows} rows from its closure "
+                f"or a global. {advice} {TWO_SAMPLES}"
+            )
+    check_has_one_sample(traced)
+
+
+def check_has_one_sample(traced: Traced) -> None:
+    """Refuse a sum over pairs of the row and an unordered array, before any parameter enters.
+
+    Simulation draws and quadrature nodes meet the parameters first; grids and cuts are sorted.
+    """
+    for k, has_parameters in traced.program.derived(_summed_in_pairs).items():
+        steps = np.diff(np.asarray(traced.consts[k], float).ravel())
+        if not has_parameters and (steps > 0).any() and (steps < 0).any():
+            raise InputError(
+                f"The function compares each row with all {len(traced.consts[k]):,} entries of an "
+                f"array from its closure or a global. {TWO_SAMPLES} If it is known exactly, work "
+                "out that sum for each row beforehand, and pass it as a column."
+            )
+
+
+def summed_over(program: Program, consts: Sequence[Any]) -> list[int]:
+    """The lengths of the constants that each row is summed over, other than symmetric grids."""
+    arrays = [np.asarray(consts[k], float) for k in program.derived(_summed_in_pairs)]
+    return [len(x) for x in arrays if np.ptp(x + x[::-1]) > 1e-6 * np.ptp(x)]
+
+
+def _summed_in_pairs(program: Program) -> dict[int, bool]:
+    """The constants whose entries each meet the row and are then summed; and if with parameters."""
+    jaxpr, found = program.closed.jaxpr, dict[int, bool]()
+    theta, *row = jaxpr.invars[program.n_consts :]
+    varying, by_row = jaxprs.dependents(jaxpr, [theta]), jaxprs.dependents(jaxpr, row)
+    for k, constant in enumerate(jaxpr.invars[: program.n_consts]):
+        length = (*constant.aval.shape, 0)[0]
+        if length < _SMALLEST_SAMPLE or constant.aval.dtype.kind not in "iuf":
+            continue
+        alone, paired = {constant}, set[Any]()
+        for eqn in jaxpr.eqns:
+            name, own = eqn.primitive.name, jaxprs.among(eqn.invars, by_row)
+            is_long = [length in v.aval.shape for v in eqn.outvars] == [True]
+            if jaxprs.among(eqn.invars, paired):
+                if is_long:
+                    paired.update(eqn.outvars)
+                elif name == "reduce_sum" or (
+                    name == "dot_general" and not jaxprs.among(eqn.invars, varying - paired)
+                ):
+                    found[k] = found.get(k, True) and eqn.outvars[0] in varying
+            elif jaxprs.among(eqn.invars, alone) and is_long and name not in _MATCHING:
+                if not own:
+                    alone.update(eqn.outvars)
+                elif all(math.prod(v.aval.shape) < length for v in own):
+                    paired.update(eqn.outvars)
+    return found

@@ -1,0 +1,228 @@
+"""Whether autodiff's Jacobian is the real slope of the equations, over about one standard error.
+
+Along a line through the solution, the change in the score must equal the integral of the Jacobian,
+and the change in an objective the integral of the score. That holds however curved a smooth
+function is. It fails for a kink, a jump or a wrong derivative rule, whatever made it.
+
+All sizes are in standard errors. With a leading axis, each function judges a batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.polynomial.legendre import Legendre
+
+from mest_jax.engine import secants
+from mest_jax.engine.kernels import Local
+from mest_jax.engine.nudges import irregular_pattern
+from mest_jax.solvers.attempt import Attempt, prediction_error
+from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.gap import Gap
+from mest_jax.solvers.system import System
+
+# An error in the slope that no reader of a standard error would notice.
+_NEGLIGIBLE = 0.02
+# What curvature, or the Hessian's own jumps in a Huber loss, may leave unexplained at most.
+_CURVATURE = 0.1
+# If the Jacobian at the solution is this far from its neighbours' trend, it is one row's.
+_SPIKE = 0.25
+# A Jacobian this many times that at the solution is near a pole, so the line is shortened.
+_NEAR_A_POLE = 8.0
+_MAX_SHORTENINGS = 6
+# A point of the solver's path shows the slope if it lies this many standard errors away.
+_WITNESS_RANGE = (0.3, 30.0)
+
+# Lobatto's six points. They include the ends, and leave out the solution, where a kink may sit.
+_NODES = np.r_[-1.0, Legendre.basis(5).deriv().roots(), 1.0]
+_WEIGHTS = 1 / (30 * Legendre.basis(5)(_NODES) ** 2)
+_TO_CENTRE = np.linalg.inv(np.vander(_NODES))[-1]
+
+
+class Disagreement(NamedTuple):
+    """Attributes:
+    slope: The score changes by other than the Jacobian's integral.
+    value: The objective changes by other than the score's integral.
+    spike: The Jacobian at the solution is unlike that around it.
+    """
+
+    slope: Any
+    value: Any
+    spike: Any
+
+
+AGREES = Disagreement(np.False_, np.False_, np.False_)
+
+
+class Evaluated(Protocol):
+    """A point that Newton's method has judged."""
+
+    @property
+    def theta(self) -> np.ndarray: ...
+    @property
+    def local(self) -> Local: ...
+    @property
+    def diagonal(self) -> Diagonal: ...
+    @property
+    def gap(self) -> Gap: ...
+
+
+def compare(
+    system: System,
+    found: Evaluated,
+    is_proved: bool,
+    stays: Callable[[np.ndarray], Any] | None = None,
+    matters: Any = np.True_,
+) -> Disagreement:
+    """Compare on two lines, on all rows. A line is shortened until `stays` holds at its ends.
+
+    A function that `is_proved` smooth can still bend within a hair's breadth, as a kink does, and
+    is then far from linear. The solver's own path usually shows that it is not, at no cost.
+    `matters` marks the members of a batch that need an answer.
+    """
+    if is_proved:
+        if system.rows.program.is_polynomial:
+            return AGREES
+        matters = matters & ~_is_seen_on_path(system, found)
+    if not matters.any():
+        return AGREES
+    lines, result = _Lines(system, found), AGREES
+    for step in lines.steps()[: 2 - is_proved]:
+        is_open = matters & ~lines.is_straight(step, _CURVATURE if is_proved else _NEGLIGIBLE)
+        if is_open.any():
+            faults = zip(result, lines.integrate(step, stays), strict=True)
+            result = Disagreement(*(old | (new & is_open) for old, new in faults))
+    return result
+
+
+def is_straight(found: Attempt) -> bool:
+    """Whether the score a standard error away is nearly what the Jacobian predicts."""
+    lines = _Lines(found.system, found)
+    return bool(lines.is_straight(lines.steps()[0], _CURVATURE))
+
+
+def _is_seen_on_path(system: System, found: Evaluated) -> np.ndarray:
+    """Whether the score at a point that the solver passed is what the Jacobian predicts."""
+    theta, diagonal, se = found.theta, found.diagonal, found.gap.se
+    visited = [(at[: len(theta)], score[: len(theta)]) for at, score in system.visited]
+    if not visited:
+        return np.zeros(theta.shape[:-1], bool)
+    points, scores = map(np.array, zip(*visited, strict=True))
+    unit = np.where(se > 0, se, np.inf)
+    sizes = np.abs(np.matvec(diagonal.right_inverse, points - theta) / unit).max(-1)
+    errors = np.abs(prediction_error(diagonal, points - theta, scores) / unit).max(-1)
+    is_near = (_WITNESS_RANGE[0] <= sizes) & (sizes <= _WITNESS_RANGE[1])
+    return (is_near & (errors <= _CURVATURE * sizes)).any(0)
+
+
+def is_misderived(system: System, theta: np.ndarray) -> bool:
+    """Whether the derivatives fail over a tiny step. It needs no solution and no frame."""
+    scale = np.where(theta == 0, 1.0, np.abs(theta))
+    move = 1e-6 * scale * irregular_pattern(len(theta))
+    local = system.local(theta, np.eye(len(theta)), np.diag(move))
+    above, below = (system.slope(system.clip(theta + side * move)) for side in (1, -1))
+    if (system.clip(theta + move) - system.clip(theta - move) < 1.9 * move).any(where=move > 0):
+        return False
+    rounding = 1e-12 * np.sqrt(system.rows.sample.n_obs * np.abs(local.spread))
+    if system.is_objective:
+        rounding = 1e-12 * np.sqrt(system.rows.sample.n_obs * local.meat.diagonal()) / np.abs(move)
+    error = np.abs((above.score - below.score) / 2 - local.jacobian.sum(1))
+    is_wrong = error > _CURVATURE * np.abs(local.jacobian).sum(1) + rounding
+    rise = abs((above.value - below.value) / 2 - local.score @ move) * system.is_objective
+    return bool(is_wrong.any() or rise > np.abs(local.score * move).sum() / 10 + 1e-10 * local.size)
+
+
+class _Lines:
+    """Lines through a solution, given as steps in its frame."""
+
+    def __init__(self, system: System, found: Evaluated) -> None:
+        theta, diagonal, self._value = found.theta, found.diagonal, found.local.value
+        self._system, self._theta, self._diagonal = system, theta, diagonal
+        inverse = diagonal.compliance
+        cov = np.nan_to_num(diagonal.meat * inverse[..., None] * inverse[..., None, :], posinf=0.0)
+        se = np.sqrt(np.abs(np.diagonal(cov, 0, -2, -1)))
+        # The variance of a direction in which no row varies is rounding error.
+        varies = se > 1e-6 * np.sqrt(np.trace(diagonal.meat, 0, -2, -1))[..., None] * abs(inverse)
+        per_se = np.where(varies, 1 / se, 0.0)
+        variances, axes = np.linalg.eigh(cov * per_se[..., None] * per_se[..., None, :])
+        self._root = (
+            (se * varies)[..., None] * axes * np.sqrt(abs(variances))[..., None, :] @ axes.mT
+        )
+        spread = np.linalg.norm(diagonal.right @ self._root, axis=-1)
+        is_real = spread > 1e-6 * np.matvec(np.abs(diagonal.right), se)
+        by_parameter = diagonal.right * np.where(is_real, 1 / spread, 0.0)[..., None]
+        by_parameter *= (inverse != 0)[..., None, :]
+        self._gauge = np.concatenate([by_parameter, per_se[..., None] * np.eye(len(se.T))], -2)
+        # What rounding the parameters does to a step, where the data lie far from zero.
+        grain = np.matvec(np.abs(diagonal.right_inverse), 100 * np.spacing(np.abs(theta)))
+        self._rounding = np.matvec(np.abs(self._gauge), grain).max(-1)
+
+    def steps(self) -> list[np.ndarray]:
+        """Two, in unrelated directions, that move everything by about its standard error."""
+        patterns = irregular_pattern(2 * self._theta.shape[-1]).reshape(2, -1)
+        return [self._within_bounds(np.matvec(self._root, pattern)) for pattern in patterns]
+
+    def _within_bounds(self, step: np.ndarray) -> np.ndarray:
+        if self._system.bounds is None:
+            return step
+        lower, upper = self._system.bounds
+        move, room = np.abs(self._move(step)), np.minimum(self._theta - lower, upper - self._theta)
+        return step * np.where(move > 0, 0.9 * room / move, 1.0).min(-1, keepdims=True, initial=1.0)
+
+    def is_straight(self, step: np.ndarray, tolerance: float) -> np.ndarray:
+        """Whether the score at the end of the step, and the objective, are as predicted."""
+        system, diagonal, move = self._system, self._diagonal, self._move(step)
+        there = system.slope_near(self._theta + move)
+        error = self._size(prediction_error(diagonal, move, there.score))
+        is_straight = error <= tolerance * np.minimum(self._size(step), 1.0) + self._rounding
+        if not system.is_objective:
+            return is_straight
+        bend = np.vecdot(step, diagonal.curvature * step)
+        miss = np.abs(there.value - self._value - np.vecdot(step, diagonal.score) - bend / 2)
+        return is_straight & (miss <= (tolerance + self._rounding) * bend + 1e-12 * there.size)
+
+    def integrate(self, step: np.ndarray, stays: Any) -> Disagreement:
+        system, diagonal = self._system, self._diagonal
+        for _ in range(_MAX_SHORTENINGS):
+            move = self._move(step)
+            slopes, changes = zip(*(self._at(t, step) for t in _NODES), strict=True)
+            values, sizes, scores = map(np.array, zip(*slopes, strict=True))
+            is_usable = (self._size(np.array(changes)) <= _NEAR_A_POLE * self._size(step)).all(0)
+            is_usable &= np.isfinite(values + scores.sum(-1)).all(0)
+            if stays is not None:
+                is_usable &= stays(self._theta + move) & stays(self._theta - move)
+            if is_usable.all():
+                break
+            step = step / np.where(is_usable, 1.0, 4.0)[..., None]
+        unit = np.minimum(self._size(step), 1.0)
+        mean, centre = (np.tensordot(own, changes, 1) for own in (_WEIGHTS, _TO_CENTRE))
+        real = np.matvec(diagonal.left, scores[-1] - scores[0]) * diagonal.compliance / 2
+        miss, spike = (
+            (self._size(e) - self._rounding) / unit for e in (real - mean, centre - step)
+        )
+        rise = (values[-1] - values[0]) / 2 - _WEIGHTS @ np.vecdot(scores, move)
+        bend = np.vecdot(step, diagonal.curvature * step)
+        allowed = (_NEGLIGIBLE + abs(miss) + abs(spike) + self._rounding) * bend
+        return Disagreement(
+            is_usable & (miss > np.clip(spike, _NEGLIGIBLE, _CURVATURE)),
+            is_usable & system.is_objective & (np.abs(rise) > allowed + 1e-12 * sizes.max(0)),
+            is_usable & (spike > _SPIKE),
+        )
+
+    def _at(self, share: float, step: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The `Slope` part of the way along, and there the Jacobian times the step, as a step."""
+        system, diagonal, move = self._system, self._diagonal, self._move(step)
+        theta = self._theta + share * move
+        if system.has_cheap_hessian:
+            local = system.local(theta, diagonal.left, diagonal.right)
+            return local[:3], np.matvec(local.jacobian, step) * diagonal.compliance
+        whole = system.full(self._theta + move) - system.full(self._theta)
+        slope, change = system.sum(secants.slope_and_change, theta, whole)
+        change = np.matvec(diagonal.left, change[..., system.equations]) * diagonal.compliance
+        return slope._replace(score=slope.score[..., system.equations]), change
+
+    def _move(self, step: np.ndarray) -> np.ndarray:
+        return np.matvec(self._diagonal.right, step)
+
+    def _size(self, step: np.ndarray) -> np.ndarray:
+        return np.abs(np.matvec(self._gauge, step)).max(-1)

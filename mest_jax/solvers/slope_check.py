@@ -1,0 +1,105 @@
+"""The check that a solution's bread is the slope of its equations, and what follows if not."""
+
+import numpy as np
+
+from mest_jax.engine import kinks
+from mest_jax.engine.kinks import Surface
+from mest_jax.errors import EstimationError, listing
+from mest_jax.solvers import agreement, bread, failure, measured
+from mest_jax.solvers.agreement import AGREES, Disagreement
+from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.solution import Solution
+from mest_jax.solvers.system import System
+
+# A smooth function keeps the textbook's standard errors unless they are off by more than this share
+# and 3 / sqrt(n), in a sample large enough for its score to be straight over several of them.
+_TOLERATED = 0.1
+_FEWEST_OBSERVATIONS = 50
+
+
+def find(solution: Solution, surfaces: tuple[Surface, ...]) -> Disagreement:
+    """Compare, unless nothing is in doubt. The breaks at `surfaces` are allowed for already."""
+    found, roughness = solution.attempt, solution.roughness
+    rows = found.system.rows if roughness is None else roughness.family.exact
+    switches, point = rows.program.switches, found.system.full(found.theta)
+    is_on_a_surface = np.any([surface.sides for surface in surfaces], axis=0).all()
+    if len(surfaces) == 1 and is_on_a_surface and not switches.others:
+        return AGREES
+    if roughness is not None:
+        if roughness.convolved is None:
+            return AGREES
+        if roughness.is_narrow and not is_on_a_surface:
+            # Another switch may fold the kink's argument, as abs does in max(abs(r) - eps, 0).
+            return AGREES._replace(spike=True)
+        found = roughness.convolved()
+    # A kink that no row is near, or that all rows share, is no part of the bread.
+    u = kinks.arguments(rows, surfaces, point) if surfaces else np.zeros((1, 0))
+    is_one_sided = (u > 0).all(0) | (u < 0).all(0)
+
+    def stays(theta: np.ndarray) -> bool:
+        there = kinks.arguments(rows, surfaces, found.system.full(theta))
+        return bool((there * u > 0)[:, is_one_sided].all())
+
+    is_proved = not rows.program.unproved
+    return agreement.compare(found.system, found, is_proved, stays if is_one_sided.any() else None)
+
+
+def mended(solution: Solution, found: Disagreement) -> Solution:
+    """The solution with the measured slope for its bread, if that is called for.
+
+    Raises:
+        EstimationError: If the bread is wrong and no slope can be measured.
+    """
+    if not any(found):
+        return solution
+    solved, roughness = solution.attempt, solution.roughness
+    system = solved.system if roughness is None else roughness.family.unsmoothed(solved.system)
+    suspects, n_obs = system.rows.program.switches.others, system.rows.sample.n_obs
+    if suspects and found.value:
+        raise failure.error(solved, _refusal("objective", suspects))
+    guess: Attempt = solved if roughness is None else roughness.curved
+    curved = measured.measure(system, solution.estimate[system.free], guess)
+    if curved is None and suspects and found.slope:
+        raise failure.error(solved, _refusal("score", suspects))
+    if curved is None:
+        # Kinks that interfere leave the smoothed function with breaks of its own.
+        is_broken = roughness is not None and (found.slope or found.value)
+        return bread.withheld(solution) if is_broken else solution
+    if roughness is None and not (suspects and found.slope):
+        tolerated = max(_TOLERATED, 3 / np.sqrt(n_obs))
+        if n_obs < _FEWEST_OBSERVATIONS or measured.ratio_of_errors(guess, curved) < 1 + tolerated:
+            return solution
+    return bread.with_measured_slope(solution, system, curved, suspects)
+
+
+def refuse_misderived(system: System, theta: np.ndarray, trace: Trace) -> None:
+    """Where there is no solution or no rank, raise if an operation in doubt is what hides it."""
+    suspects = system.rows.program.switches.others
+    if (
+        suspects
+        and np.isfinite(theta).all()
+        and agreement.is_misderived(system, theta[system.free])
+    ):
+        raise EstimationError(_refusal("function", suspects), theta, trace) from None
+
+
+def with_suspects(error: Exception, system: System) -> Exception:
+    """The same error, naming the operations that the solver could not see through."""
+    if suspects := system.rows.program.switches.others:
+        hint = (
+            f"The function uses {listing(suspects)}, where derivatives can miss a kink or a step."
+        )
+        error.args = (f"{error} {hint}",)
+    return error
+
+
+def _refusal(what: str, suspects: tuple[str, ...]) -> str:
+    return (
+        f"The {what} does not change as its derivatives say, so the estimate or its standard "
+        f"errors would be wrong. The cause is {'one of ' * (len(suspects) > 1)}"
+        f"{listing(suspects)}. Write kinks and jumps with abs, maximum, minimum, where or "
+        "comparisons, outside of loops, where they can be smoothed. Find an inner root by Newton "
+        "steps or lax.custom_root, not by bisection. For an estimate that a later one takes as "
+        "given, use mx.stack, not stop_gradient."
+    )
