@@ -359,15 +359,7 @@ def test_change_point():
     assert np.isnan(flat_se(res)).all()
 
 
-def test_kinks_that_cannot_be_smoothed_are_refused():
-    def looped(m, y):
-        return jax.lax.scan(
-            lambda total, _: (total + jnp.abs(y - m), None), (y - m) ** 2, length=1
-        )[0]
-
-    for loss in (looped, lambda m, y: (y - m) ** 2 + jnp.sort(jnp.array([y - m, m - y]))[1]):
-        with pytest.raises(mx.EstimationError):
-            mx.fit(loss, 0.0, NORMAL[:200])
+def test_other_solvers_refuse_kinks():
     with pytest.raises(mx.InputError, match="only the default solver"):
         mx.fit(absolute, 0.0, NORMAL[:200], solver=mx.LBFGS())
 

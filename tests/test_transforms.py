@@ -116,7 +116,7 @@ def with_slope(factor):
         (jnp.abs, "abs"),
         (lambda u: u + (u > 0) / 2, "a comparison"),
         (lambda u: u + jnp.floor(u / 10), "floor"),
-        (lambda u: (u * u) ** 0.5, "a fractional power"),
+        (lambda u: (u**4) ** 0.25, "a fractional power"),
     ],
 )
 def test_a_break_within_a_standard_error_costs_the_standard_error(res, step, name):

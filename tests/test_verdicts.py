@@ -148,17 +148,18 @@ def test_more_parameters_than_rows():
 
 @pytest.mark.parametrize("bounds", [None, (0, 1)])
 @pytest.mark.parametrize("start", [(0.5, 0.5), (0.3, 0.6), (0.1, 0.9), (0.9, 0.1)])
-def test_two_coins(start, bounds):
+@pytest.mark.parametrize(("n", "share"), [(100, 0.62), (400, 0.7)])
+def test_two_coins(start, bounds, n, share):
     def heads(p):
         return p["s"] / 2 + p["w"] * (1 - p["s"])
 
-    x = np.arange(100) < 62
+    x = np.arange(n) < round(share * n)
     init = dict(zip("sw", start, strict=True))
     res = mx.fit(mx.loglik(lambda p, x: coin(heads(p), x)), init, x, bounds=bounds)
     assert res.status == "singular"
     assert np.isnan(flat_se(res)).all()
     out = res.transform(heads)
-    assert_allclose([out.params, out.se], [0.62, np.sqrt(0.62 * 0.38 / 100)], rtol=1e-7)
+    assert_allclose([out.params, out.se], [share, np.sqrt(share * (1 - share) / n)], rtol=1e-7)
 
 
 @pytest.mark.parametrize("as_equations", [False, True])
@@ -338,6 +339,43 @@ def test_divergence_is_named_after_a_leap_into_rounding_error():
     model = mx.loglik(lambda t, y: negative_binomial(t[0], jnp.exp(t[1]), y))
     with pytest.raises(mx.EstimationError, match=r"No finite solution.*theta\[1\] to \+inf"):
         mx.fit(model, [1, 0], np.random.default_rng(3).binomial(8, 0.5, 300))
+
+
+def test_rounding_error_is_not_taken_for_an_optimum():
+    def plain(t, y):
+        mean, size, gammaln = jnp.exp(t[0]), jnp.exp(t[1]), jax.scipy.special.gammaln
+        ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
+        return ways + size * jnp.log(size / (size + mean)) + y * jnp.log(mean / (size + mean))
+
+    # The variance is half the mean, so the likelihood rises all the way to the Poisson's.
+    for seed in range(8):
+        with pytest.raises(mx.EstimationError, match=r"sends theta\[1\] to \+inf\."):
+            mx.fit(mx.loglik(plain), [0, 0], np.random.default_rng(seed).binomial(8, 0.5, 100))
+
+
+def test_the_edge_of_the_domain_is_not_taken_for_infinity():
+    data = np.arange(1.0, 11), np.array([0, 0, 1, 0, 0, 1, 0, 1, 1, 1])
+    model = mx.loglik(lambda t, row: coin(jnp.exp(t[0] + t[1] * row[0]), row[1]))
+    with pytest.raises(mx.EstimationError, match=r"edge of the function's domain.* row 9"):
+        mx.fit(model, [-1.0, 0.0], data)
+
+
+@pytest.mark.parametrize(("power", "y", "start"), [(4, 0.0, 1.0), (4, 3.0, 3.0), (6, -2.0, 0.0)])
+def test_an_exact_fit_without_curvature(power, y, start):
+    res = mx.fit(lambda b, y: (b - y) ** power, start, np.full(5, y))
+    assert res.status == "singular"
+    assert_allclose([res.params, res.se], [y, np.nan], atol=1e-9)
+    assert "curvature" in " ".join(res.notes)
+
+
+def test_an_entry_that_is_never_read_stays_at_its_start():
+    def loglik(L, y):
+        z = jax.scipy.linalg.solve_triangular(L, y, lower=True)
+        return -z @ z / 2 - jnp.log(jnp.diag(L)).sum()
+
+    y = np.random.default_rng(0).normal(size=(200, 2)) @ [[1, 0.5], [0, 2]]
+    res = mx.fit(mx.loglik(loglik), np.array([[1, 0.25], [0, 1]]), y)
+    assert_allclose(res.params, np.linalg.cholesky(y.T @ y / 200) + np.array([[0, 0.25], [0, 0]]))
 
 
 def test_interval_on_a_bound_where_the_score_vanishes():

@@ -18,7 +18,7 @@ from mest_jax.models import syntax
 from mest_jax.models.functions import FUNCTIONS
 from mest_jax.models.levels import C, Levels, as_series, holds_labels
 from mest_jax.models.parsing import Code, call, column_of, columns_in, evaluate
-from mest_jax.models.source import Column, Labels, Source, labels_of, numbers_of
+from mest_jax.models.source import Column, Labels, Source, gaps_in, labels_of, numbers_of
 from mest_jax.models.traced import Traced
 from mest_jax.models.transforms import Basis, Learner, Summary
 
@@ -57,7 +57,9 @@ class Expression:
         if text.text.isidentifier():
             return cls.of_column(text.text)
         code = Code(text, source.names, source.n_rows)
-        return cls(code.label, code.tree, code.names)
+        expression = cls(code.label, code.tree, code.names)
+        expression._check_rounding(source)
+        return expression
 
     @classmethod
     def of_argument(cls, text: syntax.Text, source: Source) -> "Expression":
@@ -240,6 +242,29 @@ class Expression:
             return ast.Name(f"#part{len(parts) - 1}", ast.Load())
 
         return cut(self._tree), parts
+
+    def _check_rounding(self, source: Source) -> None:
+        """Refuse a term that exact integers would change, as they do a comparison of long ids."""
+        exact = {k: own for k in self.columns if (own := source.unrounded(k)) is not None}
+        if not exact:
+            return
+        rounded = {name: source.column(name) for name in self.columns}
+        rows = ~np.any([gaps_in(column) for column in rounded.values()], axis=0)
+
+        def values(columns: Mapping[str, Column]) -> np.ndarray:
+            names = self._namespace({name: column[rows] for name, column in columns.items()})
+            with self._explained():
+                return np.asarray(_untraced(self._tree, names), float)
+
+        try:
+            got, want = values(rounded), values(rounded | exact)
+        except InputError:
+            return  # Most functions take only floats, and do not tell such neighbours apart.
+        if (np.abs(got - want) > 1e-6 * np.nanstd(want) + 1e-12 * np.abs(want)).any():
+            raise InputError(
+                f"{self.label} would be changed by rounding {listing(list(exact))} to float64. "
+                "Work it out beforehand, and make it a column of the data."
+            )
 
     def _check_each_row_alone(self) -> None:
         """A traced row is evaluated without any other, so try that on some of the fit's."""

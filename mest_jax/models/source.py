@@ -9,7 +9,7 @@ import narwhals as nw
 import numpy as np
 
 from mest_jax.errors import InputError, optional
-from mest_jax.problem.columns import as_array, as_codes, as_numbers
+from mest_jax.problem.columns import LARGEST_EXACT, as_array, as_codes, as_numbers
 from mest_jax.problem.data import Data, read_data, row_labels
 from mest_jax.problem.selection import check_alignment
 from mest_jax.problem.tree import Flat
@@ -92,6 +92,15 @@ class Source:
             self._columns[name] = one_per_row(column, f"Column {name!r}")
         return self._columns[name]
 
+    def unrounded(self, name: str) -> np.ndarray | None:
+        """The column as Python's numbers, if they are so large that float64 may have rounded them."""
+        column = self.column(name)
+        if isinstance(column, Labels) or not np.fmax.reduce(np.abs(column)) >= LARGEST_EXACT:
+            return None
+        assert self.data is not None
+        given = as_array(self.data.lookup(self.labels.get(name, name)), name)
+        return None if given.dtype.kind == "f" else given.ravel().astype(object)
+
     def array(self, value: Any, name: str) -> Column:
         """An array that was passed beside the data, or as part of them."""
         column = read_column(value, name)
@@ -139,7 +148,7 @@ def read_column(value: Any, name: str) -> Column:
     if is_series and series.dtype in (nw.String, nw.Categorical, nw.Enum):
         return as_labels(native, name)
     try:
-        return as_numbers(native, name).astype(float, copy=False)
+        return as_numbers(native, name, may_round=True).astype(float, copy=False)
     except InputError:
         array = as_array(native, name)
         if array.ndim == 1 and (array.dtype.kind in "mM" or any(map(_is_date, array))):

@@ -41,7 +41,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
     return np.asarray(value)
 
 
-def as_numbers(value: Any, name: str) -> np.ndarray:
+def as_numbers(value: Any, name: str, may_round: bool = False) -> np.ndarray:
     """`value` as a boolean, integer or floating array; NaN marks what is missing."""
     array = as_array(value, name)
     if array.dtype.kind in "biuf":
@@ -56,7 +56,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
         allowed = (numbers.Real, Decimal, np.bool_, type(None))
         strange = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, allowed)}
         if not strange:
-            return _from_objects(array, name)
+            return array.astype(float) if may_round else _from_objects(array, name)
         example = next(item for item in array.flat if type(item) in strange)
     raise InputError(
         f"{name} holds values that are not real numbers, such as {example!r}. "
@@ -108,8 +108,8 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     whole = np.array(array.tolist())
     if whole.dtype.kind not in "iu":
         raise InputError(
-            f"{name} holds whole numbers that float64 would round, beside values that int64 "
-            "cannot hold. Remove the rows where it is missing, or convert it to floats yourself."
+            f"{name} holds whole numbers that float64 would round, and missing values or "
+            "fractions, which int64 cannot hold. Remove those rows, or convert it to floats."
         )
     return whole
 

@@ -39,7 +39,7 @@ class Bootstrap(Printable):
 
     @property
     def ok(self) -> np.ndarray:
-        """Which replicates have a verified solution."""
+        """Which replicates have a solution: verified, or the best found if the objective jumps."""
         return read_only(self._draws.ok)
 
     @property

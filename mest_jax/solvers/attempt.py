@@ -21,9 +21,13 @@ from mest_jax.solvers.system import System
 # Lengths of the confirming step, in standard errors, and the error allowed in its prediction.
 PROBE_LENGTHS = (1e-3, 1e-5, 1e-7)
 _PROBE_ERROR = 0.05
+# On this many rows the score is straight enough for a step that also shows its real slope.
+_ROWS_FOR_A_LONG_PROBE = 10_000
 # After more steps than a well-posed problem takes, these multiples of the step must all succeed.
-_MANY_STEPS = 15
+_MANY_STEPS = 12
 _STRETCHES = (1.0, -1.7, 2.9)
+# So too if a direction's worth to each row is under this share of the objective: rounding can rule it.
+_FAINT = 1e-5
 _INSPECTED = PROMISED_TOLERANCE / 2
 
 
@@ -115,7 +119,9 @@ def attempt(
     )
     theta, stop = history.theta[-1], history.stop[-1]
     candidates = np.asarray(stop == Stop.CONVERGED)
-    is_doubted = bool((candidates & (watch.accepted > _MANY_STEPS)).any())
+    worth = np.where(diagonal.pinned, np.inf, gap.se**2 * np.abs(diagonal.curvature)).min(-1)
+    is_faint = system.is_objective & (worth * system.rows.sample.n_obs < _FAINT * local.size)
+    is_doubted = bool((candidates & (is_faint | (watch.accepted > _MANY_STEPS))).any())
     suspect = unconfirmed(system, theta, diagonal, gap, candidates & confirm, is_doubted)
     regular = np.asarray(candidates & ~suspect.any(-1))
     return Attempt(system, theta, local, stop, regular, suspect, diagonal, gap, watch, history)
@@ -161,7 +167,8 @@ def unconfirmed(
     score is rounding error, one step in twenty succeeds by luck, so a doubted point needs three.
     """
     suspect = ~diagonal.pinned & candidates[..., None]
-    for length in PROBE_LENGTHS:
+    is_long = theta.ndim == 1 and system.rows.sample.n_rows >= _ROWS_FOR_A_LONG_PROBE
+    for length in (1.0,) * (is_long and not is_doubted) + PROBE_LENGTHS:
         if not suspect.any():
             break
         judged = system.score, system.clip, theta, diagonal, gap, length

@@ -3,6 +3,8 @@
 Each function returns, for all parameters, the sign in which they diverge, or 0.
 """
 
+from functools import partial
+
 import numpy as np
 
 from mest_jax.engine.nudges import irregular_pattern
@@ -115,15 +117,16 @@ def goes_on(found: Attempt, signs: np.ndarray) -> bool:
             return False
     if not system.is_objective:
         return True
-    noise = _noise(system, theta)
+    noise_at = partial(_noise, system, heading != 0)
+    noise = noise_at(theta)
     # Digits that are lost just as well halfway back leave no evidence either way.
     if noise > _NOISY * found.local.size and (
-        _noise(system, np.where(heading, (theta + start) / 2, theta)) > noise / 10
+        noise_at(np.where(heading, (theta + start) / 2, theta)) > noise / 10
     ):
         return False
     level = found.badness + _indifference(found, start)
     for share in _FURTHER:
-        limit = level + _NOISE_MARGIN * max(noise, _noise(system, theta + share * outward))
+        limit = level + _NOISE_MARGIN * max(noise, noise_at(theta + share * outward))
         if np.inf > badness(share) > limit and np.inf > _profile(found, share * outward) > limit:
             return False
     return True
@@ -140,9 +143,9 @@ def _profile(found: Attempt, move: np.ndarray) -> float:
     return min(float(attempt(rest, x, _PROFILE_STEPS, confirm=False).badness) for x in starts)
 
 
-def _noise(system: System, theta: np.ndarray) -> float:
+def _noise(system: System, moves: np.ndarray, theta: np.ndarray) -> float:
     """How far rounding moves the objective, from its fourth differences over very short steps."""
-    shares = np.outer([1e-9, 1e-5], np.arange(7))[..., None] * irregular_pattern(len(theta))
+    shares = np.outer([1e-9, 1e-5], np.arange(7))[..., None] * moves * irregular_pattern(len(theta))
     values = [[system.slope(system.clip(x)).value for x in line] for line in theta * (1 + shares)]
     return float(np.abs(np.nan_to_num(np.diff(values, 4), posinf=0.0, neginf=0.0)).max()) / 8
 

@@ -110,11 +110,16 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
-    points = [system.full(system.clip(point)) for point in (start, nudged(start, 0.01))]
-    if system.score(points[1][system.free]).all():
+    def responds(point: np.ndarray) -> np.ndarray:
+        return sparse.absolute_score(system.rows, system.full(system.clip(point)))[system.free] != 0
+
+    if system.score(system.clip(nudged(start, 0.01))).all():
         return system.free[:0]
-    response = np.add(*(sparse.absolute_score(system.rows, point) for point in points))
-    return system.free[response[system.free] == 0]
+    is_read = responds(start) | responds(nudged(start, 0.01))
+    if start[~is_read].any():
+        # Far from zero, a response may only have underflowed.
+        is_read |= responds(nudged(start * is_read, 0.01))
+    return system.free[~is_read]
 
 
 def without_unread(system: System, start: np.ndarray) -> System:
