@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-lowest lint bench simulations
+.PHONY: demo test test-all test-lowest lint bench simulations
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -13,12 +14,15 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal $(TESTS)
+	$(PYTEST) -m "not slow" $(TESTS)
+
+test-all: $(VENV)/.installed
+	$(PYTEST) --optimise $(TESTS)
 
 test-lowest:
 	mkdir -p .venv-lowest
 	grep -oE '[a-z]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-lowest/bounds.txt
-	PIP_CONSTRAINT=$(CURDIR)/.venv-lowest/bounds.txt $(MAKE) test VENV=.venv-lowest
+	PIP_CONSTRAINT=$(CURDIR)/.venv-lowest/bounds.txt $(MAKE) test-all VENV=.venv-lowest
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -37,7 +37,9 @@ def test_columns_of_zeros_and_ones_add_up(dtype):
 
     X = np.c_[SCORE[A + B + C], A + B, A * B, 1 - C]
     y = X @ [2.0, 1.0, -1.0, 0.5] + NOISE
-    res = mx.fit(loss, np.zeros(4), pd.DataFrame({"a": A, "b": B, "c": C}).astype(dtype).assign(y=y))
+    res = mx.fit(
+        loss, np.zeros(4), pd.DataFrame({"a": A, "b": B, "c": C}).astype(dtype).assign(y=y)
+    )
     beta, cov = ols(X, y)
     assert_allclose(res.estimate, beta)
     assert_cov(res.cov, cov, 1e-9)

@@ -118,6 +118,7 @@ def test_singular_replicates_are_flagged_and_the_rest_untouched(n, p):
         boot.conf_int()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [logit, mx.equations(logit_score)], ids=["loss", "equations"])
 @pytest.mark.parametrize(("n", "p"), [(200, 3), (3000, 30)])
 def test_separated_replicates_are_flagged(model, n, p):
@@ -194,6 +195,7 @@ def test_constant_data_give_an_interval_of_no_width():
     assert not mx.fit(squared, 0, 1e8 + Y4 / 1000).bootstrap(100).notes
 
 
+@pytest.mark.slow
 def test_replicates_of_a_count_of_errors_are_not_called_verified():
     x = np.random.default_rng(0).normal(size=60)
     res = mx.fit(lambda t, row: 1.0 * ((row[0] > t) != row[1]), 0.0, (x, x + x[::-1] > 0))

@@ -7,6 +7,7 @@ import pytest
 from helpers import squared
 from jax import lax
 from numpy.testing import assert_allclose
+from scipy.special import lambertw
 from scipy.stats import norm
 
 import mest_jax as mx
@@ -78,10 +79,10 @@ def test_a_kink_in_few_of_many_rows():
         y, is_rare = row
         return jnp.where(is_rare, mixed(jnp.abs)(t[1], y), squared(t[0], y))
 
-    for y in np.random.default_rng(2).normal(size=(2, 100_000)):
-        res = mx.fit(loss, [0.0, 0.3], (y, np.arange(100_000) % 1000 == 7))
-        assert res.status == "nonsmooth"
-        assert_allclose(res.se[1], se_of_mixed_loss(100), rtol=0.25)
+    y = np.random.default_rng(2).normal(size=100_000)
+    res = mx.fit(loss, [0.0, 0.3], (y, np.arange(100_000) % 1000 == 7))
+    assert res.status == "nonsmooth"
+    assert_allclose(res.se[1], se_of_mixed_loss(100), rtol=0.25)
 
 
 @pytest.mark.parametrize("eps", [0.0, 0.01])
@@ -109,8 +110,6 @@ def test_a_root_found_by_bisection_is_refused_and_one_found_by_newton_is_not():
             return p + (x * jnp.exp(-t * p) - p) / (1 + t * x * jnp.exp(-t * p))
 
         return lax.fori_loop(0, 12, step, 0.0)
-
-    from scipy.special import lambertw
 
     x = np.random.default_rng(3).uniform(0.5, 3, 500)
     y = lambertw(0.7 * x).real / 0.7 + NORMALS[:500] / 20

@@ -208,11 +208,13 @@ def fit_and_average(loss, X, y):
     return res, res.average(lambda b, row: b[-1] + 0 * row[1])
 
 
+@pytest.mark.slow
 def test_average_after_a_kinked_fit_has_the_fits_standard_error():
     res, out = fit_and_average(lambda e: jnp.maximum(e, -e), *linear_data(201))
     assert_allclose([out.params, out.se], [res.estimate[-1], res.se[-1]], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_average_on_tied_data_does_not_depend_on_how_the_kink_is_spelled():
     X, y = linear_data(201)
     spellings = (

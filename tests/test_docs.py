@@ -29,6 +29,7 @@ def test_code_blocks_run_and_print_what_is_shown(page, capsys):
             assert block.strip() in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_notebooks_run_and_hold_their_outputs(path):
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
@@ -65,6 +66,7 @@ def test_demo(capsys):
     assert "2,000, of which 0 failed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_gpu_benchmark_at_a_small_size(tmp_path):
     gpu.main(["--small", "--out", str(tmp_path)])
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]

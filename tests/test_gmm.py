@@ -204,6 +204,7 @@ def windmeijer(X, Z, y):
     return np.sqrt((V2 + D @ V2 + V2 @ D.T + D @ V1 @ D.T)[1, 1])
 
 
+@pytest.mark.slow
 def test_corrections_allow_for_the_estimated_weight():
     ratios = []
     for seed in range(8):

@@ -69,6 +69,7 @@ def test_for_a_quadratic_loss_of_any_scale_the_ratio_test_of_one_parameter_is_wa
     assert_allclose(res.lr_test({"theta[1]": 0.1}).pvalue, res.wald_test({"theta[1]": 0.1}).pvalue)
 
 
+@pytest.mark.slow
 def test_levels_under_misspecification():
     rng, rejections = np.random.default_rng(0), np.zeros(3)
     poisson = mx.loglik(lambda b, r: r[1] * (r[0] @ b) - jnp.exp(r[0] @ b))

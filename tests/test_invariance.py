@@ -27,6 +27,7 @@ def assert_same(got, estimate, cov):
     assert_cov(got.cov, cov, 1e-6)
 
 
+@pytest.mark.slow
 @quick
 @given(models, seeds, st.tuples(*[st.integers(-12, 12)] * 3), st.tuples(*[st.integers(0, 6)] * 2))
 def test_rescaling_and_shifting_columns(model, seed, scales, shifts):

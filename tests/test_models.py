@@ -395,6 +395,7 @@ def clustered_table(seed, spread):
     return {"group": group, "x": x, "y": noise + spread * rng.normal(size=15)[group]}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*replicates failed")
 def test_gee_replicates_find_no_false_root_at_a_correlation_of_one():
     model = M.gee("y ~ x", correlation="exchangeable")
@@ -404,6 +405,7 @@ def test_gee_replicates_find_no_false_root_at_a_correlation_of_one():
     assert_allclose(boot.se, res.se, rtol=0.25)
 
 
+@pytest.mark.slow
 def test_gee_says_when_alpha_is_no_correlation():
     model = M.gee("y ~ x", correlation="exchangeable")
     with pytest.raises(mx.EstimationError, match="alpha must lie between"):

@@ -80,6 +80,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spelling_changes_nothing(name):
     data = linear_data()
@@ -143,6 +144,7 @@ def test_linear_programs_with_ties_and_flat_optima(seed, fast_path, monkeypatch)
         assert_allclose(check_loss_at(replicate, X, y, tau, boot.weights(b)), lowest, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["engel_tau25", "engel_tau50", "engel_tau90", "nonunique_quine"])
 def test_quantile_regression_against_r(name):
     case, _, X, y = reference_case(f"quantile_{name}")
@@ -156,6 +158,7 @@ def test_quantile_regression_against_r(name):
         assert ((res.se > 0.7 * theirs.min(0)) & (res.se < 1.3 * theirs.max(0))).all()
 
 
+@pytest.mark.slow
 def test_hinge_loss_against_a_linear_program():
     rng = np.random.default_rng(0)
     X = np.column_stack([np.ones(300), rng.normal(size=(300, 2))])
@@ -166,6 +169,7 @@ def test_hinge_loss_against_a_linear_program():
     assert_allclose(res.se, res.bootstrap(400).se, rtol=0.3)
 
 
+@pytest.mark.slow
 def test_partly_kinked_loss_gets_the_kinks_share_of_the_bread():
     res = mx.fit(lambda m, y: (y - m) ** 2 / 10 + jnp.abs(y - m), 0.0, NORMAL)
     bread, meat = 0.2 + 2 * stats.norm.pdf(0), 0.04 + 0.4 * np.sqrt(2 / np.pi) + 1
@@ -177,6 +181,7 @@ def test_partly_kinked_loss_gets_the_kinks_share_of_the_bread():
         assert slope(m - 1e-7) < 0 < slope(m + 1e-7)
 
 
+@pytest.mark.slow
 def test_laplace_likelihood_and_a_curved_median():
     X, y = linear_data(300, 2)
     laplace = mx.loglik(lambda p, r: -jnp.abs(r[1] - r[0] @ p["b"]) / p["s"] - jnp.log(p["s"]))
@@ -191,6 +196,7 @@ def test_laplace_likelihood_and_a_curved_median():
     )
 
 
+@pytest.mark.slow
 def test_step_equations():
     res = mx.fit(mx.equations(lambda t, y: 0.5 - (y <= t)), 0.0, [1, 2, 3, 4, 5])
     assert (res.params, res.status) == (3, "nonsmooth")
@@ -212,6 +218,7 @@ def test_step_equations():
         assert_within_se(replicate[:2], want, res.se[:2], 1e-5)
 
 
+@pytest.mark.slow
 def test_quantile_of_an_estimated_quantity():
     @mx.equations
     def psi(t, y):
@@ -231,6 +238,7 @@ def test_quantile_regression_as_equations():
     assert_cov(got.cov, want.cov, 1e-4)
 
 
+@pytest.mark.slow
 def test_kinks_with_clusters_counts_bounds_and_collinearity():
     X, y = linear_data(101)
     plain = mx.fit(check(0.5), np.zeros(3), (X, y))
@@ -246,6 +254,7 @@ def test_kinks_with_clusters_counts_bounds_and_collinearity():
     assert_allclose(res.objective, lowest_check_loss(X[:, [0, 2]], y - 2 * X[:, 1], 0.5), 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [4, 20])
 def test_lasso(p):
     from sklearn.linear_model import Lasso
@@ -263,6 +272,7 @@ def test_lasso(p):
     assert_array_equal(np.isnan(boot.conf_int()).all(1), want == 0)
 
 
+@pytest.mark.slow
 def test_lasso_without_zeros_is_regular():
     res = mx.fit(lambda b, r: logit(b, r) + 1e-4 * jnp.abs(b).sum(), np.zeros(3), logit_data())
     assert res.status == "regular"
@@ -286,6 +296,7 @@ def test_uniform_endpoint(model, start):
     assert "not asymptotically normal" in " ".join(res.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [None, "subsampling"])
 def test_smaller_resamples_for_the_uniform_endpoint(scheme):
     x = np.random.default_rng(0).uniform(0, 3, 2000)
@@ -337,6 +348,7 @@ def test_zero_one_loss(seed):
         res.bootstrap(10)
 
 
+@pytest.mark.slow
 def test_threshold_classifier_is_optimal_and_resampled_at_the_cube_root():
     rng = np.random.default_rng(0)
     x = rng.normal(size=1000)
@@ -364,6 +376,7 @@ def test_other_solvers_refuse_kinks():
         mx.fit(absolute, 0.0, NORMAL[:200], solver=mx.LBFGS())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [lambda d2: jnp.exp(-d2 / 2), lambda d2: jnp.maximum(1 - d2 / 4, 0)],
@@ -400,6 +413,7 @@ def test_a_small_noisy_group_gets_its_own_bandwidth():
     assert ((ses > truth / 2) & (ses < 2 * truth)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tau", [0.001, 0.02, 0.95, 0.99, 0.9995])
 def test_extreme_quantiles(tau):
     X, y = linear_data(1001)
@@ -410,6 +424,7 @@ def test_extreme_quantiles(tau):
         assert_allclose(res.objective, lowest_check_loss(design, y, tau), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-8, 1e-3, 1e6])
 def test_lasso_in_any_units(unit):
     X, y = linear_data(500, 4)

@@ -101,6 +101,7 @@ def test_mapped_replicate_weights_that_shrink_are_an_error(tmp_path):
         boot.weights(8)
 
 
+@pytest.mark.slow
 def test_two_processes(on_one_device, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

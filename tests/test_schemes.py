@@ -356,6 +356,7 @@ def test_what_does_not_vary_has_no_rate_and_no_wild_test():
         mx.fit(squared, 0, y[:3]).bootstrap(m=2, rate="estimate")
 
 
+@pytest.mark.slow
 def test_the_levels_beside_a_change_point_converge_as_means_do():
     def loss(params, row):
         return (row[1] - jax.numpy.where(row[0] > params[0], params[2], params[1])) ** 2
@@ -369,6 +370,7 @@ def test_the_levels_beside_a_change_point_converge_as_means_do():
     assert boot.transform(lambda params: params[2] - params[1]).rate == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("design", "scheme"),
     [("weighted", "m-out-of-n"), ("counted", "subsampling"), ("clustered", "m-out-of-n")],

@@ -67,6 +67,7 @@ def test_an_unfinished_run_is_an_error_with_its_trace(solver, message):
     assert raised.value.trace.estimates[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["automatic step", "lbfgs"])
 def test_bounds_fixed_values_and_verdicts_apply_to_every_solver(name):
     X, y = linear_data()

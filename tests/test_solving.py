@@ -64,6 +64,7 @@ def test_start_on_a_maximum():
     assert_allclose(abs(res.params), np.sqrt(2), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_start_on_a_saddle():
     X, y = linear_data()
     x, y = X[:, 1] / 3, 2 * np.expm1(X[:, 1] / 3) + y / 20
@@ -258,6 +259,7 @@ def test_many_rows_agree_with_plain_newton(model, order):
     assert_allclose(res.trace.estimates[-1], res.estimate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "power", [lambda d, c, h: (d / c) ** h, lambda d, c, h: jnp.exp(h * (jnp.log(d) - jnp.log(c)))]
 )

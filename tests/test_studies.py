@@ -109,6 +109,7 @@ def test_another_generator_is_not_shared_between_replicates():
     assert study.spread[0] == pytest.approx(10**-0.5, rel=0.2)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_replicates():
     def peak(reps):
         tracemalloc.start()

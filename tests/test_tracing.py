@@ -175,6 +175,7 @@ def test_fits_from_several_threads():
         assert_array_equal(list(pool.map(run, range(4))), [run(seed) for seed in range(4)])
 
 
+@pytest.mark.slow
 def test_matrix_factorisations_in_the_function():
     y = np.random.default_rng(0).normal(size=(3000, 2)) @ [[1, 0.5], [0, 2]]
 

@@ -93,7 +93,7 @@ class Source:
         return self._columns[name]
 
     def unrounded(self, name: str) -> np.ndarray | None:
-        """The column as Python's numbers, if they are so large that float64 may have rounded them."""
+        """The column as Python's numbers, if float64 may have rounded them."""
         column = self.column(name)
         if isinstance(column, Labels) or not np.fmax.reduce(np.abs(column)) >= LARGEST_EXACT:
             return None

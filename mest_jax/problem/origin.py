@@ -161,7 +161,9 @@ def _by_name(copied: Copied) -> Iterator[tuple[Any, np.ndarray]]:
 
 def _same_column(source: Data, name: Any, own: np.ndarray, sample: Sample) -> np.ndarray:
     """All rows of a column, which must agree with the fit's copy in those that it used."""
-    column = as_numbers(source.lookup(name), f"Column {name!r}", may_round=True).reshape(source.n_rows, -1)
+    column = as_numbers(source.lookup(name), f"Column {name!r}", may_round=True).reshape(
+        source.n_rows, -1
+    )
     given, own = (
         column[sample.positions] if sample.n_left_out else column,
         own.reshape(len(own), -1),

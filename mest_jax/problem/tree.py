@@ -52,7 +52,10 @@ def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool] = is_list_of_nu
         ]
         return lambda values: jax.tree.unflatten(structure, [part(values) for part in builders])
 
-    return Flat(names, leaves, visit(tree, ""))
+    rebuild = visit(tree, "")
+    found = leaves.copy()
+    leaves.clear()  # `visit` refers to itself, so it would keep the data alive.
+    return Flat(names, found, rebuild)
 
 
 def flatten_values(output: Any) -> tuple[Flat, jax.Array]:

@@ -26,7 +26,7 @@ _ROWS_FOR_A_LONG_PROBE = 10_000
 # After more steps than a well-posed problem takes, these multiples of the step must all succeed.
 _MANY_STEPS = 12
 _STRETCHES = (1.0, -1.7, 2.9)
-# So too if a direction's worth to each row is under this share of the objective: rounding can rule it.
+# So too if rounding can rule a direction: its worth to a row is under this share of the objective.
 _FAINT = 1e-5
 _INSPECTED = PROMISED_TOLERANCE / 2
 
@@ -120,7 +120,7 @@ def attempt(
     theta, stop = history.theta[-1], history.stop[-1]
     candidates = np.asarray(stop == Stop.CONVERGED)
     worth = np.where(diagonal.pinned, np.inf, gap.se**2 * np.abs(diagonal.curvature)).min(-1)
-    is_faint = system.is_objective & (worth * system.rows.sample.n_obs < _FAINT * local.size)
+    is_faint = system.is_objective & (worth * system.n_obs < _FAINT * local.size)
     is_doubted = bool((candidates & (is_faint | (watch.accepted > _MANY_STEPS))).any())
     suspect = unconfirmed(system, theta, diagonal, gap, candidates & confirm, is_doubted)
     regular = np.asarray(candidates & ~suspect.any(-1))

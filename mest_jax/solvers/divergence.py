@@ -6,6 +6,7 @@ Each function returns, for all parameters, the sign in which they diverge, or 0.
 from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.solvers.attempt import Attempt, attempt, inspect
@@ -18,6 +19,8 @@ _NOISE_MARGIN = 30.0
 _PROFILE_STEPS = 100
 # Rounding error, as a share of the objective, beyond what its own size explains.
 _NOISY = 1e-9
+# Near an asymptote, Newton's steps keep their length while their gains shrink by a factor of e.
+_STEADY_STEPS = 5
 
 
 def along_path(found: Attempt) -> np.ndarray:
@@ -42,6 +45,29 @@ def along_path(found: Attempt) -> np.ndarray:
         if system.badness(system.slope(without)) <= limit:
             point, growing[j] = without, False
     return _signs(found, drift * growing)
+
+
+def into_noise(found: Attempt) -> np.ndarray:
+    """Those that ran steadily along an asymptote until the objective lost its digits.
+
+    Where the solver went after that, and what it found there, is rounding error.
+    """
+    system, trace = found.system, found.trace
+    path, heading = trace.estimates[:, system.free], 0 * found.theta
+    if system.is_objective and len(path) > _STEADY_STEPS + 1:
+        steps, gains = np.diff(path, axis=0), -np.diff(trace.objectives)
+        fades = (gains[1:] > 0) & (gains[1:] < 0.8 * gains[:-1])
+        is_steady = fades[:, None] & (steps[1:] / steps[:-1] > 0.9)
+        runs = sliding_window_view(is_steady, _STEADY_STEPS, axis=0).all(-1)
+        if runs.any():
+            last = np.flatnonzero(runs.any(1))[-1]
+            heading = steps[last] * (runs[last] & (steps[last] * (found.theta - path[last]) > 0))
+    return _signs(found, heading * (heading.any() and is_noisy(found, heading != 0)))
+
+
+def is_noisy(found: Attempt, moves: np.ndarray) -> bool:
+    """Whether the objective has lost its digits in the free parameters that `moves` marks."""
+    return _noise(found.system, moves, found.theta) > _NOISY * found.local.size
 
 
 def along_rays(found: Attempt, rays: np.ndarray | None = None) -> np.ndarray:

@@ -8,6 +8,7 @@ from mest_jax.engine import faults, kernels
 from mest_jax.errors import EstimationError, listing, rows_named
 from mest_jax.solvers import divergence
 from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.divergence import along_asymptotes, along_path, along_rays, into_noise
 from mest_jax.solvers.loop import Stop
 
 _SHORT_STEP = 1e-4
@@ -44,7 +45,7 @@ def explain(
     """
     system, trace = found.system, found.trace
     had_time = found.stop != Stop.RUNNING or max_steps >= 100
-    tests = divergence.along_rays, divergence.along_path, divergence.along_asymptotes
+    tests = into_noise, along_rays, along_path, along_asymptotes
     for witness in (found, *others) if had_time else ():
         lead = system.full(found.theta) - witness.system.full(witness.theta)
         for test in tests:

@@ -110,6 +110,7 @@ def _ridge_ending_on_a_bound(system: System, found: Attempt) -> Reduction | None
 
 def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
+
     def responds(point: np.ndarray) -> np.ndarray:
         return sparse.absolute_score(system.rows, system.full(system.clip(point)))[system.free] != 0
 
@@ -146,11 +147,16 @@ def with_idle_at_start(solution: Solution, exact: System) -> Solution:
     return replace(solution, estimate=reset, attempt=replace(solved, system=system), ridge=ridge)
 
 
+def holds_only_unread(reduction: Reduction, start: np.ndarray) -> bool:
+    held = reduction.held
+    return len(reduction.dead) == len(held) and set(held) <= set(unread(reduction.system, start))
+
+
 def is_structural(reduction: Reduction, start: np.ndarray) -> bool:
     """Whether the information is as deficient at ordinary points as at the solution."""
     system = reduction.system
     if system.is_objective and len(reduction.dead) == len(reduction.held):
-        return bool(np.isin(reduction.held, unread(system, start)).all())
+        return holds_only_unread(reduction, start)
     for point in (nudged(start, 0.01), nudged(start / 10, 1e-4), nudged(start * 0, 1e-6)):
         there = inspect(system, point, confirm=False)
         if there.stop != Stop.NOT_FINITE and _deficiency(there) < len(reduction.held):

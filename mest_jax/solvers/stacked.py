@@ -34,6 +34,11 @@ class StackedSystem(System):
     rows: Any
 
     @property
+    def n_obs(self) -> float:
+        """Of the largest member."""
+        return float(self.rows.n_obs.max())
+
+    @property
     def has_cheap_hessian(self) -> bool:
         return False
 

@@ -122,6 +122,10 @@ class System:
             self.visited.append((theta, score))
 
     @property
+    def n_obs(self) -> float:
+        return self.rows.sample.n_obs
+
+    @property
     def has_cheap_hessian(self) -> bool:
         """Whether `local` costs less than compiling a leaner kernel would."""
         return self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN

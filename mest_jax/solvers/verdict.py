@@ -40,7 +40,8 @@ class Judge:
                 return _solution(found, parameters)
             # A start on a solution without curvature looks like a plateau.
             is_isolated = reduction is None or not (
-                reduction.is_level and len(reduction.held) > len(reduction.dead)
+                (reduction.is_level and len(reduction.held) > len(reduction.dead))
+                or (system.is_objective and singular.holds_only_unread(reduction, start))
             )
             if is_isolated and (flat := zero_curvature.solution(system, found, parameters)):
                 return flat
@@ -61,6 +62,9 @@ class Judge:
                 break
             else:
                 _refuse_divergent(found, reduction, parameters)
+                held = np.isin(found.system.free, reduction.held)
+                if not reduction.is_level and divergence.is_noisy(found, held):
+                    break
                 return _solution(reduction.reduced, parameters, reduction)
         witnesses = (
             other for other in again if other.stop != Stop.NOT_FINITE and not other.regular
@@ -102,7 +106,8 @@ def _refuse_divergent(found: Attempt, reduction: Reduction | None, parameters: P
         tangents = reduction.ridge.directions * reduction.ridge.moves()
         homes = parameters.start, np.zeros_like(parameters.start)
         rays = np.array([tangents @ (reduction.estimate - home)[reduction.held] for home in homes])
-    signs = divergence.along_rays(found, None if rays is None else rays[:, free])
+    if not (signs := divergence.into_noise(found)).any():
+        signs = divergence.along_rays(found, None if rays is None else rays[:, free])
     if reduction is not None and not signs.any():
         # A curved way to infinity has no ray, but it leaves the start far behind.
         path = np.abs(found.trace.estimates)
