@@ -153,3 +153,12 @@ def test_a_bandwidth_does_not_follow_an_outlier():
     assert_allclose(errors[1:], errors[[0, 0]], rtol=1e-3)
     # In large samples it is sqrt(q (1 - q) / n) over the density at the quantile: 0.17.
     assert (errors < 1).all()
+
+
+def test_intervals_for_a_median_of_counts_cover():
+    # P(y <= 3) is 0.511, so the median is 3, and that of a sample is 4 in a third of the cases.
+    samples = np.random.default_rng(5).poisson(3.62, (12, 401))
+    fits = [mx.fit(lambda m, y: jnp.abs(y - m), 0.3, y) for y in samples]
+    assert {res.params for res in fits} == {3, 4}
+    assert all(abs(res.params - 3) < 1.96 * res.se < 2 for res in fits)
+    assert "tied" in " ".join(fits[0].notes)

@@ -138,10 +138,10 @@ def _roughness_notes(fitted: Fitted) -> list[str]:
         notes.append(
             "The solution is not unique: a small region fits equally well. This is inside it."
         )
-    if roughness.on_kink > 2 * len(fitted.theta) + 0.01 * fitted.sample.n_obs:
+    if roughness.for_ties > 1.1 and roughness.measured is None:
         notes.append(
-            f"{roughness.on_kink:,} observations lie exactly on a kink. If that is from ties, "
-            "the standard errors are rough guides."
+            "Many observations are tied on a kink, so the estimate moves in steps. The standard "
+            "errors allow for one step, and err on the large side."
         )
     return notes
 

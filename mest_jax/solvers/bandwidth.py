@@ -20,6 +20,22 @@ def typical_size(values: np.ndarray) -> np.ndarray:
     return np.where(medians > 1e-7 * upper, medians, sizes.mean(0))
 
 
+def step_between_ties(u: np.ndarray, sample: Sample, n_parameters: int, h: float) -> float:
+    """The data's step at the kink, in the units of u: the share tied there, over the density.
+
+    A fit puts one row on the kink for each parameter, and those are no ties.
+    """
+    masses, is_on_kink = sample.row_weights, np.abs(u) <= 1e-9 * typical_size(u[:, None])[0]
+    tied = is_on_kink.sum() if sample.counts is None else sample.counts @ is_on_kink
+    if tied <= n_parameters:
+        return 0.0
+    return float(masses @ is_on_kink * (1 - n_parameters / tied) / _density(u, masses, h))
+
+
+def _density(u: np.ndarray, masses: np.ndarray, h: float) -> float:
+    return float(masses @ np.exp(-((u / h) ** 2) / 2) / (h * np.sqrt(2 * np.pi)))
+
+
 def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, float]:
     """A normal kernel's bandwidth in the units of u, and a factor for the density that it gives.
 
@@ -54,6 +70,5 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
         low, high = max(low, -longest[0]), min(high, longest[1])
     h = _KERNEL_SHARE * (high - low)
     inside = masses @ ((low < u) & (u < high)) + masses @ ((u == low) | (u == high)) / 2
-    by_kernel = masses @ np.exp(-((u / h) ** 2) / 2) / (h * np.sqrt(2 * np.pi))
     by_window = max(inside - fitted, inside / 2) / (high - low)
-    return float(h), float(np.sqrt(by_window / by_kernel))
+    return float(h), float(np.sqrt(by_window / _density(u, masses, h)))

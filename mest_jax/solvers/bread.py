@@ -11,7 +11,7 @@ from mest_jax.engine import kinks
 from mest_jax.engine.nudges import nudged
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.bandwidth import bandwidth
+from mest_jax.solvers.bandwidth import bandwidth, step_between_ties
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import (
@@ -27,6 +27,9 @@ from mest_jax.solvers.system import System
 # bandwidth would hold almost no rows. There it widens to this many standard errors of u.
 _STANDARD_ERRORS = 2.5
 _MAX_WIDENINGS = 6
+# With ties, the estimate moves in steps. A step counts as this many standard errors, a little
+# under 1.96, so that an interval takes in the next value on each side.
+_STEP_IN_ERRORS = 1.6
 
 
 def with_bread(
@@ -57,9 +60,11 @@ def with_bread(
         & (u.max(0) >= -1e3 * widths)
     )
     is_spread &= moves.any(0)
+    steps = np.zeros(len(widths))
     for k in np.flatnonzero(is_spread):
         part = sample if moves[:, k].all() else sample.take(moves[:, k])
         widths[k], strengths[k] = bandwidth(u[moves[:, k], k], part, len(theta))
+        steps[k] = step_between_ties(u[moves[:, k], k], part, len(theta), widths[k])
     stuck = touches.all(0)
     # Exactly on a tie, the derivative of a maximum is shared, whichever side is forced.
     beside = nudged(theta, 1e-13)
@@ -67,8 +72,8 @@ def with_bread(
     def evaluated(widening: Any, strengths: np.ndarray = strengths) -> Attempt:
         bread = family.smoothed(finest.system, "normal", widths, strengths, widening)
         # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
-        steps = 3 if stuck.any() else 1
-        return attempt(bread, beside, steps, boldness=0.0, like=coarse.diagonal, confirm=False)
+        count = 3 if stuck.any() else 1
+        return attempt(bread, beside, count, boldness=0.0, like=coarse.diagonal, confirm=False)
 
     curved, factors, widened, is_narrow = evaluated(None), np.ones(1), None, False
     for _ in range(_MAX_WIDENINGS):
@@ -87,6 +92,15 @@ def with_bread(
     diagonal = curved.diagonal
     if diagonal.flat.any() or not (diagonal.curvature > 0).all():
         return without_bread(family, coarse, theta, trace, "sparse", parameters)
+    for_ties = np.ones(len(steps))
+    if steps.any():
+        errors = _standard_moves(curved, finest)
+        spreads = kinks.argument_spreads(family.exact, family.surfaces, point, errors)
+        for k in np.flatnonzero(steps * touches.any(0)):
+            for_ties[k] = np.hypot(
+                1, steps[k] / _STEP_IN_ERRORS / np.median(spreads[touches[:, k], k])
+            )
+        curved = evaluated(widened, strengths / for_ties)
 
     not_normal = np.zeros(len(point), bool)
     if stuck.any():
@@ -94,10 +108,8 @@ def with_bread(
         terms = kinks.linear_terms(one_row, family.surfaces, point, identity, identity)
         not_normal |= terms[1 : len(point) + 1, stuck, 0].any(1)
     solution = locate(curved, parameters, theta)
-    repeats = np.ones(len(u)) if sample.counts is None else sample.counts
-    on_kink = int(repeats @ touches[:, ~stuck].any(1))
     cause = "kink" if stuck.any() else None
-    facts = family, coarse.diagonal, curved, cause, widths[is_spread], on_kink
+    facts = family, coarse.diagonal, curved, cause, widths[is_spread], float(for_ties.max())
     convolved = partial(evaluated, widened, 1.0 * ~family.is_wall)
     return replace(
         solution,
@@ -117,7 +129,7 @@ def with_measured_slope(
     roughness, none = solution.roughness, np.zeros(0)
     if roughness is None:
         family = Family(exact.rows, (), none, none, solution.estimate)
-        roughness = Roughness(family, solution.attempt.diagonal, curved, None, none, 0, True)
+        roughness = Roughness(family, solution.attempt.diagonal, curved, None, none, 1.0, True)
     left, right, _ = unit_frame(curved)
     return replace(
         solution,
@@ -177,5 +189,5 @@ def without_bread(
         on_bound=nowhere,
         unidentified=nowhere,
         not_normal=parameters.free,
-        roughness=Roughness(family, found.diagonal, found, cause, np.zeros(0), 0, True),
+        roughness=Roughness(family, found.diagonal, found, cause, np.zeros(0), 1.0, True),
     )

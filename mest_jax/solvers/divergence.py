@@ -4,6 +4,7 @@ Each function returns, for all parameters, the sign in which they diverge, or 0.
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -58,7 +59,7 @@ def into_noise(found: Attempt) -> np.ndarray:
         steps, gains = np.diff(path, axis=0), -np.diff(trace.objectives)
         fades = (gains[1:] > 0) & (gains[1:] < 0.8 * gains[:-1])
         is_steady = fades[:, None] & (steps[1:] / steps[:-1] > 0.9)
-        runs = sliding_window_view(is_steady, _STEADY_STEPS, axis=0).all(-1)
+        runs: Any = sliding_window_view(is_steady, _STEADY_STEPS, axis=0).all(-1)
         if runs.any():
             last = np.flatnonzero(runs.any(1))[-1]
             heading = steps[last] * (runs[last] & (steps[last] * (found.theta - path[last]) > 0))

@@ -53,7 +53,7 @@ class Roughness(NamedTuple):
             "scale-free jump", "kink" (one that no data smooth out) or "sparse" (too few rows
             near a kink); `ZERO_CURVATURE` for a smooth function; or None.
         bandwidths: Those of the bread.
-        on_kink: How many observations lie exactly on a kink.
+        for_ties: The largest factor by which ties on a kink shrank its part of the bread.
         convolved: Evaluates the function under the normal kernel as it is, with no factor on it.
         is_narrow: Whether some bandwidth is below two standard errors of its argument.
         measured: If the bread is the measured slope, the operations that autodiff could not see
@@ -65,7 +65,7 @@ class Roughness(NamedTuple):
     curved: Attempt
     cause: str | None
     bandwidths: np.ndarray
-    on_kink: int
+    for_ties: float
     is_unique: bool
     convolved: Callable[[], Attempt] | None = None
     is_narrow: bool = False
