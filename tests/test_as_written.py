@@ -123,3 +123,5 @@ def test_a_second_sample_in_the_closure_is_refused():
     grid = np.linspace(-2, 3, 60)
     got = mean_of(lambda x: jnp.mean(x < grid), NOISE)
     assert_allclose(got, np.mean(NOISE[:, None] < grid))
+    ranked = mx.fit(lambda m, x: squared(m, jnp.searchsorted(np.sort(cases), x)), 0.0, NOISE)
+    assert "Two samples" in ranked.notes[0]

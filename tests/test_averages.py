@@ -87,3 +87,16 @@ def test_arrays_are_checked_too():
     X = np.c_[np.ones(N), z]
     with pytest.raises(mx.InputError, match="differs from the fit's"):
         mx.fit(mx.models.linear(), data=(X, y)).average(lambda b, row: row.x @ b, data=(X + 1, y))
+
+
+def test_rows_are_matched_by_value_after_a_fit_to_arrays():
+    x, y, z = np.random.default_rng(0).uniform(1, 2, (3, 50))
+    table, X = pd.DataFrame({"x": x, "y": y, "z": z}), np.c_[np.ones(50), x]
+    for res in (
+        mx.fit(mx.models.linear(), data=(X, y), weights=z),
+        mx.fit(mx.models.mean(table.y), weights=z),
+        mx.fit(lambda m, y: (y - m) ** 2, 0.0, y, weights=z),
+    ):
+        assert_allclose(res.average(lambda _, r: r["z"], data=table).params, z @ z / z.sum())
+        with pytest.raises(mx.InputError, match="cannot be matched"):
+            res.average(lambda _, r: r["z"], data=table.sort_values("z"))

@@ -442,3 +442,22 @@ def test_score_and_j_tests_of_a_true_null_have_their_size_in_a_paired_design():
     # Without the strata's factor, 17% of them lie below 0.05.
     assert (stats.kstest(pvalues, "uniform").pvalue > 0.01).all()
     assert (np.mean(np.less(pvalues, 0.05), 0) < 0.1).all()
+
+
+def test_replicate_weights_reveal_what_rests_on_one_cluster():
+    from scipy.linalg import hadamard
+
+    rng, psu = np.random.default_rng(0), np.arange(140) // 10
+    signs = hadamard(8)[1:][psu // 2] * np.where(psu % 2, 1, -1)[:, None]
+    # Fay's weights, after a calibration that moves each a little.
+    fay = (1 + signs / 2) * rng.uniform(0.97, 1.03, signs.shape)
+    design = {"replicate_weights": fay, "replicate_scale": 1 / 2}
+    data = {"y": rng.normal(size=14)[psu] + rng.normal(size=140), "t": psu == 0, "none": 0 * psu}
+    treated = mx.fit(mx.models.linear("y ~ t"), data=data, **design)
+    assert_array_equal(np.isnan(treated.cov.diagonal()), [False, True])
+    assert np.isnan(mx.fit(mx.models.mean("y"), data=data, subset=psu == 0, **design).cov).all()
+    coin = mx.models.bernoulli("none")
+    by_clusters = mx.fit(coin, data=data, strata=psu // 2, cluster=psu)
+    assert_allclose(mx.fit(coin, data=data, **design).conf_int(), by_clusters.conf_int())
+    with pytest.raises(mx.InputError, match="not a bootstrap's"):
+        treated.bootstrap(weights=fay.T)

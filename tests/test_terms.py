@@ -318,3 +318,25 @@ def test_the_dot_beside_instruments(formula, regressors, instruments):
 def test_the_dot_of_a_further_design_leaves_out_the_response():
     model = M.zero_inflated("a ~ x", zero=".", exposure="z")
     assert columns_by_stage(model, T12.drop(columns="g"), "zero") == [["x", "y"]]
+
+
+def test_the_dot_leaves_out_the_column_that_an_argument_was_made_from():
+    table = T12[["x", "z", "a"]]
+    assert mx.fit(M.poisson("a ~ .", offset=np.log(T12.z)), data=table).names == ["Intercept", "x"]
+    linear = M.linear("a ~ .")
+    assert mx.fit(linear, data=table, weights=T12.z / 7).names == ["Intercept", "x"]
+    assert mx.fit(linear, data=table, weights=1 / T12.z).names == ["Intercept", "x", "z"]
+
+
+def test_a_product_with_the_treatment_is_refused_however_it_is_transformed():
+    x, y = np.random.default_rng(0).normal(size=(2, 60))
+    table = {"x": x, "y": y, "a": np.arange(60) % 2, "ax": np.arange(60) % 2 * x}
+    with pytest.raises(mx.InputError, match="ax varies in one arm"):
+        mx.fit(M.g_formula("y ~ a + center(x) + scale(ax)", "a"), data=table)
+
+
+def test_groups_with_another_reference_level_are_not_compared():
+    table = T12.assign(g=list("acac" * 2 + "bcbc"), site=np.arange(12) // 4)
+    fits = mx.fit_many(M.linear("y ~ g"), data=table, by="site")
+    assert list(fits.status) == ["regular", "regular", "invalid"]
+    assert "g = b" in fits.messages[2]

@@ -92,18 +92,18 @@ def fit_members(
     waiting: Iterable[int] = (
         range(len(members)) if record is None else np.flatnonzero(record.status == "").tolist()
     )
-    singles, refusals = {}, {}
+    singles, baselines, refusals = {}, {}, {}
     for m in waiting:
         data, design = members.one(m)
         try:
             result = fit(model, init, data, **{**options, **design}, progress=False)
             if visit is not None:
                 visit(m, result)
-            singles[m] = _record_of(result)
+            singles[m], baselines[m] = _record_of(result), result._baselines
         except (EstimationError, InputError) as error:
             refusals[m] = "invalid" if isinstance(error, InputError) else "failed", str(error)
         report(1)
-    return Fits(_merged(record, singles, refusals, len(members)), members.labels)
+    return Fits(_merged(record, singles, baselines, refusals, len(members)), members.labels)
 
 
 def _record_of(result: Result) -> Record:
@@ -120,18 +120,26 @@ def _record_of(result: Result) -> Record:
 
 
 def _merged(
-    record: Record | None, singles: dict[int, Record], refusals: dict[int, Any], size: int
+    record: Record | None,
+    singles: dict[int, Record],
+    baselines: dict[int, tuple[str, ...]],
+    refusals: dict[int, Any],
+    size: int,
 ) -> Record:
     if record is None:
         # A model that names its parameters from the data can do so differently in some members.
         usual = Counter(single.names for single in singles.values()).most_common(1)
         like = next((single for single in singles.values() if single.names == usual[0][0]), None)
         record = Record.empty(size, *((like.names, like.template) if like else ((), np.zeros(0))))
+    alike = [m for m, single in singles.items() if single.names == record.names]
+    usual_levels = Counter(baselines[m] for m in alike).most_common(1)
     for m, single in singles.items():
-        if single.names == record.names:
-            record.copy_from(single, m)
-        else:
+        if single.names != record.names:
             refusals[m] = "invalid", f"Unlike most, it has the parameters {listing(single.names)}."
+        elif baselines[m] != usual_levels[0][0]:
+            refusals[m] = "invalid", f"Unlike most, its baseline is {listing(baselines[m])}."
+        else:
+            record.copy_from(single, m)
     for m, (status, message) in refusals.items():
         record.status[m], record.message[m] = status, message
     return record

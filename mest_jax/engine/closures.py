@@ -61,9 +61,28 @@ def check_has_one_sample(traced: Traced) -> None:
 
 
 def summed_over(program: Program, consts: Sequence[Any]) -> list[int]:
-    """The lengths of the constants that each row is summed over, other than symmetric grids."""
+    """The lengths of the constants that each row is summed over or ranked in, but for grids."""
     arrays = [np.asarray(consts[k], float) for k in program.derived(_summed_in_pairs)]
+    arrays += [
+        x for k in program.derived(_searched) if _is_sorted_sample(x := np.ravel(consts[k]) * 1.0)
+    ]
     return [len(x) for x in arrays if np.ptp(x + x[::-1]) > 1e-6 * np.ptp(x)]
+
+
+def _is_sorted_sample(values: np.ndarray) -> bool:
+    """The gaps of a grid change slowly; those of a sample, by a median factor of 3."""
+    gaps = np.diff(np.unique(values))
+    if len(gaps) < _SMALLEST_SAMPLE or (np.diff(values) < 0).any():
+        return False
+    return np.median(np.abs(np.diff(np.log(gaps)))) > 0.5
+
+
+def _searched(program: Program) -> list[int]:
+    """The constants that a loop reads, as those of `searchsorted`, `digitize` and `interp` do."""
+    jaxpr = program.closed.jaxpr
+    calls = (e for e in jaxpr.eqns if e.primitive.name in ("scan", "while"))
+    taken = {id(v) for eqn in calls for v in eqn.invars}
+    return [k for k, v in enumerate(jaxpr.invars[: program.n_consts]) if id(v) in taken]
 
 
 def _summed_in_pairs(program: Program) -> dict[int, bool]:

@@ -22,11 +22,13 @@ _TRIAL_ROWS = 256
 
 def blind_directions(fitted: Fitted, meat: np.ndarray) -> np.ndarray | None:
     """As rows, for every way of clustering. `meat` is that of the one way, or of the rows."""
-    ways, found = fitted.sample.ways, []
+    sample, found = fitted.sample, []
+    ways = sample.ways if sample.replicates is None else (sample.replicates.units,)
+    has_meat = len(ways) <= 1 and sample.replicates is None
     for units in ways or (None,):
-        if (len(ways) <= 1 and _varies_fully(fitted, meat)) or _halves_suffice(fitted, units):
+        if (has_meat and _varies_fully(fitted, meat)) or _halves_suffice(fitted, units):
             continue
-        if len(ways) > 1:
+        if not has_meat:
             rows = fitted.rows.clustered_by(units)
             totals = sparse.unit_totals(rows, fitted.theta, fitted.solution.left)
             meat = totals.T @ totals

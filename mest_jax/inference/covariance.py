@@ -102,7 +102,7 @@ def read_kind(kind: Any, model: Kind, sample: Sample) -> str | HAC:
             clustered and kind not in (*_CLUSTERED, "efficient")
         ),
         "is for mx.moments": kind == "efficient" and model != "moments",
-        "is not defined with strata or fpc. Use HC0, HC1, CR0, CR1 or CR1S": (
+        f"is not defined with strata or fpc. Use {'CR1' if clustered else 'HC1'}": (
             stratified and (is_hac or is_likelihood or kind in _LEVERAGE_POWERS)
         ),
         "holds only for a log-likelihood. If the function is one, wrap it in mx.loglik": (
@@ -155,7 +155,8 @@ def covariance(
             f"{n} observation{'s' * (n > 1)} cannot show the sampling variation of "
             f"{rank} parameter{'s' * (rank > 1)}."
         )
-    if sample.ways and sample.fewest_units < 2:
+    is_one_unit = sample.replicates is not None and not sample.replicates.units.any()
+    if is_one_unit or (sample.ways and sample.fewest_units < 2):
         return unavailable("1 cluster cannot show the variation between clusters.")
     if kind == "opg":
         if rank and np.linalg.cond(solution.meat) > 1e12:

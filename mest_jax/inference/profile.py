@@ -203,7 +203,8 @@ def _calibrate_on_bound(fitted: Fitted, covariance: Covariance, j: int) -> tuple
         return variance(scores - scores @ shares, sample) / curvature, local.score[j]
     # When every row pushes one way, as with a coin that shows only heads, the scores' spread says
     # nothing. Their size is all there is; for a likelihood, only what the design makes of it.
-    units = Sample(sample.positions, sample.weights, sample.counts, sample.clusters)
+    clusters = sample.clusters if sample.replicates is None else sample.replicates.units
+    units = Sample(sample.positions, sample.weights, sample.counts, clusters)
     units, estimator = (
         replace(units, more_ways=sample.more_ways),
         estimator._replace(corrected=False),

@@ -271,6 +271,13 @@ def _check_no_product(outcome: Seen, column: str, treated: np.ndarray) -> None:
     """Refuse an interaction that was computed beforehand: it would keep its observed value."""
     x, reader, is_treated = outcome["x"], outcome.readers["x"], treated == 1
     spared = reader.not_reading(column)
+
+    def refusal(what: str) -> InputError:
+        return InputError(
+            f"{what}, and would keep those values when the treatment is set. Write the "
+            f"interaction in the formula instead, as in {syntax.quoted(column)}:x."
+        )
+
     for arm in (is_treated, ~is_treated):
         inside, outside = np.flatnonzero(arm), np.flatnonzero(~arm)
         for j in spared[~x[outside[:100]][:, spared].any(0)]:
@@ -279,11 +286,14 @@ def _check_no_product(outcome: Seen, column: str, treated: np.ndarray) -> None:
                 continue
             alike = np.isclose(x[inside][:, spared], x[inside, j, None], 1e-6, 0).all(0)
             for k in spared[alike & x[outside][:, spared].any(0)][:1]:
-                raise InputError(
-                    f"{reader.names[j]} is {reader.names[k]} in one arm of {column} and 0 in the "
-                    "other, and would keep those values when the treatment is set. Write the "
-                    f"interaction in the formula instead, as in {syntax.quoted(column)}:x."
-                )
+                pair = f"{reader.names[j]} is {reader.names[k]}"
+                raise refusal(f"{pair} in one arm of {column} and 0 in the other")
+        for name, raw in reader.columns.items():
+            if isinstance(raw, np.ndarray) and raw.ndim == 1 and not raw[outside].any():
+                # A category may lie within one arm, but not an amount that most rows have.
+                by_chance = np.mean(raw[inside] == 0) ** len(outside)
+                if by_chance < 1e-9 and len(np.unique(raw[inside])) > 2:
+                    raise refusal(f"{name} varies in one arm of {column} and is 0 in the other")
 
 
 def _weight(seen: Seen, row: Any, value: int, target: str) -> tuple[Any, Any]:

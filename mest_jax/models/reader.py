@@ -72,6 +72,13 @@ class Reader:
         return self._terms.owners if self._terms else {}
 
     @property
+    def baselines(self) -> list[str]:
+        """The levels with which others may be compared."""
+        if self.wanted.form == "labels":
+            return [f"{self.what} = {level}" for level in self.names[:1]]
+        return self._terms.baselines if self._terms else []
+
+    @property
     def _encoder(self) -> Terms | Expression | None:
         return self._terms or self._expression
 

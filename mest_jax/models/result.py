@@ -55,6 +55,11 @@ class ModelResult(Result):
     def notes(self) -> list[str]:
         return [*super().notes, *self._context.notes]
 
+    @property
+    def _baselines(self) -> tuple[str, ...]:
+        readers = (own for stage in self._context.stages.values() for own in stage.readers.values())
+        return tuple(dict.fromkeys(level for reader in readers for level in reader.baselines))
+
     def with_cov(self, kind: Any) -> Self:
         """The same estimates with another covariance, without refitting."""
         return replace(super().with_cov(kind), _context=self._context)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from mest_jax.models.terms import Terms
 from mest_jax.problem.selection import DESIGN
 from mest_jax.problem.survey import Domain
 
+# In fewer rows, two columns could have the same order by chance.
+_FEWEST_ROWS = 12
+
 
 class Roles:
     """The responses and other per-row arguments of all stages, and the fit's sampling design.
@@ -26,7 +30,7 @@ class Roles:
     def __init__(self, inputs: Iterable[Input], source: Source, options: Mapping[str, Any]) -> None:
         self._source, self.notes = source, list[str]()
         self._specs = [wanted.spec for wanted in inputs if wanted.form != "matrix"]
-        self._specs += [options.get(name) for name in DESIGN]
+        self._design = [options.get(name) for name in DESIGN]
 
     def taken(self, wanted: Input, response: Input | None) -> list[str]:
         """The columns that "." leaves out of a design, in the stage of this `response`."""
@@ -35,6 +39,8 @@ class Roles:
         if "." not in wanted.spec.text or not (own := self._written(wanted.spec)).has_dot:
             return []
         taken = {name for spec in self._specs for name in self._columns_of(spec)}
+        # Weights that fall with a column, as in weighted least squares, leave it a covariate.
+        taken |= {name for spec in self._design for name in self._columns_of(spec, _is_multiple)}
         taken -= {*self._columns_of(wanted.keeps)}
         rival = wanted.apart_from
         rivals = self._written(rival).columns if isinstance(rival, syntax.Text) else rival
@@ -52,36 +58,57 @@ class Roles:
     def _written(self, terms: syntax.Text) -> Terms:
         return Terms(terms, self._source, self._source.names)
 
-    def _columns_of(self, spec: Any) -> Iterator[str]:
-        """Those that `spec` names, or whose values it holds, as `weights=table.w` does."""
+    def _columns_of(self, spec: Any, is_from: Any = None) -> Iterator[str]:
+        """Those that `spec` names, or whose values it holds, as `offset=np.log(table.t)` does."""
+        holding = partial(self._holding, is_from or _is_monotone)
         spec = spec.subset if isinstance(spec, Domain) else spec
         if isinstance(spec, syntax.Text):
             yield from Expression.of_argument(spec, self._source).columns
         elif isinstance(spec, str):
             yield spec
         elif isinstance(spec, list | tuple) and len(spec) != self._source.n_rows:
-            yield from (name for part in spec for name in self._columns_of(part))
+            yield from (name for part in spec for name in self._columns_of(part, is_from))
         elif hasattr(spec, "columns"):
             names = getattr(spec, "column_names", spec.columns)
-            yield from (name for key in names for name in self._holding(spec[key]))
+            yield from (name for key in names for name in holding(spec[key]))
         elif hasattr(spec, "__len__") and len(np.shape(spec)) == 2:
-            yield from (name for part in np.transpose(spec) for name in self._holding(part))
+            yield from (name for part in np.transpose(spec) for name in holding(part))
         elif hasattr(spec, "__len__"):
-            yield from self._holding(spec)
+            yield from holding(spec)
 
-    def _holding(self, values: Any) -> Iterator[str]:
+    def _holding(self, is_from: Any, values: Any) -> Iterator[str]:
         try:
             given = read_column(values, "An argument")
         except InputError:
             return  # Whatever reads it says so, under its own name.
         for name in self._source.names:
             with suppress(InputError):
-                if _are_alike(given, self._source.column(name)):
+                if _are_alike(given, self._source.column(name), is_from):
                     yield name
 
 
-def _are_alike(first: Column, second: Column) -> bool:
+def _are_alike(first: Column, second: Column, is_from: Any) -> bool:
     """Constants are alike by chance, as weights of 1 and a column of ones are."""
-    if not (same_values(first[:100], second[:100]) and same_values(first, second)):
+    if same_values(first[:100], second[:100]) and same_values(first, second):
+        return bool(np.ptp(first.codes if isinstance(first, Labels) else first) != 0)
+    if isinstance(first, Labels) or isinstance(second, Labels):
         return False
-    return bool(np.ptp(first.codes if isinstance(first, Labels) else first) != 0)
+    if first.shape != second.shape or first.ndim != 1:
+        return False
+    known = np.isfinite(first + second)
+    first, second = first[known], second[known]
+    return len(first) >= _FEWEST_ROWS and np.ptp(first) != 0 and bool(is_from(first, second))
+
+
+def _is_multiple(values: np.ndarray, column: np.ndarray) -> bool:
+    return np.allclose(values * column.sum(), column * values.sum(), 1e-12, 0)
+
+
+def _is_monotone(values: np.ndarray, column: np.ndarray) -> bool:
+    """Whether they rise or fall strictly with it. Two that follow the rows' order do so anyway."""
+    for rows in (slice(100), slice(None)):
+        order = np.argsort(column[rows], kind="stable")
+        steps, moves = (np.sign(np.diff(x[rows][order])) for x in (values, column))
+        if not ((steps == moves).all() or (steps == -moves).all()):
+            return False
+    return len(set(np.sign(np.diff(column))) - {0}) > 1

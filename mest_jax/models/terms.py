@@ -78,6 +78,11 @@ class Terms:
         self.reads = self._products.reads
         return self._matrix(values, positions)
 
+    @property
+    def baselines(self) -> list[str]:
+        """After `learn`, the first level of each categorical factor."""
+        return [f"{f.label} = {f.levels.levels[0]}" for f in self._factors if f.levels is not None]
+
     def encode(
         self, columns: Mapping[str, Column], positions: np.ndarray, changed: Collection[str]
     ) -> np.ndarray:

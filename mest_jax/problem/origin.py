@@ -5,7 +5,7 @@ clusters. The columns that the fit read are compared in full. Rows that tie in t
 have changed places, which the pandas index and an excerpt of the other columns show.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,10 +70,12 @@ class Origin:
                 if before != _values(now[name]):
                     changed.append(repr(name))
                     moved += [repr(name)] * set(before).issubset(_values(source.lookup(name)))
-        if own and not is_shared:
+        if not is_shared and copied.columns:
+            same = _found_by_value(source, names, copied, sample)
+        if not is_shared and copied.columns and not same:
             raise InputError(
-                f"data has none of the fit's columns ({listing(own)}), so its rows cannot be "
-                f"matched with the fit's. {_ADVICE}"
+                f"data has none of the fit's columns ({listing(own) or 'its arrays'}), by name or "
+                f"by value, so its rows cannot be matched with the fit's. {_ADVICE}"
             )
         suspects = (moved if same else changed) + ["the pandas index"] * self._is_moved(index)
         if suspects and _has_ties(same):
@@ -177,6 +179,25 @@ def _same_column(source: Data, name: Any, own: np.ndarray, sample: Sample) -> np
             f"{rows_named(sample.positions[differs])}. {_ADVICE}"
         )
     return column
+
+
+def _found_by_value(
+    source: Data, names: Iterable[Any], copied: Copied, sample: Sample
+) -> list[np.ndarray]:
+    """The columns of `source` that equal, row for row, one of the fit's that varies."""
+
+    def vectors(array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(array), -1).T
+
+    own = [x for column in copied.columns for x in vectors(column) if (x != x[0]).any()]
+    found = []
+    for name in names:
+        with suppress(InputError):
+            for column in vectors(as_numbers(source.lookup(name), name, may_round=True)):
+                used = column[sample.positions]
+                if any(x[-1] == used[-1] and np.array_equal(x, used, True) for x in own):
+                    found.append(column[:, None])
+    return found
 
 
 def _are_in_proportion(given: np.ndarray, own: np.ndarray) -> bool:

@@ -51,6 +51,13 @@ class ReplicateWeights:
         lengths = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1.0))
         return int((np.linalg.eigvalsh(products / np.outer(lengths, lengths)) > 1e-10).sum())
 
+    @cached_property
+    def units(self) -> np.ndarray:
+        """The clusters that they stand for: rows whose weight is low in the same replicates."""
+        matrix = self.matrix
+        is_low = matrix < 0.75 * matrix.min(0) + 0.25 * matrix.max(0)
+        return np.unique(np.packbits(is_low, axis=0), axis=1, return_inverse=True)[1].ravel()
+
     def take(self, rows: np.ndarray | slice) -> "ReplicateWeights":
         return replace(self, columns=self.columns[rows])
 

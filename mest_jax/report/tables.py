@@ -104,7 +104,7 @@ def solution_notes(fitted: Fitted) -> list[str]:
     rows = fitted.rows_as_written if fitted.moments is None else fitted.moments.rows
     if lengths := closures.summed_over(rows.program, rows.consts):
         notes.append(
-            f"The function sums over {max(lengths):,} values from its closure, which count as "
+            f"The function meets {max(lengths):,} values from its closure, which count as "
             f"known exactly, as simulation draws may. {closures.TWO_SAMPLES}"
         )
     if len(optima) > 1:

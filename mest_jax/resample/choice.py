@@ -46,7 +46,19 @@ def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
     if request.weights is not None:
         if any(value is not None for value in request._replace(seed=None, weights=None)):  # type: ignore[arg-type]
             raise InputError("weights= is a scheme of its own, and takes no other's options.")
-        return Given(rows, request.weights, covariance.is_serial)
+        given = Given(rows, request.weights, covariance.is_serial)
+        own = sample.replicates
+        # A bootstrap's scales add up to 1, or to R / (R - 1).
+        if (
+            own
+            and len(own) == len(given.matrix)
+            and not 0.9 < own.scales.sum() < 1.1 + 1 / len(own)
+        ):
+            raise InputError(
+                "By their scale, the fit's replicate weights are not a bootstrap's, so their "
+                "spread is no standard error. The fit's own standard errors come from them."
+            )
+        return given
     if sample.replicates is not None:
         raise InputError(
             "Resampling the rows would ignore the design that the replicate weights stand for. "

@@ -261,7 +261,8 @@ class Draws:
             raise EstimationError(
                 f"{self._failed(failures)} They could fill a whole tail{what}. Rare categories or "
                 "events, or a parameter for each cluster, usually cause this. Merge them, add a "
-                'penalty, or use scheme="bayesian" or "wild", which leave no row out.'
+                'penalty, or, without strata, use scheme="bayesian" or "wild", which leave no '
+                "row out."
             )
         if len(values) < 2:
             raise InputError("One replicate is too few for an interval or a p-value.")

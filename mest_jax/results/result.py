@@ -242,6 +242,11 @@ class Result(Estimate):
         """The constants that bound an optimiser's rate, from derivatives around the estimate."""
         return Convergence(**vars(convergence.constants(self._fitted)))
 
+    @property
+    def _baselines(self) -> tuple[str, ...]:
+        """The reference levels, on which the parameters' meaning depends."""
+        return ()
+
     def _from(self, origin: Origin) -> Self:
         return replace(self, _fitted=replace(self._fitted, origin=origin))
 
