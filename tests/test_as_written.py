@@ -69,8 +69,18 @@ def test_integer_arithmetic_does_not_wrap():
     small = (100 + 100 * A).astype(np.uint8)
     got = mean_of(lambda k: k * k - 300 * jnp.asarray(SCORE)[k // 100], small)
     assert_allclose(got, np.mean(small**2.0 - 300 * SCORE[1 + A]))
-    with pytest.raises(mx.InputError, match="wraps around"):
-        mean_of(lambda k: k * k, 10**18 + A)
+    assert_allclose(
+        mean_of(lambda k: 10**k + jnp.asarray(SCORE)[k], A + B),
+        np.mean(10 ** (A + B) + SCORE[A + B]),
+    )
+    for value, column in (
+        (lambda k: k * k, 10**18 + A),
+        (lambda k: (k + k) / 2e18, 5 * 10**18 + A),
+        (lambda k: k[0] - k[1], np.uint64(2**63) + np.c_[A, B].astype(np.uint64)),
+        (lambda k: 2**-k + jnp.asarray(SCORE)[k], A),
+    ):
+        with pytest.raises(mx.InputError, match="wraps around"):
+            mean_of(value, column)
 
 
 def test_a_vector_of_truth_values_is_not_taken_for_positions():

@@ -7,8 +7,9 @@ import pytest
 from helpers import squared
 from jax import lax
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize
 from scipy.special import lambertw
-from scipy.stats import norm
+from scipy.stats import betabinom, norm
 
 import mest_jax as mx
 
@@ -162,3 +163,44 @@ def test_intervals_for_a_median_of_counts_cover():
     assert {res.params for res in fits} == {3, 4}
     assert all(abs(res.params - 3) < 1.96 * res.se < 2 for res in fits)
     assert "tied" in " ".join(fits[0].notes)
+
+
+def test_rows_that_never_leave_a_step_count_as_written():
+    dose = np.maximum(NORMALS[:500], 0)
+    res = mx.fit(lambda b, r: (r[1] - b * r[0]) ** 2, 0.0, (dose, dose + NORMALS[500:1000]))
+    share = res.average(lambda b, r: b * r[0] > 0)
+    assert_allclose(
+        [share.params, share.se], [np.mean(dose > 0), np.std(dose > 0) / 500**0.5], 1e-3
+    )
+
+
+def test_a_share_at_or_below_a_tied_median_counts_the_ties():
+    y = np.random.default_rng(6).poisson(3, 501)
+    share = mx.fit(lambda m, y: jnp.abs(y - m), 0.3, y).average(lambda m, y: y <= m)
+    assert_allclose([share.params, share.se], [np.mean(y <= 3), np.nan])
+    assert "tied rows" in share.notes[0]
+
+
+def test_a_fixed_threshold_is_no_break():
+    y = np.random.default_rng(6).poisson(3, 501)
+    res = mx.fit(lambda t, y: squared(t[0], y >= t[1]), [0, 3], y, fixed={"theta[1]": 3})
+    assert res.status == "regular"
+    assert_allclose([res.params[0], res.se[0]], [np.mean(y >= 3), np.std(y >= 3) / 501**0.5])
+
+
+def test_betaln_is_smooth():
+    def loglik(t, y):
+        return jax.scipy.stats.betabinom.logpmf(y, 10, *jnp.exp(t))
+
+    y = betabinom.rvs(10, 2, 3, size=200, random_state=0)
+    res = mx.fit(mx.loglik(loglik), [0.0, 0.0], y)
+    found = minimize(lambda t: -betabinom.logpmf(y, 10, *np.exp(t)).sum(), [0, 0], tol=1e-9)
+    assert res.status == "regular"
+    assert_allclose(res.estimate, found.x, atol=1e-5)
+
+
+def test_a_curved_loss_with_many_parameters_is_not_refused():
+    group = np.arange(1200) // 10
+    for y in np.random.default_rng(7).normal(size=(6, 1200)):
+        res = mx.fit(lambda m, r: jnp.sqrt(0.25 + (r[1] - m[r[0]]) ** 2), np.zeros(120), (group, y))
+        assert res.status == "regular"

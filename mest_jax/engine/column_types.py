@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from mest_jax.engine import integers, jaxprs
+from mest_jax.engine.integers import Span
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import LARGEST_EXACT
 from mest_jax.problem.function import BOOL, FLOAT, INT, ColumnType, RowFunction
@@ -30,8 +31,8 @@ def trace_typed(function: RowFunction) -> tuple[Any, dict[Hashable, np.dtype]]:
     exact = _needed_exactly(closed, {key: column(key) for key in types})
     if exact or any(own != _REAL for own in types.values()):
         closed, types = _with_fewest_integers(function, closed, types, exact)
-        sizes = [0.0 if own == _REAL else integers.size_of(column(k)) for k, own in types.items()]
-        integers.check_products(closed, [0.0, *sizes])
+        spans = [Span() if own == _REAL else Span.of(column(k), True) for k, own in types.items()]
+        integers.check_overflow(closed, [Span(), *spans])
     return closed, {key: own.stored for key, own in types.items()}
 
 
@@ -82,7 +83,7 @@ def _needed_exactly(closed: Any, columns: dict[Hashable, np.ndarray]) -> Types:
     whole = {key: column for key, column in columns.items() if column.dtype.kind in "iu"}
     if not whole:
         return {}
-    if not any(c.itemsize == 8 and integers.size_of(c) >= LARGEST_EXACT for c in whole.values()):
+    if not any(c.itemsize == 8 and Span.of(c).size >= LARGEST_EXACT for c in whole.values()):
         variables = dict(zip(columns, closed.jaxpr.invars[1:], strict=True))
         divided = jaxprs.sources_of(closed.jaxpr, "rem")
         whole = {key: column for key, column in whole.items() if variables[key] in divided}

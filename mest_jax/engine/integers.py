@@ -1,9 +1,9 @@
-"""Where integers would not behave as the numbers they stand for: under `~`, and in products."""
+"""Where integers would not behave as the numbers they stand for: under `~`, and on overflow."""
 
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ _KEEP_TRUTH = {
     *("convert_element_type", "max", "min", "mul", "not", "or", "reduce_and", "reduce_max"),
     *("reduce_min", "reduce_or", "rev", "split", "unstack", "xor"),
 }
+_WIDE = (np.dtype(np.int64), np.dtype(np.uint64))
+_MODULAR = {"add", "mul", "neg", "select_n", "sub", *jaxprs.REARRANGING}
+_HUGE = 2**256
 
 
 class _Truth(IntEnum):
@@ -88,48 +91,97 @@ def _is_bitwise_not(eqn: Any) -> bool:
     return eqn.primitive.name == "not" and eqn.invars[0].aval.dtype != bool
 
 
-def size_of(values: Any) -> float:
-    """The largest absolute value, whatever the type."""
-    ends = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
-    return max(abs(float(end)) for end in ends) if np.size(values) else 0.0
+class Span(NamedTuple):
+    """Bounds on an integer, as if it could not overflow, and whether it comes from the data."""
+
+    low: int = 0
+    high: int = 1
+    is_data: bool = False
+
+    @staticmethod
+    def of(values: Any, is_data: bool = False) -> "Span":
+        ends = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+        return Span(*(int(np.nan_to_num(end)) for end in ends), is_data)
+
+    @property
+    def size(self) -> int:
+        return max(-self.low, self.high)
 
 
-def check_products(closed: Any, sizes: Sequence[float]) -> None:
-    """Refuse a product of integer inputs, as large as `sizes` at most, that could wrap around."""
-    _Sizes().run(closed, [(size, size > 0) for size in sizes])
+def check_overflow(closed: Any, spans: Sequence[Span]) -> None:
+    """Refuse a function that uses an integer which may have wrapped around."""
+    _check(closed.jaxpr.outvars, _Spans().run(closed, spans))
 
 
-class _Sizes(Flow[tuple[float, bool]]):
-    """A bound on each integer's size, and whether it comes from the data."""
+def _check(atoms: Sequence[Any], spans: Sequence[Span]) -> None:
+    for atom, span in zip(atoms, spans, strict=True):
+        if span.is_data and atom.aval.dtype in _WIDE:
+            limits = np.iinfo(atom.aval.dtype)
+            if span.low < limits.min or span.high > limits.max:
+                raise InputError(
+                    "The function adds, multiplies or takes powers of whole numbers from the data, "
+                    f"and could reach values where {limits.dtype} wraps around. Convert an operand "
+                    "first, with astype(float)."
+                )
 
-    def constant(self, value: Any) -> tuple[float, bool]:
-        is_integer = not isinstance(value, jax.core.Tracer) and jnp.result_type(value) == np.int64
-        return size_of(np.atleast_1d(value)) if is_integer else 1.0, False
 
-    def join(self, first: tuple[float, bool], second: tuple[float, bool]) -> tuple[float, bool]:
+class _Spans(Flow[Span]):
+    def constant(self, value: Any) -> Span:
+        is_known = not isinstance(value, jax.core.Tracer) and np.size(value)
+        return (
+            Span.of(np.atleast_1d(value))
+            if is_known and jnp.result_type(value) in _WIDE
+            else Span()
+        )
+
+    def join(self, first: Span, second: Span) -> Span:
         return first  # A loop counts as one turn, or its counter would have no bound.
 
-    def apply(self, eqn: Any, facts: list[tuple[float, bool]]) -> list[tuple[float, bool]]:
+    def apply(self, eqn: Any, facts: list[Span]) -> list[Span]:
         if (outputs := self.within(eqn, facts)) is not None:
             return outputs
-        name, is_data = eqn.primitive.name, any(own for _, own in facts)
-        if not facts or not eqn.outvars or eqn.outvars[0].aval.dtype != np.int64:
-            return [(1.0, False)] * len(eqn.outvars)
-        sizes = np.array([size for size, _ in facts])
-        if name in ("mul", "dot_general", "integer_pow", "square"):
-            size = sizes.prod() ** eqn.params.get("y", 1 + (name == "square"))
-            if is_data and size >= 2.0**63:
-                raise InputError(
-                    f"The function multiplies whole numbers from the data, up to {size:.1e}, "
-                    "where int64 wraps around. Convert a factor first, with astype(float)."
-                )
-        elif name in ("add", "sub", "reduce_sum", "cumsum"):
-            is_long = name not in ("add", "sub")
-            size = sizes.sum() * (math.prod(eqn.invars[0].aval.shape) if is_long else 1)
-        elif name in ("rem", "and"):
-            size = sizes.min()
-        elif name in ("div", "gather", "dynamic_slice"):
-            size = sizes[0]
-        else:
-            size = 1.0 if name == "sign" else sizes.max()
-        return [(float(size), is_data)] * len(eqn.outvars)
+        name, is_data = eqn.primitive.name, any(fact.is_data for fact in facts)
+        # A value that has wrapped may wrap back, or be the branch that is not taken.
+        if name not in _MODULAR:
+            _check(eqn.invars, facts)
+        if not facts or not eqn.outvars or eqn.outvars[0].aval.dtype not in _WIDE:
+            is_false = name == "ne" and facts[0][:2] == facts[1][:2] == (0, 0)
+            is_false &= all(v.aval.dtype in _WIDE for v in eqn.invars)
+            is_data &= all(v.aval.dtype == bool for v in eqn.outvars)
+            return [Span(0, 1 - is_false, is_data)] * len(eqn.outvars)
+        ends = _ends(eqn, facts)
+        return [Span(max(min(ends), -_HUGE), min(max(ends), _HUGE), is_data)] * len(eqn.outvars)
+
+
+def _ends(eqn: Any, facts: list[Span]) -> list[int]:
+    """Values between which the result lies."""
+    name, first, last = eqn.primitive.name, facts[0], facts[-1]
+    terms = math.prod(eqn.invars[0].aval.shape)
+    if name in ("add", "sub"):
+        other = last[:2] if name == "add" else (-last.high, -last.low)
+        return [first.low + other[0], first.high + other[1]]
+    if name in ("mul", "dot_general", "square"):
+        return [a * b * terms ** (name == "dot_general") for a in first[:2] for b in last[:2]]
+    if name == "integer_pow":
+        return [0, *(end ** abs(eqn.params["y"]) for end in first[:2])]
+    if name in ("reduce_sum", "cumsum"):
+        return [*first[:2], first.low * terms, first.high * terms]
+    if name == "and":
+        return [0, min(fact.high if fact.low >= 0 else 2**63 - 1 for fact in facts)]
+    if name == "shift_right_logical":
+        return [0, (first.high if first.low >= 0 else 2**63 - 1) >> max(last.low, 0)]
+    if name == "select_n":
+        return [end for fact in facts[1 : first.high + 2] for end in fact[:2]]
+    own = {
+        "neg": [-first.low, -first.high],
+        "abs": [0, first.size],
+        "sign": [-(first.low < 0), 1],
+        "rem": [-min(first.size, last.size) * (first.low < 0), min(first.size, last.size)],
+        "div": [end // max(last.low, 1) for end in (0, *first[:2])],
+        **dict.fromkeys(("gather", "dynamic_slice"), [*first[:2]]),
+    }
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype in _WIDE:
+        # Between signed and unsigned, wrapping is what was asked for.
+        limits = np.iinfo(eqn.outvars[0].aval.dtype)
+        return [min(max(end, limits.min), limits.max) for end in first[:2]]
+    return own.get(name) or [end for fact in facts for end in fact[:2]]

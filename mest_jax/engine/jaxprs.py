@@ -131,6 +131,16 @@ def source_of(jaxpr: Any) -> tuple[str, str]:
     return name, source
 
 
+def is_written_in(eqn: Any, function: str) -> bool:
+    """Whether that function of JAX's made the equation, and not by way of another in its file."""
+    frames = getattr(eqn.source_info.traceback, "frames", ())
+    own = (f for f in frames if f.file_name.endswith(f"{function}.py"))
+    frame: Any = next(own, None)
+    return bool(
+        frame and frame.file_name.startswith(_JAX_SOURCE) and frame.function_name == function
+    )
+
+
 def is_users(jaxpr: Any) -> bool:
     return not source_of(jaxpr)[1].startswith(_JAX_SOURCE)
 

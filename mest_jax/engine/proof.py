@@ -40,6 +40,8 @@ _SMOOTH = {
 POLYNOMIAL = {*_LINEAR, "dot_general", "integer_pow", "iota", "mul", "square"}
 # These have a kink where a square touches zero, as in sqrt(r * r).
 _ROOTS = {"cbrt", "pow", "rsqrt", "sqrt"}
+# The root of a square plus less than this is as good as a kink.
+_CLEAR_OF_ZERO = 1e-4
 _ALWAYS_POSITIVE = {"cosh", "exp", "exp2", "logistic"}
 # True or false at single points only.
 _POINT_TESTS = {"eq", "is_finite", "ne"}
@@ -115,7 +117,7 @@ class _Proof(Flow[_Fact]):
     def constant(self, value: Any) -> _Fact:
         if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
             return _Fact()
-        return _Fact(sign=_Sign(int(value >= 0) + int(value > 0)))
+        return _Fact(sign=_Sign(int(value >= 0) + int(value >= _CLEAR_OF_ZERO)))
 
     def join(self, first: _Fact, second: _Fact) -> _Fact:
         degree, sign = max(first.degree, second.degree), min(first.sign, second.sign)
@@ -204,7 +206,8 @@ def _sign_of(eqn: Any, facts: list[_Fact]) -> _Sign:
         or (name == "integer_pow" and eqn.params["y"] % 2 == 0)
     ):
         return max(signs[0], _Sign.NOT_NEGATIVE)
-    # A square plus a tiny number is positive, but its root is as good as a kink.
+    if name == "add" and any(map(jaxprs.is_literal, eqn.invars)) and min(signs) > _Sign.ANY:
+        return signs[jaxprs.is_literal(eqn.invars[1])]
     if name in (*_SUMS, *_PRODUCTS, *jaxprs.REARRANGING, "convert_element_type"):
         return min(signs)
     return signs[0] if name in (*_ROOTS, "integer_pow") else _Sign.ANY

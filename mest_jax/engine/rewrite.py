@@ -94,6 +94,9 @@ class _Rewriter:
 
     def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
+        if name in ("min", "max", "jit") and jaxprs.is_written_in(eqn, "betaln"):
+            # It sorts its arguments, and at 8 steps by 1e-6 to a series. The first formula holds.
+            return [_promoted(jnp.broadcast_to(operands[name != "min"], eqn.outvars[0].aval.shape))]
         if _is_inlined(eqn) and (call := jaxprs.as_call(eqn, operands)):
             return jaxprs.evaluate(*call, self, consts=[*map(snapshot, call[0].consts)])
         if name in CUSTOM or "callback" in name or name == "bitcast_convert_type":

@@ -93,6 +93,8 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
 
         def term(k: Any) -> Any:
             change, a = here.change(k), here.sign[k] * here.u[k] / bandwidths[k]
+            # A row that stays on the surface wherever the parameters go keeps the side as written.
+            change *= (here.u[k] != 0) | (elsewhere[0].u[k] != 0) | (elsewhere[1].u[k] != 0)
             if kernel == "logistic":
                 loss = jnp.logaddexp(0.0, -jnp.sign(change) * a)
                 return jnp.minimum(change, 0) + jnp.abs(change) * loss

@@ -36,6 +36,8 @@ _WHY_NOT_NORMAL = {
     "so it is not asymptotically normal. Other standard errors treat it as known.",
     ZERO_CURVATURE: "the curvature is zero at the solution, as that of a fourth power is at an "
     "exact fit. The estimate is unique, but not asymptotically normal.",
+    "ties": "the estimate depends on which side of a step some tied rows count, and would jump if "
+    "the step moved at all.",
     "sparse": "too few rows lie near the kinks to estimate the slope of the expected score.",
 }
 

@@ -36,7 +36,7 @@ def exceeds(matrix: np.ndarray, least: float) -> bool:
     """Whether all eigenvalues of a symmetric matrix do, at a tenth of the cost of finding them."""
     shifted = matrix.copy()
     shifted.flat[:: len(matrix) + 1] -= least
-    return bool(np.isfinite(_NUMPY.linalg.cholesky(shifted)[-1, -1]))
+    return bool(np.isfinite(_NUMPY.linalg.cholesky(shifted)[-1:, -1:]).all())
 
 
 def repeat_while(

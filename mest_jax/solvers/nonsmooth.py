@@ -14,7 +14,7 @@ from mest_jax.solvers.bread import with_bread
 from mest_jax.solvers.continuation import LAST_LEVEL, Family, follow, levels, solve_at
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.search import Searcher
-from mest_jax.solvers.solution import Optimum, Solution
+from mest_jax.solvers.solution import Optimum, Solution, standard_errors
 from mest_jax.solvers.starts import Starts, other_points, tally
 from mest_jax.solvers.system import System
 from mest_jax.solvers.verdict import Judge
@@ -22,6 +22,7 @@ from mest_jax.solvers.verdict import Judge
 _MAX_LINEARISATIONS = 6
 _SMALLEST_PILOT = 2000
 _NARROW_LEVEL = 1e-3
+_HANGS = 1.0  # In standard errors.
 
 
 def solve(
@@ -162,10 +163,21 @@ def _descend(
         return _descend(actual, coarse, finest.theta, 1.0, judge, rescale=False)
     if not finest.is_stationary:
         raise failure.explain(finest.after(coarse), judge.names, 0)
-    theta, is_unique = polish.finish(family, exact, finest, limit)
+    shared, is_unique = polish.finish(family, exact, finest, limit)
+    theta = polish.with_exact_followers(family, exact, shared)
     path = [system.base[system.free], start, *(stage.theta for stage, _ in stages), theta]
     trace = partial(exact.trace_through, path)
-    return with_bread(family, coarse, finest, theta, trace, is_unique, judge.parameters)
+    solution = with_bread(family, coarse, finest, theta, trace, is_unique, judge.parameters)
+    if theta is shared or solution.cause is not None:
+        return solution
+    # What hangs on the side that many tied rows take jumps when the estimate leaves them.
+    jump = np.abs(exact.full(theta) - exact.full(shared))
+    hangs = jump > _HANGS * standard_errors(solution.right, solution.meat) + 1e-9 * abs(
+        solution.estimate
+    )
+    assert solution.roughness is not None
+    roughness = solution.roughness._replace(cause="ties" if hangs.any() else None)
+    return replace(solution, not_normal=hangs, roughness=roughness)
 
 
 def _by_interior_point(

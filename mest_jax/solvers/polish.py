@@ -6,10 +6,12 @@ import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.engine.kernels import Slope
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.attempt import Attempt, attempt
 from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.frames import Diagonal
 from mest_jax.solvers.system import System
+
+_MAX_STEPS = 20
 
 
 def finish(
@@ -42,6 +44,33 @@ def finish(
     if ends is None:
         return theta, True
     return better(theta + direction * np.mean(ends), theta), False
+
+
+def with_exact_followers(family: Family, exact: System, theta: np.ndarray) -> np.ndarray:
+    """Solve as written for the parameters that read a step but do not place it.
+
+    Smoothing shares a row on a step between its sides. That suits the equation that put it there,
+    as a median's, but not that of a share at or below the median.
+    """
+    point, identity = exact.full(theta), np.eye(len(theta))
+    u, reach = (
+        kinks.arguments(family.exact, family.surfaces, point),
+        1e3 * family.bandwidths(LAST_LEVEL),
+    )
+    if exact.is_objective or not len(near := np.flatnonzero((np.abs(u) <= reach).any(1))):
+        return theta
+    rows, frame = kinks.some_of(family.exact, near), exact.frame(identity, identity)
+    normals = kinks.linear_terms(rows, family.surfaces, point, *frame)[1 : len(theta) + 1]
+    jacobian = exact.local(theta, identity, identity).jacobian
+    follows = ~normals.any((1, 2)) & jacobian.any(0)
+    # Those that enter another parameter's equation would disturb it.
+    while (leads := follows & jacobian[~follows].any(0)).any():
+        follows &= ~leads
+    if not follows.any():
+        return theta
+    rest = exact.holding(exact.free[~follows], point, exact.equations[~follows])
+    found = attempt(rest, theta[follows], _MAX_STEPS, confirm=False)
+    return rest.full(found.estimate)[exact.free] if found.is_stationary else theta
 
 
 def _onto_kinks(

@@ -50,8 +50,8 @@ class Roughness(NamedTuple):
         coarse: The frame at the widest smoothing.
         curved: The evaluation that gave the bread, under the normal kernel.
         cause: Why some parameters are not asymptotically normal: "wall", "jump",
-            "scale-free jump", "kink" (one that no data smooth out) or "sparse" (too few rows
-            near a kink); `ZERO_CURVATURE` for a smooth function; or None.
+            "scale-free jump", "kink" (one that no data smooth out), "ties" (on a step) or "sparse"
+            (too few rows near a kink); `ZERO_CURVATURE` for a smooth function; or None.
         bandwidths: Those of the bread.
         for_ties: The largest factor by which ties on a kink shrank its part of the bread.
         convolved: Evaluates the function under the normal kernel as it is, with no factor on it.

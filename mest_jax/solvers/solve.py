@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from mest_jax.engine import faults, kinks
 from mest_jax.engine.kinks import Surface
+from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.parameters import Parameters
@@ -73,7 +75,7 @@ def _with_all_kinks(
     Surveys see a sample of the rows, unless the solver fails or the bread is not the real slope.
     """
     rows = system.rows
-    survey, is_whole = partial(kinks.find_surfaces, rows), kinks.is_surveyed_whole(rows)
+    survey, is_whole = partial(_surfaces_that_move, system), kinks.is_surveyed_whole(rows)
     known = survey(system.base)
     try:
         solution = solve_with(known, system)
@@ -95,6 +97,18 @@ def _with_all_kinks(
         if not disagreement.slope and not disagreement.value:
             break
     return solution, disagreement
+
+
+def _surfaces_that_move(
+    system: System, theta: np.ndarray, on_all_rows: bool = False
+) -> tuple[Surface, ...]:
+    """A threshold that only fixed parameters set is no break."""
+    found = kinks.find_surfaces(system.rows, theta, on_all_rows)
+    if not found or len(system.free) == len(theta):
+        return found
+    moves = np.diag(np.isin(np.arange(len(theta)), system.free) * 1.0)
+    spreads = kinks.argument_spreads(system.rows, found, nudged(theta, 1e-6), moves)
+    return tuple(compress(found, spreads.any(0)))
 
 
 def _changes(
