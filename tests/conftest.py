@@ -24,9 +24,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    # The collector would otherwise walk every module and cached trace, again and again.
+    # The collector would otherwise walk every module, again and again.
     gc.freeze()
-    gc.set_threshold(700, 10, 1000)
 
 
 @pytest.fixture(autouse=True)

@@ -287,7 +287,7 @@ def test_two_stage_least_squares_is_refitted_in_both_stages():
 def test_a_replicate_without_an_answer_withholds_what_it_cannot_show():
     res = mx.fit(mean, 0, D, subset=D.g == 1, **REPLICATED)
     assert np.isnan(res.se)
-    assert "replicate 0" in res.notes[0]
+    assert "1 cluster cannot show" in res.notes[0]
     res = mx.fit(mx.models.linear("y ~ x + I(g == 1)"), data=D, **REPLICATED)
     assert_array_equal(np.isnan(res.se), [False, False, True])
     events = D.assign(y=D.g.isin([1]) & (D.x > 2))

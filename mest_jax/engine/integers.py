@@ -100,8 +100,8 @@ class Span(NamedTuple):
 
     @staticmethod
     def of(values: Any, is_data: bool = False) -> "Span":
-        ends = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
-        return Span(*(int(np.nan_to_num(end)) for end in ends), is_data)
+        low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+        return Span(int(np.nan_to_num(low)), int(np.nan_to_num(high)), is_data)
 
     @property
     def size(self) -> int:
@@ -178,8 +178,9 @@ def _ends(eqn: Any, facts: list[Span]) -> list[int]:
         "sign": [-(first.low < 0), 1],
         "rem": [-min(first.size, last.size) * (first.low < 0), min(first.size, last.size)],
         "div": [end // max(last.low, 1) for end in (0, *first[:2])],
-        **dict.fromkeys(("gather", "dynamic_slice"), [*first[:2]]),
     }
+    if name in ("gather", "dynamic_slice"):
+        return [*first[:2]]
     if name == "convert_element_type" and eqn.invars[0].aval.dtype in _WIDE:
         # Between signed and unsigned, wrapping is what was asked for.
         limits = np.iinfo(eqn.outvars[0].aval.dtype)

@@ -108,7 +108,7 @@ def _surfaces_that_move(
         return found
     moves = np.diag(np.isin(np.arange(len(theta)), system.free) * 1.0)
     spreads = kinks.argument_spreads(system.rows, found, nudged(theta, 1e-6), moves)
-    return tuple(compress(found, spreads.any(0)))
+    return tuple(compress(found, spreads.max(0) > 0))
 
 
 def _changes(
