@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import squared
+from helpers import linear_data, squared
 from jax import lax
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
@@ -204,3 +204,8 @@ def test_a_curved_loss_with_many_parameters_is_not_refused():
     for y in np.random.default_rng(7).normal(size=(6, 1200)):
         res = mx.fit(lambda m, r: jnp.sqrt(0.25 + (r[1] - m[r[0]]) ** 2), np.zeros(120), (group, y))
         assert res.status == "regular"
+
+
+def test_a_seamless_join_that_is_hard_to_reach_is_no_kink():
+    for seed in (10, 13, 25):
+        assert mx.fit(mx.models.huber(), data=linear_data(2000, 10, seed)).status == "regular"

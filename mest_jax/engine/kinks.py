@@ -203,14 +203,16 @@ def row_verdicts(tile: Tile, theta: jax.Array) -> jax.Array:
             normal = gradient(lambda t: us(t)[k])(t)
             return t - us(t)[k] * normal / (normal @ normal)
 
-        on_surface = jax.lax.fori_loop(0, _PROJECTION_STEPS, project, theta)
+        near = jax.lax.fori_loop(0, _PROJECTION_STEPS, project, theta)
+        # Two more steps leave only rounding error, which no seamless join can turn into a jump.
+        on_surface = jax.lax.fori_loop(0, 2, project, near)
+        remaining = jnp.linalg.norm(on_surface - near)
         # Exactly on a tie, the derivative of a maximum would be the same on both sides.
         back = theta - on_surface
         on_surface += 1e-14 * (back + jnp.sign(back) * jnp.abs(on_surface))
         before, after = us(theta), us(on_surface)
         miss = jnp.maximum(jnp.abs(after[k] / before[k]), 1e-16)
         # Steps that do not shrink are approaching a limit, not a crossing.
-        remaining = jnp.linalg.norm(project(0, on_surface) - on_surface)
         reached = (miss < 1e-5) & (remaining <= 1e-5 * jnp.linalg.norm(on_surface - theta))
         shares = (jnp.abs(after) <= jnp.sqrt(miss) * jnp.abs(before)) & reached
         sides = shares * jnp.sign(before * before[k])

@@ -25,6 +25,10 @@ from mest_jax.solvers.system import System
 _NEGLIGIBLE = 0.02
 # What curvature, or the Hessian's own jumps in a Huber loss, may leave unexplained at most.
 _CURVATURE = 0.1
+# A smooth score's share of curvature over a few standard errors is about this over sqrt(n).
+_CURVATURE_OF_ONE_ROW = 5.0
+# Beyond this miss at one end, the other is not worth trying.
+_GENTLE = 0.5
 # If the Jacobian at the solution is this far from its neighbours' trend, it is one row's.
 _SPIKE = 0.25
 # A Jacobian this many times that at the solution is near a pole, so the line is shortened.
@@ -88,7 +92,7 @@ def compare(
         return AGREES
     lines, result = _Lines(system, found), AGREES
     for step in lines.steps()[: 2 - is_proved]:
-        is_open = matters & ~lines.is_straight(step, _CURVATURE if is_proved else _NEGLIGIBLE)
+        is_open = matters & ~lines.is_even(step, _CURVATURE if is_proved else _NEGLIGIBLE, matters)
         if is_open.any():
             faults = zip(result, lines.integrate(step, stays), strict=True)
             result = Disagreement(*(old | (new & is_open) for old, new in faults))
@@ -112,7 +116,8 @@ def _is_seen_on_path(system: System, found: Evaluated) -> np.ndarray:
     sizes = np.abs(np.matvec(diagonal.right_inverse, points - theta) / unit).max(-1)
     errors = np.abs(prediction_error(diagonal, points - theta, scores) / unit).max(-1)
     is_near = (_WITNESS_RANGE[0] <= sizes) & (sizes <= _WITNESS_RANGE[1])
-    return (is_near & (errors <= _CURVATURE * sizes)).any(0)
+    tolerance = np.clip(_CURVATURE_OF_ONE_ROW / np.sqrt(system.n_obs), _CURVATURE, 3 * _CURVATURE)
+    return (is_near & (errors <= tolerance * sizes)).any(0)
 
 
 def is_misderived(system: System, theta: np.ndarray) -> bool:
@@ -171,15 +176,43 @@ class _Lines:
 
     def is_straight(self, step: np.ndarray, tolerance: float) -> np.ndarray:
         """Whether the score at the end of the step, and the objective, are as predicted."""
-        system, diagonal, move = self._system, self._diagonal, self._move(step)
-        there = system.slope_near(self._theta + move)
-        error = self._size(prediction_error(diagonal, move, there.score))
-        is_straight = error <= tolerance * np.minimum(self._size(step), 1.0) + self._rounding
-        if not system.is_objective:
+        return self._is_slight(self._misses(step), step, tolerance)
+
+    def is_even(self, step: np.ndarray, tolerance: float, matters: Any) -> np.ndarray:
+        """Whether they are, or else miss alike at both ends, as they do through mere curvature."""
+        ahead = self._misses(step)
+        if ((is_straight := self._is_slight(ahead, step, tolerance)) | ~matters).all():
             return is_straight
-        bend = np.vecdot(step, diagonal.curvature * step)
-        miss = np.abs(there.value - self._value - np.vecdot(step, diagonal.score) - bend / 2)
-        return is_straight & (miss <= (tolerance + self._rounding) * bend + 1e-12 * there.size)
+        behind = self._misses(-step)
+        # By Simpson's rule, a miss in the score explains a third as much in the objective.
+        explained = np.vecdot(step * self._diagonal.curvature, ahead[0] + behind[0]) / 6
+        values = np.maximum(
+            abs(ahead[1] + behind[1]) / 2, abs((ahead[1] - behind[1]) / 2 - explained)
+        )
+        both = (ahead[0] - behind[0]) / 2, values, ahead[2]
+        is_gentle = self._is_slight(ahead, step, _GENTLE)
+        return is_straight | (is_gentle & self._is_slight(both, step, tolerance))
+
+    def _misses(self, step: np.ndarray) -> tuple[Any, Any, Any]:
+        """How far the score, as a step, and the objective are from prediction; and its size."""
+        diagonal, move = self._diagonal, self._move(step)
+        there = self._system.slope_near(self._theta + move)
+        rise = np.vecdot(step, diagonal.score + diagonal.curvature * step / 2)
+        return (
+            prediction_error(diagonal, move, there.score),
+            there.value - self._value - rise,
+            there.size,
+        )
+
+    def _is_slight(self, misses: Any, step: np.ndarray, tolerance: float) -> np.ndarray:
+        in_score, in_value, size = misses
+        is_slight = (
+            self._size(in_score) <= tolerance * np.minimum(self._size(step), 1.0) + self._rounding
+        )
+        if not self._system.is_objective:
+            return is_slight
+        bend = np.vecdot(step, self._diagonal.curvature * step)
+        return is_slight & (np.abs(in_value) <= (tolerance + self._rounding) * bend + 1e-12 * size)
 
     def integrate(self, step: np.ndarray, stays: Any) -> Disagreement:
         system, diagonal = self._system, self._diagonal
