@@ -246,7 +246,7 @@ class _Lines:
         """The `Slope` part of the way along, and there the Jacobian times the step, as a step."""
         system, diagonal, move = self._system, self._diagonal, self._move(step)
         theta = self._theta + share * move
-        if system.has_cheap_hessian:
+        if system.checks_with_hessian:
             local = system.local(theta, diagonal.left, diagonal.right)
             return local[:3], np.matvec(local.jacobian, step) * diagonal.compliance
         whole = system.full(self._theta + move) - system.full(self._theta)

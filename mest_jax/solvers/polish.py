@@ -52,12 +52,14 @@ def with_exact_followers(family: Family, exact: System, theta: np.ndarray) -> np
     Smoothing shares a row on a step between its sides. That suits the equation that put it there,
     as a median's, but not that of a share at or below the median.
     """
+    if exact.is_objective:
+        return theta
     point, identity = exact.full(theta), np.eye(len(theta))
     u, reach = (
         kinks.arguments(family.exact, family.surfaces, point),
         1e3 * family.bandwidths(LAST_LEVEL),
     )
-    if exact.is_objective or not len(near := np.flatnonzero((np.abs(u) <= reach).any(1))):
+    if not len(near := np.flatnonzero((np.abs(u) <= reach).any(1))):
         return theta
     rows, frame = kinks.some_of(family.exact, near), exact.frame(identity, identity)
     normals = kinks.linear_terms(rows, family.surfaces, point, *frame)[1 : len(theta) + 1]

@@ -42,6 +42,11 @@ class StackedSystem(System):
     def has_cheap_hessian(self) -> bool:
         return False
 
+    @property
+    def checks_with_hessian(self) -> bool:
+        """Only some batches need them, and those should not have to compile."""
+        return True
+
     def note(self, theta: Any, score: Any) -> None:
         self.visited.append((np.asarray(theta), score))
 

@@ -130,13 +130,18 @@ class System:
         """Whether `local` costs less than compiling a leaner kernel would."""
         return self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN
 
+    @property
+    def checks_with_hessian(self) -> bool:
+        """Whether the few evaluations that check a solution should reuse `local`."""
+        return self.has_cheap_hessian
+
     def slope(self, theta: Any) -> Slope:
         result = self.sum(kernels.slope, theta)
         return self._noted(theta, result._replace(score=result.score[..., self.equations]))
 
     def slope_near(self, theta: Any) -> Slope | Local:
         """`slope`. On little data, it reuses the code compiled for `local`."""
-        if not self.has_cheap_hessian:
+        if not self.checks_with_hessian:
             return self.slope(theta)
         identity = np.zeros((*theta.shape, 1)) + np.eye(theta.shape[-1])
         return self.local(theta, identity, identity)
