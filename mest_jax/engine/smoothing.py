@@ -79,6 +79,7 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
     walls = [k for k, surface in enumerate(surfaces) if surface.is_wall]
     others = [k for k, surface in enumerate(surfaces) if not surface.is_wall]
     is_kink = np.array([surface.kind == Break.KINK for surface in surfaces])
+    has_steps = not program.is_objective or not is_kink[others].all()
 
     def function(consts: list[Any], tuning: list[Any], theta: Any, row: list[Any]) -> Any:
         bandwidths, strengths, widening, moves, references = tuning
@@ -93,8 +94,9 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
 
         def term(k: Any) -> Any:
             change, a = here.change(k), here.sign[k] * here.u[k] / bandwidths[k]
-            # A row that stays on the surface wherever the parameters go keeps the side as written.
-            change *= (here.u[k] != 0) | (elsewhere[0].u[k] != 0) | (elsewhere[1].u[k] != 0)
+            if has_steps:
+                # A row that stays on the step wherever the parameters go counts as written.
+                change *= (here.u[k] != 0) | (elsewhere[0].u[k] != 0) | (elsewhere[1].u[k] != 0)
             if kernel == "logistic":
                 loss = jnp.logaddexp(0.0, -jnp.sign(change) * a)
                 return jnp.minimum(change, 0) + jnp.abs(change) * loss
