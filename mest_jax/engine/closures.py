@@ -78,9 +78,9 @@ def _is_sorted_sample(values: np.ndarray) -> bool:
 
 
 def _searched(program: Program) -> list[int]:
-    """The constants that a loop reads, as those of `searchsorted`, `digitize` and `interp` do."""
+    """The constants that a loop or opaque call reads, as in `searchsorted` and `interp`."""
     jaxpr = program.closed.jaxpr
-    calls = (e for e in jaxpr.eqns if e.primitive.name in ("scan", "while"))
+    calls = (e for e in jaxpr.eqns if e.primitive.name in ("scan", "while", "call_hi_primitive"))
     taken = {id(v) for eqn in calls for v in eqn.invars}
     return [k for k, v in enumerate(jaxpr.invars[: program.n_consts]) if id(v) in taken]
 

@@ -38,7 +38,7 @@ _MAX_SHORTENINGS = 6
 _WITNESS_RANGE = (0.3, 30.0)
 
 # Lobatto's six points. They include the ends, and leave out the solution, where a kink may sit.
-_NODES = np.r_[-1.0, Legendre.basis(5).deriv().roots(), 1.0]
+_NODES = np.r_[-1.0, Legendre.basis(5).deriv().roots().real, 1.0]
 _WEIGHTS = 1 / (30 * Legendre.basis(5)(_NODES) ** 2)
 _TO_CENTRE = np.linalg.inv(np.vander(_NODES))[-1]
 
