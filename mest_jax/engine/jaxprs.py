@@ -131,6 +131,12 @@ def source_of(jaxpr: Any) -> tuple[str, str]:
     return name, source
 
 
+def is_call_of(eqn: Any, function: str) -> bool:
+    """Whether the equation calls that jitted function of JAX's."""
+    is_named = eqn.primitive.name == "jit" and eqn.params["name"] == function
+    return is_named and not is_users(eqn.params["jaxpr"])
+
+
 def is_written_in(eqn: Any, function: str) -> bool:
     """Whether that function of JAX's made the equation, and not by way of another in its file."""
     frames = getattr(eqn.source_info.traceback, "frames", ())
