@@ -69,8 +69,6 @@ def range_of(closed: Any, inputs: Sequence[Any]) -> Interval:
 
 def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
     name, varies = eqn.primitive.name, [isinstance(x, Interval) for x in operands]
-    if any(varies) and jaxprs.is_call_of(eqn, "ndtr"):
-        return [increasing(np.vectorize(lambda v: math.erfc(-v / math.sqrt(2)) / 2), operands[0])]
     if (call := jaxprs.as_call(eqn, operands)) is not None:
         return jaxprs.evaluate(*call, _apply)
     if not any(varies):

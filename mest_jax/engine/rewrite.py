@@ -94,10 +94,12 @@ class _Rewriter:
 
     def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
+        # For these, newer versions of JAX switch among many formulas, which would pass for kinks.
         if jaxprs.is_call_of(eqn, "_betaln"):
-            # Newer versions of JAX switch among many formulas, which would pass for kinks.
             a, b = (jnp.asarray(x, float) for x in operands)
             return [special.lgamma(a) + special.lgamma(b) - special.lgamma(a + b)]
+        if jaxprs.is_call_of(eqn, "ndtr"):
+            return [jax.lax.erfc(-jnp.asarray(operands[0], float) / np.sqrt(2)) / 2]
         if name in ("min", "max", "jit") and jaxprs.is_written_in(eqn, "betaln"):
             # It sorts its arguments, and at 8 steps by 1e-6 to a series. The first formula holds.
             return [_promoted(jnp.broadcast_to(operands[name != "min"], eqn.outvars[0].aval.shape))]

@@ -52,10 +52,12 @@ def explain(
             if ((signs := test(witness)) * lead >= 0).all() and divergence.goes_on(witness, signs):
                 return no_finite_solution(found, names, signs)
 
-    middle, end = trace.estimates[len(trace) // 2], trace.estimates[-1]
-    collapsing = np.abs(end) < 1e-3 * np.abs(middle)
-    if system.is_objective and collapsing.any() and len(trace) > 20:
-        earlier, later = -np.diff(trace.objectives[[len(trace) // 2, 3 * len(trace) // 4, -1]])
+    # Once a parameter nears underflow, the path stalls whether or not the objective would.
+    sizes = np.abs(trace.estimates)
+    length = np.argmax(np.r_[((sizes > 0) & (sizes < 1e-150)).any(1)[:-1], True]) + 1
+    collapsing = sizes[length - 1] < 1e-3 * sizes[length // 2]
+    if system.is_objective and collapsing.any() and length > 20:
+        earlier, later = -np.diff(trace.objectives[[length // 2, 3 * length // 4, length - 1]])
         # Towards a finite limit the gains die out.
         if earlier + later > 1e-3 * found.local.size and later > 1e-3 * earlier:
             return unbounded(found, names, dict.fromkeys(np.flatnonzero(collapsing).tolist(), 0.0))
