@@ -129,7 +129,7 @@ class _Rewriter:
     def _respelled(self, eqn: Any, operands: list[Any]) -> Any:
         """The equation's value by a better formula, or None. They hold for real numbers."""
         name = eqn.primitive.name
-        if any(_is_other_than_real(atom.aval.dtype) for atom in (*eqn.invars, *eqn.outvars)):
+        if not all(jnp.issubdtype(v.aval.dtype, jnp.floating) for v in (*eqn.invars, *eqn.outvars)):
             return None
         if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
             return special.logaddexp(jnp.zeros_like(argument[0]), argument[0])
@@ -296,10 +296,6 @@ def _exponent(eqn: Any) -> float | None:
     if name == "pow" and jaxprs.is_literal(eqn.invars[1]) and not eqn.invars[1].aval.shape:
         return eqn.invars[1].val
     return 2 if name == "square" else eqn.params["y"] if name == "integer_pow" else None
-
-
-def _is_other_than_real(dtype: Any) -> bool:
-    return not jnp.issubdtype(dtype, jnp.floating)
 
 
 def _widened(dtype: Any) -> Any:

@@ -72,11 +72,11 @@ class Origin:
                     moved += [repr(name)] * set(before).issubset(_values(source.lookup(name)))
         if not is_shared and copied.columns:
             same = _found_by_value(source, names, copied, sample)
-        if not is_shared and copied.columns and not same:
-            raise InputError(
-                f"data has none of the fit's columns ({listing(own) or 'its arrays'}), by name or "
-                f"by value, so its rows cannot be matched with the fit's. {_ADVICE}"
-            )
+            if not same:
+                raise InputError(
+                    f"data has none of the fit's columns ({listing(own) or 'its arrays'}), by name "
+                    f"or by value, so its rows cannot be matched with the fit's. {_ADVICE}"
+                )
         suspects = (moved if same else changed) + ["the pandas index"] * self._is_moved(index)
         if suspects and _has_ties(same):
             raise InputError(

@@ -3,7 +3,7 @@
 Each function returns, for all parameters, the sign in which they diverge, or 0.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -130,6 +130,7 @@ def goes_on(found: Attempt, signs: np.ndarray) -> bool:
     start = found.trace.estimates[0, system.free]
     outward = heading * np.maximum(np.abs(theta), np.abs(theta - start))
 
+    @cache
     def badness(share: float) -> float:
         return float(system.badness(system.slope(system.clip(theta + share * outward))))
 

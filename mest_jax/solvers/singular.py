@@ -77,11 +77,11 @@ def _off_the_bounds(system: System, reduction: Reduction | None) -> Reduction | 
     if reduction is None or not reduction.is_level:
         return reduction
     reduced, witness = reduction.reduced, reduction.ridge.witness
-    if not _touching(reduced):
+    if not (touching := _touching(reduced)):
         return reduction
     moved = reduced.system.holding(np.array([], int), witness)
     there = attempt(moved, witness[moved.free], _MAX_STEPS).after(reduced)
-    is_inside = there.regular and _touching(there) < _touching(reduced)
+    is_inside = there.regular and _touching(there) < touching
     return (is_inside and _examine(system, there)) or reduction
 
 
