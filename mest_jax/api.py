@@ -8,12 +8,13 @@ import numpy as np
 
 from mest_jax.engine import closures
 from mest_jax.engine.devices import read_devices, read_dtype
-from mest_jax.engine.jaxprs import digest
+from mest_jax.engine.graph import digest
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.loading import load_rows
 from mest_jax.engine.processes import failing_together, require_same
 from mest_jax.engine.program import trace
 from mest_jax.engine.progress import counting_passes
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.covariance import covariance, read_kind
@@ -22,7 +23,6 @@ from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.gmm import fit_moments
 from mest_jax.problem.arguments import read_seed
 from mest_jax.problem.data import Copied, read_data
-from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Recipe, as_model, sign_of
 from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import read_parameters

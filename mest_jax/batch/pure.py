@@ -8,11 +8,12 @@ import numpy as np
 
 from mest_jax.api import fit
 from mest_jax.engine import closures
+from mest_jax.engine.program import is_traced, trace
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.runtime import float64
-from mest_jax.engine.whole import Inputs, is_traced, trace_open
+from mest_jax.engine.whole import Inputs
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.data import Data, is_column, read_data
-from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, Recipe, as_model
 from mest_jax.problem.parameters import read_only, read_parameters
 from mest_jax.problem.selection import read_sample
@@ -49,7 +50,7 @@ def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
         source, traced_columns = _read_data(data)
         tree = flatten(init, "theta")
         parameters = read_parameters(tree.rebuild(map(_stand_in, tree.leaves)))
-        traced = trace_open(RowFunction(model, parameters.layout, source))
+        traced = trace(RowFunction(model, parameters.layout, source), under_transformation=True)
         if traced.program.switches.has_others:
             raise InputError(
                 "The function may have kinks or jumps, from floor, round, sort, argmax or a "

@@ -15,6 +15,7 @@ from mest_jax.batch.members import Members
 from mest_jax.engine import closures, faults, kernels, lookups, smoothness
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device, in_parallel
 from mest_jax.engine.stack import Pool, Stack
@@ -22,7 +23,6 @@ from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.inference.covariance import read_kind
 from mest_jax.problem.data import Data, read_data
-from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample

@@ -1,12 +1,12 @@
 """Data that a function takes from its closure, where no covariance or resampling reaches them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import jaxprs, lookups
+from mest_jax.engine import lookups
+from mest_jax.engine.graph import among
 from mest_jax.engine.program import Program, Traced
 from mest_jax.errors import InputError
 
@@ -29,11 +29,11 @@ def check_reads_its_row(traced: Traced, columns: Sequence[np.ndarray], n_rows: i
     )
     if not traced.dtypes and any(value.size > traced.program.size for value in traced.consts):
         raise InputError(f"The function uses arrays from its closure, and not its row. {advice}")
-    jaxpr = traced.program.closed.jaxpr
-    for variable, value in zip(jaxpr.invars, traced.consts, strict=False):
+    graph = traced.program.graph
+    for variable, value in zip(graph.inputs, traced.consts, strict=False):
         if value.shape[:1] != (n_rows,) or n_rows == traced.program.size:
             continue
-        uses = {eqn.primitive.name for eqn in jaxpr.eqns if any(v is variable for v in eqn.invars)}
+        uses = {op.name for op in graph.ops if any(v is variable for v in op.inputs)}
         is_data = n_rows > _LONGEST_PLAUSIBLE_CONSTANT or any(
             np.array_equal(value, column) for column in columns
         )
@@ -79,35 +79,35 @@ def _is_sorted_sample(values: np.ndarray) -> bool:
 
 def _searched(program: Program) -> list[int]:
     """The constants that a loop or opaque call reads, as in `searchsorted` and `interp`."""
-    jaxpr = program.closed.jaxpr
-    calls = (e for e in jaxpr.eqns if e.primitive.name in ("scan", "while", "call_hi_primitive"))
-    taken = {id(v) for eqn in calls for v in eqn.invars}
-    return [k for k, v in enumerate(jaxpr.invars[: program.n_consts]) if id(v) in taken]
+    graph = program.graph
+    calls = (e for e in graph.ops if e.name in ("scan", "while", "call_hi_primitive"))
+    taken = {id(v) for op in calls for v in op.inputs}
+    return [k for k, v in enumerate(graph.inputs[: program.n_consts]) if id(v) in taken]
 
 
 def _summed_in_pairs(program: Program) -> dict[int, bool]:
     """The constants whose entries each meet the row and are then summed; and if with parameters."""
-    jaxpr, found = program.closed.jaxpr, dict[int, bool]()
-    theta, *row = jaxpr.invars[program.n_consts :]
-    varying, by_row = jaxprs.dependents(jaxpr, [theta]), jaxprs.dependents(jaxpr, row)
-    for k, constant in enumerate(jaxpr.invars[: program.n_consts]):
-        length = (*constant.aval.shape, 0)[0]
-        if length < _SMALLEST_SAMPLE or constant.aval.dtype.kind not in "iuf":
+    graph, found = program.graph, dict[int, bool]()
+    theta, *row = graph.inputs[program.n_consts :]
+    varying, by_row = graph.dependents([theta]), graph.dependents(row)
+    for k, constant in enumerate(graph.inputs[: program.n_consts]):
+        length = (*constant.shape, 0)[0]
+        if length < _SMALLEST_SAMPLE or constant.dtype.kind not in "iuf":
             continue
         alone, paired = {constant}, set[Any]()
-        for eqn in jaxpr.eqns:
-            name, own = eqn.primitive.name, jaxprs.among(eqn.invars, by_row)
-            is_long = [length in v.aval.shape for v in eqn.outvars] == [True]
-            if jaxprs.among(eqn.invars, paired):
+        for op in graph.ops:
+            name, own = op.name, among(op.inputs, by_row)
+            is_long = [length in v.shape for v in op.outputs] == [True]
+            if among(op.inputs, paired):
                 if is_long:
-                    paired.update(eqn.outvars)
+                    paired.update(op.outputs)
                 elif name == "reduce_sum" or (
-                    name == "dot_general" and not jaxprs.among(eqn.invars, varying - paired)
+                    name == "dot_general" and not among(op.inputs, varying - paired)
                 ):
-                    found[k] = found.get(k, True) and eqn.outvars[0] in varying
-            elif jaxprs.among(eqn.invars, alone) and is_long and name not in _MATCHING:
+                    found[k] = found.get(k, True) and op.outputs[0] in varying
+            elif among(op.inputs, alone) and is_long and name not in _MATCHING:
                 if not own:
-                    alone.update(eqn.outvars)
-                elif all(math.prod(v.aval.shape) < length for v in own):
-                    paired.update(eqn.outvars)
+                    alone.update(op.outputs)
+                elif all(v.size < length for v in own):
+                    paired.update(op.outputs)
     return found

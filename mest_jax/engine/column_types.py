@@ -6,16 +6,16 @@ for an index or a logical operator, or if float64 would round it. True and false
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any
 
 import jax
 import numpy as np
 
-from mest_jax.engine import integers, jaxprs
+from mest_jax.engine import integers
+from mest_jax.engine.graph import Graph, Op
 from mest_jax.engine.integers import Span
+from mest_jax.engine.row_function import BOOL, FLOAT, INT, ColumnType, RowFunction
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import LARGEST_EXACT
-from mest_jax.problem.function import BOOL, FLOAT, INT, ColumnType, RowFunction
 
 _REAL, _WHOLE, _UNSIGNED = (ColumnType(t, t) for t in (FLOAT, INT, np.dtype(np.uint64)))
 _ZERO_ONE, _TRUTH = ColumnType(BOOL, INT), ColumnType(BOOL, BOOL)
@@ -24,19 +24,19 @@ _TRACING_ERRORS = (TypeError, ValueError, LookupError, AttributeError)
 Types = dict[Hashable, ColumnType]
 
 
-def trace_typed(function: RowFunction) -> tuple[Any, dict[Hashable, np.dtype]]:
-    """The jaxpr, and the key and type of each column that it takes."""
-    closed, types = _first_that_traces(function)
+def trace_typed(function: RowFunction) -> tuple[Graph, dict[Hashable, np.dtype]]:
+    """The graph, and the key and type of each column that it takes."""
+    graph, types = _first_that_traces(function)
     column = function.data.column
-    exact = _needed_exactly(closed, {key: column(key) for key in types})
+    exact = _needed_exactly(graph, {key: column(key) for key in types})
     if exact or any(own != _REAL for own in types.values()):
-        closed, types = _with_fewest_integers(function, closed, types, exact)
+        graph, types = _with_fewest_integers(function, graph, types, exact)
         spans = [Span() if own == _REAL else Span.of(column(k), True) for k, own in types.items()]
-        integers.check_overflow(closed, [Span(), *spans])
-    return closed, {key: own.stored for key, own in types.items()}
+        integers.check_overflow(graph, [Span(), *spans])
+    return graph, {key: own.stored for key, own in types.items()}
 
 
-def _first_that_traces(function: RowFunction) -> tuple[Any, Types]:
+def _first_that_traces(function: RowFunction) -> tuple[Graph, Types]:
     def discrete(truth: ColumnType) -> Callable[[Hashable], ColumnType]:
         return lambda key: _discrete_type(function.data.column(key), truth)
 
@@ -51,14 +51,14 @@ def _first_that_traces(function: RowFunction) -> tuple[Any, Types]:
 
 
 def _with_fewest_integers(
-    function: RowFunction, closed: Any, types: Types, exact: Types
-) -> tuple[Any, Types]:
+    function: RowFunction, graph: Graph, types: Types, exact: Types
+) -> tuple[Graph, Types]:
     def retype(changes: Types) -> bool:
-        nonlocal closed, types
+        nonlocal graph, types
         if changes.items() <= types.items():
             return True
         with suppress(*_TRACING_ERRORS):
-            closed, types = function.trace({**types, **changes}.__getitem__)
+            graph, types = function.trace({**types, **changes}.__getitem__)
             return True
         return False
 
@@ -72,22 +72,26 @@ def _with_fewest_integers(
         if not retype({key: _REAL}) and types[key] == _TRUTH:
             retype({key: _ZERO_ONE})
     _refuse_masks(function, types)
-    if not integers.has_bitwise_not(closed):
-        return closed, types
+    if not integers.has_bitwise_not(graph):
+        return graph, types
     retype({k: _ZERO_ONE for k, own in types.items() if own == _WHOLE and _is_binary(column(k))})
-    return integers.with_logical_not(closed), types
+    return integers.with_logical_not(graph), types
 
 
-def _needed_exactly(closed: Any, columns: dict[Hashable, np.ndarray]) -> Types:
+def _needed_exactly(graph: Graph, columns: dict[Hashable, np.ndarray]) -> Types:
     """Integer columns too large for float64, or whose remainders would show its rounding."""
     whole = {key: column for key, column in columns.items() if column.dtype.kind in "iu"}
     if not whole:
         return {}
     if not any(c.itemsize == 8 and Span.of(c).size >= LARGEST_EXACT for c in whole.values()):
-        variables = dict(zip(columns, closed.jaxpr.invars[1:], strict=True))
-        divided = jaxprs.sources_of(closed.jaxpr, "rem")
+        variables = dict(zip(columns, graph.inputs[1:], strict=True))
+        divided = graph.needed_for(v for op in graph.ops if _takes_remainder(op) for v in op.inputs)
         whole = {key: column for key, column in whole.items() if variables[key] in divided}
     return {key: _discrete_type(column, _ZERO_ONE) for key, column in whole.items()}
+
+
+def _takes_remainder(op: Op) -> bool:
+    return any(own.name == "rem" for own in (op, *op.nested()))
 
 
 def _refuse_masks(function: RowFunction, types: Types) -> None:

@@ -47,14 +47,14 @@ def with_multipliers(moments: Program) -> Program:
 
 def build(function: Callable[..., Any], consts: list[Any], size: int, rows: list[Any]) -> Program:
     """The program of `function(*consts, theta, *rows)`; all but theta are sequences of arrays."""
-    traced = jax.make_jaxpr(function)(*consts, np.zeros(size), *rows)
-    closed, _ = jaxprs.prune(traced, [True] * len(traced.jaxpr.invars))
-    return Program(closed, sum(map(len, consts)))
+    traced = jaxprs.trace(function, *consts, np.zeros(size), *rows)
+    graph, _ = traced.pruned(len(traced.inputs))
+    return Program(graph, sum(map(len, consts)))
 
 
 def of_theta(program: Program, consts: Any, row: Any) -> Callable[[Any], Any]:
     """The program on one row, as a function of the parameters."""
-    return lambda theta: jaxprs.evaluate(program.closed, [*consts, theta, *row])[0]
+    return lambda theta: program.graph.run([*consts, theta, *row])[0]
 
 
 def derivative(program: Program) -> Callable[..., Any]:

@@ -38,7 +38,7 @@ def rows_not_finite(rows: Rows, kernel: Kernel, theta: np.ndarray) -> np.ndarray
 
 
 def row_reads_out_of_range(tile: Tile, theta: jax.Array) -> jax.Array:
-    closed = tile.program.closed
+    graph = tile.program.graph
     return tile.each_row(
-        lambda *row: lookups.reads_out_of_range(closed, [*tile.consts, theta, *row], len(row))
+        lambda *row: lookups.reads_out_of_range(graph, [*tile.consts, theta, *row], len(row))
     )

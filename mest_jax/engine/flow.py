@@ -1,10 +1,10 @@
-"""Following facts about values through a jaxpr, into its calls, branches and loops."""
+"""Following facts about values through a graph, into its calls, branches and loops."""
 
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, Generic, TypeVar
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine.graph import Graph, Op, Var
 
 Fact = TypeVar("Fact")
 
@@ -24,36 +24,34 @@ class Flow(Generic[Fact]):
         """What holds of a branch's or a loop's output, given its condition."""
         return fact
 
-    def apply(self, eqn: Any, facts: list[Fact]) -> list[Fact]:
+    def apply(self, op: Op, facts: list[Fact]) -> list[Fact]:
         """The facts about an equation's outputs. `within` does this for one with a body."""
         raise NotImplementedError
 
-    def run(self, body: Any, facts: Sequence[Fact]) -> list[Fact]:
-        closed = jaxprs.as_closed(body)
-        jaxpr = closed.jaxpr
-        known = dict(zip(jaxpr.constvars, map(self.constant, closed.consts), strict=True))
-        known.update(zip(jaxpr.invars, facts, strict=True))
+    def run(self, graph: Graph, facts: Sequence[Fact]) -> list[Fact]:
+        known = dict(zip(graph.captured, map(self.constant, graph.consts), strict=True))
+        known.update(zip(graph.inputs, facts, strict=True))
 
-        def read(atom: Any) -> Fact:
-            return self.constant(atom.val) if jaxprs.is_literal(atom) else known[atom]
+        def read(atom: Var) -> Fact:
+            return self.constant(atom.value) if atom.is_literal else known[atom]
 
-        for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self.apply(eqn, [*map(read, eqn.invars)]), strict=True))
-        return [*map(read, jaxpr.outvars)]
+        for op in graph.ops:
+            known.update(zip(op.outputs, self.apply(op, [*map(read, op.inputs)]), strict=True))
+        return [*map(read, graph.outputs)]
 
-    def within(self, eqn: Any, facts: list[Fact]) -> list[Fact] | None:
+    def within(self, op: Op, facts: list[Fact]) -> list[Fact] | None:
         """None unless the equation is a call, a branch or a loop."""
-        name, params = eqn.primitive.name, eqn.params
-        if (call := jaxprs.as_call(eqn, facts)) is not None:
+        name, params = op.name, op.params
+        if (call := op.as_call(facts)) is not None:
             return self.run(*call)
         if name == "cond":
             branches = zip(*(self.run(own, facts[1:]) for own in params["branches"]), strict=True)
             return [self.chosen(reduce(self.join, each), facts[0]) for each in branches]
         if name == "scan":
             # The parameters that count these differ between versions of JAX; their shapes do not.
-            body = jaxprs.as_closed(params["jaxpr"]).jaxpr
-            unstacked = _same_shapes(eqn.invars, body.invars)
-            n_carried = _same_shapes(eqn.outvars, body.outvars)
+            body = params["jaxpr"]
+            unstacked = _same_shapes(op.inputs, body.inputs)
+            n_carried = _same_shapes(op.outputs, body.outputs)
             return self._settled(params["jaxpr"], facts, slice(unstacked - n_carried, unstacked))
         if name == "while":
             first, count = params["cond_nconsts"], params["body_nconsts"]
@@ -62,7 +60,7 @@ class Flow(Generic[Fact]):
             return [self.chosen(fact, condition) for fact in carried]
         return None
 
-    def _settled(self, body: Any, facts: list[Fact], carried: slice) -> list[Fact]:
+    def _settled(self, body: Graph, facts: list[Fact], carried: slice) -> list[Fact]:
         facts = list(facts)
         while True:
             outputs = self.run(body, facts)
@@ -72,5 +70,5 @@ class Flow(Generic[Fact]):
             facts[carried] = joined
 
 
-def _same_shapes(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+def _same_shapes(outer: Sequence[Var], inner: Sequence[Var]) -> int:
+    return sum(a.shape == b.shape for a, b in zip(outer, inner, strict=True))

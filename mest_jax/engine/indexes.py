@@ -4,7 +4,6 @@ With f = h(eta, row) and Z the slopes of eta, a row's score is `Z' h'` and its H
 Z is the same for every member of a batch, so their sums are one matrix product.
 """
 
-import math
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, kernels
+from mest_jax.engine import kernels
+from mest_jax.engine.graph import LINEAR, among, replacing
 from mest_jax.engine.program import Program
 from mest_jax.engine.tile import Tile
 
@@ -23,27 +23,25 @@ _MAX_TABLE_ENTRIES = 2**21
 
 def find_indexes(program: Program) -> list[Any] | None:
     """The last variables that are affine in the parameters, if they are few."""
-    jaxpr = program.closed.jaxpr
-    theta = jaxpr.invars[program.n_consts]
-    varying, affine, exits = jaxprs.dependents(jaxpr, [theta]), {theta}, set()
-    for eqn in jaxpr.eqns:
-        name, moving = eqn.primitive.name, jaxprs.among(eqn.invars, varying)
-        is_scaling = name in _SCALINGS or (name == "div" and moving == [eqn.invars[0]])
-        is_linear = (
-            name in jaxprs.LINEAR or name == "reduce_sum" or (is_scaling and len(moving) == 1)
-        )
+    graph = program.graph
+    theta = graph.inputs[program.n_consts]
+    varying, affine, exits = graph.dependents([theta]), {theta}, set()
+    for op in graph.ops:
+        name, moving = op.name, among(op.inputs, varying)
+        is_scaling = name in _SCALINGS or (name == "div" and moving == [op.inputs[0]])
+        is_linear = name in LINEAR or name == "reduce_sum" or (is_scaling and len(moving) == 1)
         if moving and is_linear and affine.issuperset(moving):
-            affine.update(eqn.outvars)
+            affine.update(op.outputs)
         else:
             exits.update(affine.intersection(moving))
-    exits.update(jaxprs.among(jaxpr.outvars, affine))
+    exits.update(among(graph.outputs, affine))
     # An exit that follows from the others alone, as `y * eta` does from eta, is part of h.
     indexes, unexplained = [], {theta}
-    for eqn in jaxpr.eqns:
-        if jaxprs.among(eqn.invars, unexplained):
-            indexes += [v for v in eqn.outvars if v in exits]
-            unexplained.update(v for v in eqn.outvars if v in affine and v not in exits)
-    count = sum(math.prod(v.aval.shape) for v in indexes)
+    for op in graph.ops:
+        if among(op.inputs, unexplained):
+            indexes += [v for v in op.outputs if v in exits]
+            unexplained.update(v for v in op.outputs if v in affine and v not in exits)
+    count = sum(v.size for v in indexes)
     return indexes if theta not in exits and 0 < count <= _MAX_INDEXES else None
 
 
@@ -53,28 +51,27 @@ def indexes_of(program: Program) -> list[Any] | None:
 
 
 def has_one_index(program: Program) -> bool:
-    return sum(math.prod(v.aval.shape) for v in indexes_of(program) or ()) == 1
+    return sum(v.size for v in indexes_of(program) or ()) == 1
 
 
 def etas(tile: Tile, theta: jax.Array, *row: jax.Array) -> jax.Array:
     """One row's indexes."""
     inputs, wanted = [*tile.consts, theta, *row], indexes_of(tile.program)
     return jnp.concatenate(
-        [value.ravel() for value in jaxprs.evaluate(tile.program.closed, inputs, wanted=wanted)]
+        [value.ravel() for value in tile.program.graph.run(inputs, wanted=wanted)]
     )
 
 
 def outer_derivatives(tile: Tile, theta: jax.Array, *row: jax.Array) -> tuple[Any, Any]:
     """h' and h'' for one row."""
     indexes = tile.program.derived(find_indexes)
-    ends = np.cumsum([math.prod(v.aval.shape) for v in indexes])
+    ends = np.cumsum([v.size for v in indexes])
 
     def h(eta: jax.Array) -> jax.Array:
         given = {
-            v: x.reshape(v.aval.shape)
-            for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)
+            v: x.reshape(v.shape) for v, x in zip(indexes, jnp.split(eta, ends[:-1]), strict=True)
         }
-        return tile.function(theta, *row, rule=jaxprs.replacing(given))
+        return tile.function(theta, *row, rule=replacing(given))
 
     eta = etas(tile, theta, *row)
     return jax.jacfwd(h)(eta), jax.jacfwd(jax.jacfwd(h))(eta)
@@ -126,7 +123,7 @@ def jacobian_derivatives(
 def row_leveraged_scores(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, power: jax.Array
 ) -> jax.Array:
-    """`kernels.row_leveraged_scores` for a power of 1/2 or 1. One index gives a closed form."""
+    """`kernels.row_leveraged_scores` for a power of 1/2 or 1. One index gives a graph form."""
     if not has_one_index(tile.program):
         return kernels.row_leveraged_scores(tile, theta, left, right, power)
     slope, bending = tile.each_row(partial(outer_derivatives, tile, theta))

@@ -1,6 +1,5 @@
 """Where integers would not behave as the numbers they stand for: under `~`, and on overflow."""
 
-import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -9,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine import jaxprs
 from mest_jax.engine.flow import Flow
+from mest_jax.engine.graph import REARRANGING, Graph, Op, Value, shapes_of
 from mest_jax.errors import InputError
 
 _KEEP_TRUTH = {
-    *jaxprs.REARRANGING,
+    *REARRANGING,
     *("convert_element_type", "max", "min", "mul", "not", "or", "reduce_and", "reduce_max"),
     *("reduce_min", "reduce_or", "rev", "split", "unstack", "xor"),
 }
 _WIDE = (np.dtype(np.int64), np.dtype(np.uint64))
-_MODULAR = {"add", "mul", "neg", "select_n", "sub", *jaxprs.REARRANGING}
+_MODULAR = {"add", "mul", "neg", "select_n", "sub", *REARRANGING}
 _HUGE = 2**256
 
 
@@ -31,25 +31,25 @@ class _Truth(IntEnum):
     UNKNOWN = 2
 
 
-def has_bitwise_not(closed: Any) -> bool:
-    return any(map(_is_bitwise_not, jaxprs.equations(closed.jaxpr)))
+def has_bitwise_not(graph: Graph) -> bool:
+    return any(map(_is_bitwise_not, graph.all_ops))
 
 
-def with_logical_not(closed: Any) -> Any:
-    """The same jaxpr, in which `~` swaps the 0 and 1 of its boolean inputs, and gives no -1."""
-    flow, inputs = _Truths(), jaxprs.shapes_of(closed.jaxpr.invars)
-    flow.run(closed, [_Truth.FROM_A_COLUMN if s.dtype == bool else _Truth.UNKNOWN for s in inputs])
+def with_logical_not(graph: Graph) -> Any:
+    """The same graph, in which `~` swaps the 0 and 1 of its boolean inputs, and gives no -1."""
+    flow, inputs = _Truths(), shapes_of(graph.inputs)
+    flow.run(graph, [_Truth.FROM_A_COLUMN if s.dtype == bool else _Truth.UNKNOWN for s in inputs])
 
-    def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-        if flow.negated.get(id(eqn)) == _Truth.FROM_A_COLUMN:
+    def rule(op: Op, operands: list[Value]) -> list[Value]:
+        if flow.negated.get(id(op)) == _Truth.FROM_A_COLUMN:
             return [operands[0] ^ 1]
-        if not any(map(_is_bitwise_not, jaxprs.equations_within(eqn))):
-            return jaxprs.bind(eqn, operands)
-        if eqn.primitive.name in ("jit", "remat2") and (call := jaxprs.as_call(eqn, operands)):
-            return jaxprs.evaluate(*call, rule)
-        return rewrite.bind_within(eqn, operands, rule)
+        if not any(map(_is_bitwise_not, op.nested())):
+            return op.bind(operands)
+        if op.name in ("jit", "remat2") and (call := op.as_call(operands)):
+            return Graph.run(*call, rule)
+        return op.bind_within(operands, rule)
 
-    return jax.make_jaxpr(lambda *args: jaxprs.evaluate(closed, args, rule))(*inputs)
+    return jaxprs.trace(lambda *args: graph.run(args, rule), *inputs)
 
 
 class _Truths(Flow[_Truth]):
@@ -70,12 +70,12 @@ class _Truths(Flow[_Truth]):
     def join(self, first: _Truth, second: _Truth) -> _Truth:
         return max(first, second)
 
-    def apply(self, eqn: Any, facts: list[_Truth]) -> list[_Truth]:
-        if (outputs := self.within(eqn, facts)) is not None:
+    def apply(self, op: Op, facts: list[_Truth]) -> list[_Truth]:
+        if (outputs := self.within(op, facts)) is not None:
             return outputs
-        name, fact = eqn.primitive.name, _Truth.UNKNOWN
-        if _is_bitwise_not(eqn):
-            self.negated[id(eqn)] = max(facts[0], self.negated.get(id(eqn), facts[0]))
+        name, fact = op.name, _Truth.UNKNOWN
+        if _is_bitwise_not(op):
+            self.negated[id(op)] = max(facts[0], self.negated.get(id(op), facts[0]))
             fact = facts[0] if facts[0] == _Truth.FROM_A_COLUMN else fact
         elif name in _KEEP_TRUTH or name == "select_n":
             fact = max(facts[name == "select_n" :])
@@ -84,11 +84,11 @@ class _Truths(Flow[_Truth]):
         elif name in ("gather", "dynamic_slice"):
             fact = facts[0]
         is_open = fact == _Truth.UNKNOWN
-        return [_Truth.ZERO_ONE if is_open and v.aval.dtype == bool else fact for v in eqn.outvars]
+        return [_Truth.ZERO_ONE if is_open and v.dtype == bool else fact for v in op.outputs]
 
 
-def _is_bitwise_not(eqn: Any) -> bool:
-    return eqn.primitive.name == "not" and eqn.invars[0].aval.dtype != bool
+def _is_bitwise_not(op: Op) -> bool:
+    return op.name == "not" and op.inputs[0].dtype != bool
 
 
 class Span(NamedTuple):
@@ -108,15 +108,15 @@ class Span(NamedTuple):
         return max(-self.low, self.high)
 
 
-def check_overflow(closed: Any, spans: Sequence[Span]) -> None:
+def check_overflow(graph: Graph, spans: Sequence[Span]) -> None:
     """Refuse a function that uses an integer which may have wrapped around."""
-    _check(closed.jaxpr.outvars, _Spans().run(closed, spans))
+    _check(graph.outputs, _Spans().run(graph, spans))
 
 
 def _check(atoms: Sequence[Any], spans: Sequence[Span]) -> None:
     for atom, span in zip(atoms, spans, strict=True):
-        if span.is_data and atom.aval.dtype in _WIDE:
-            limits = np.iinfo(atom.aval.dtype)
+        if span.is_data and atom.dtype in _WIDE:
+            limits = np.iinfo(atom.dtype)
             if span.low < limits.min or span.high > limits.max:
                 raise InputError(
                     "The function adds, multiplies or takes powers of whole numbers from the data, "
@@ -137,33 +137,33 @@ class _Spans(Flow[Span]):
     def join(self, first: Span, second: Span) -> Span:
         return first  # A loop counts as one turn, or its counter would have no bound.
 
-    def apply(self, eqn: Any, facts: list[Span]) -> list[Span]:
-        if (outputs := self.within(eqn, facts)) is not None:
+    def apply(self, op: Op, facts: list[Span]) -> list[Span]:
+        if (outputs := self.within(op, facts)) is not None:
             return outputs
-        name, is_data = eqn.primitive.name, any(fact.is_data for fact in facts)
+        name, is_data = op.name, any(fact.is_data for fact in facts)
         # A value that has wrapped may wrap back, or be the branch that is not taken.
         if name not in _MODULAR:
-            _check(eqn.invars, facts)
-        if not facts or not eqn.outvars or eqn.outvars[0].aval.dtype not in _WIDE:
+            _check(op.inputs, facts)
+        if not facts or not op.outputs or op.outputs[0].dtype not in _WIDE:
             is_false = name == "ne" and facts[0][:2] == facts[1][:2] == (0, 0)
-            is_false &= all(v.aval.dtype in _WIDE for v in eqn.invars)
-            is_data &= all(v.aval.dtype == bool for v in eqn.outvars)
-            return [Span(0, 1 - is_false, is_data)] * len(eqn.outvars)
-        ends = _ends(eqn, facts)
-        return [Span(max(min(ends), -_HUGE), min(max(ends), _HUGE), is_data)] * len(eqn.outvars)
+            is_false &= all(v.dtype in _WIDE for v in op.inputs)
+            is_data &= all(v.dtype == bool for v in op.outputs)
+            return [Span(0, 1 - is_false, is_data)] * len(op.outputs)
+        ends = _ends(op, facts)
+        return [Span(max(min(ends), -_HUGE), min(max(ends), _HUGE), is_data)] * len(op.outputs)
 
 
-def _ends(eqn: Any, facts: list[Span]) -> list[int]:
+def _ends(op: Op, facts: list[Span]) -> list[int]:
     """Values between which the result lies."""
-    name, first, last = eqn.primitive.name, facts[0], facts[-1]
-    terms = math.prod(eqn.invars[0].aval.shape)
+    name, first, last = op.name, facts[0], facts[-1]
+    terms = op.inputs[0].size
     if name in ("add", "sub"):
         other = last[:2] if name == "add" else (-last.high, -last.low)
         return [first.low + other[0], first.high + other[1]]
     if name in ("mul", "dot_general", "square"):
         return [a * b * terms ** (name == "dot_general") for a in first[:2] for b in last[:2]]
     if name == "integer_pow":
-        return [0, *(end ** abs(eqn.params["y"]) for end in first[:2])]
+        return [0, *(end ** abs(op.params["y"]) for end in first[:2])]
     if name in ("reduce_sum", "cumsum"):
         return [*first[:2], first.low * terms, first.high * terms]
     if name == "and":
@@ -181,8 +181,8 @@ def _ends(eqn: Any, facts: list[Span]) -> list[int]:
     }
     if name in ("gather", "dynamic_slice"):
         return [*first[:2]]
-    if name == "convert_element_type" and eqn.invars[0].aval.dtype in _WIDE:
+    if name == "convert_element_type" and op.inputs[0].dtype in _WIDE:
         # Between signed and unsigned, wrapping is what was asked for.
-        limits = np.iinfo(eqn.outvars[0].aval.dtype)
+        limits = np.iinfo(op.outputs[0].dtype)
         return [min(max(end, limits.min), limits.max) for end in first[:2]]
     return own.get(name) or [end for fact in facts for end in fact[:2]]

@@ -58,7 +58,7 @@ _VALUES: dict[str, Any] = {
     "jax_transfer_guard_host_to_device": "allow",
 }
 # Many options have no public way to be set for one thread, and each version has only some of them.
-_KNOWN: dict[str, Any] = jax.config._value_holders
+_KNOWN: dict[str, Any] = getattr(jax.config, "_value_holders", {})
 _OPTIONS = [(_KNOWN[name], value) for name, value in _VALUES.items() if name in _KNOWN]
 
 

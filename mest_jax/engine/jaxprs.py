@@ -1,262 +1,259 @@
-"""Reading and re-running jaxprs: the part of JAX outside its compatibility policy."""
+"""From JAX's jaxprs to our graphs. No other module reads a jaxpr, or reaches into JAX's tracing.
+
+Both are outside JAX's compatibility policy. So an operation whose settings have moved counts as one
+that we do not know, and a jaxpr that cannot be read becomes a single such operation. Those are run
+as written and checked on values.
+"""
 
 import os
 import re
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from threading import RLock
+from threading import RLock, get_ident
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
-from jax.extend.core.primitives import jit_p
-from jax.interpreters.partial_eval import dce_jaxpr
-from xxhash import xxh3_128
 
-Rule = Callable[[Any, list[Any]], list[Any]]
+from mest_jax.engine.graph import Graph, Op, Retracer, Rule, Value, Var, digest
+from mest_jax.types import PyTree
 
-DTYPE_PARAMS = ("new_dtype", "dtype", "preferred_element_type")
-REARRANGING = {
-    *("broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "slice", "squeeze"),
-    *("stack", "transpose"),
+# One of JAX's own objects: a jaxpr, or an equation, a variable or a setting in one.
+_Internal: TypeAlias = Any
+
+# The settings that the analyses read.
+_SETTINGS = {
+    "broadcast_in_dim": {"broadcast_dimensions"},
+    "concatenate": {"dimension"},
+    "cond": {"branches"},
+    "custom_jvp_call": {"call_jaxpr"},
+    "custom_linear_solve": {"const_lengths", "jaxprs"},
+    "dot_general": {"dimension_numbers", "precision"},
+    "dynamic_slice": {"slice_sizes"},
+    "gather": {"dimension_numbers", "fill_value", "mode"},
+    "integer_pow": {"y"},
+    "jit": {"jaxpr", "name"},
+    "remat2": {"jaxpr"},
+    "reshape": {"dimensions"},
+    "scan": {"jaxpr", "length"},
+    "slice": {"limit_indices", "start_indices", "strides"},
+    "while": {"body_jaxpr", "body_nconsts", "cond_jaxpr", "cond_nconsts"},
+    **{name: {"axis", "reverse"} for name in ("cumprod", "cumsum")},
+    **{f"reduce_{name}": {"axes"} for name in ("max", "min", "prod", "sum")},
 }
-LINEAR = {"add", "add_any", "sub", "neg", *REARRANGING}
+_BODIES = {"body_jaxpr", "branches", "cond_jaxpr", "jaxpr", "update_jaxpr"}
 _ADDRESS = re.compile(r" at 0x\w+")
-# JAX reuses the jaxprs of its own functions, so those are read once.
-_structures: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
-_jit_lock = RLock()
 _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
+# JAX reuses the jaxprs of its own functions, so those are read once.
+_bodies: WeakKeyDictionary[_Internal, Graph] = WeakKeyDictionary()
+_patching = RLock()
 
 
-def bind(eqn: Any, inputs: Sequence[Any], **changes: Any) -> list[Any]:
-    """Apply an equation's primitive to new inputs, with some parameters changed."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    with eqn.ctx.manager:
-        outputs = eqn.primitive.bind(*inputs, **params)
-    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Graph:
+    """The graph from the leaves of `args` to those of the function's value."""
+    return trace_with_shapes(function, *args)[0]
 
 
-def evaluate(
-    closed: Any,
-    inputs: Sequence[Any],
-    rule: Rule = bind,
-    wanted: Sequence[Any] | None = None,
-    consts: Sequence[Any] | None = None,
-) -> list[Any]:
-    """Run a jaxpr, applying each equation by `rule`. Returns its outputs or `wanted` variables."""
-    jaxpr = closed.jaxpr
-    values = dict(zip(jaxpr.constvars, closed.consts if consts is None else consts, strict=True))
-    values.update(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if is_literal(atom) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, rule(eqn, [read(v) for v in eqn.invars]), strict=True))
-    return [read(v) for v in (jaxpr.outvars if wanted is None else wanted)]
+def trace_with_shapes(function: Callable[..., PyTree], *args: PyTree) -> tuple[Graph, PyTree]:
+    # A new function object each time, which JAX therefore cannot have cached.
+    jaxpr, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    try:
+        return _read(jaxpr), shapes
+    except AttributeError:
+        return _unread(function, args, shapes), shapes
 
 
-def replacing(given: Mapping[Any, Any]) -> Rule:
-    """A rule that gives some variables other values."""
-
-    def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-        return [given.get(*pair) for pair in zip(eqn.outvars, bind(eqn, operands), strict=True)]
-
-    return rule
+def by_rule(function: Callable[..., PyTree], rule: Rule, *args: PyTree) -> tuple[PyTree, PyTree]:
+    """`function(*args)` with each operation applied by `rule`; and the shapes that it had."""
+    graph, shapes = trace_with_shapes(function, *args)
+    outputs = graph.run(jax.tree.leaves(args), rule)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs), shapes
 
 
-def is_literal(atom: Any) -> bool:
-    return isinstance(atom, Literal)
+class _Equation(Op):
+    def __init__(self, eqn: _Internal, variable: Callable[[_Internal], Var]) -> None:
+        self._primitive, self._settings, self._origin = eqn.primitive, eqn.params, eqn.source_info
+        self._context, self._to_bind = eqn.ctx, eqn.primitive.get_bind_params
+        self._is_several, self.has_effects = eqn.primitive.multiple_results, bool(eqn.effects)
+        self.inputs, self.outputs = [*map(variable, eqn.invars)], [*map(variable, eqn.outvars)]
+        self.name, self.params, self.bodies = eqn.primitive.name, dict(eqn.params), []
+        if self.name in _SETTINGS and not _SETTINGS[self.name] <= self.params.keys():
+            self.name = f"an unknown form of {self.name}"
+        for key, value in eqn.params.items():
+            parts = value if isinstance(value, tuple) else (value,)
+            if bodies := [_read_body(part) for part in parts if hasattr(part, "eqns")]:
+                self.params[key] = bodies if parts is value else bodies[0]
+                self.bodies += bodies
+
+    def bind(self, operands: Sequence[Value], **changes: Any) -> list[Value]:
+        with self._context.manager:
+            outputs = self._primitive.bind(
+                *operands, **self._to_bind({**self._settings, **changes})
+            )
+        return list(outputs) if self._is_several else [outputs]
+
+    def retraced(self, retracer: Retracer) -> dict[str, Any]:
+        def again(old: _Internal) -> _Internal:
+            if isinstance(old, tuple):
+                return tuple(map(again, old))
+            function, shapes = retracer(_read_body(old))
+            new = jax.make_jaxpr(function)(*shapes)
+            return new if hasattr(old, "consts") else new.jaxpr
+
+        return {k: again(v) for k, v in self._settings.items() if k in _BODIES and v is not None}
+
+    def as_call(self, operands: list[Value]) -> tuple[Graph, list[Value]] | None:
+        if self.name == "custom_linear_solve":
+            lengths = self.params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            inputs = operands[start : start + lengths.solve] + operands[sum(lengths) :]
+            return _read_body(self._settings["jaxprs"].solve), inputs
+        body = self.params.get("jaxpr" if self.name in ("jit", "remat2") else "call_jaxpr")
+        return None if body is None else (body, operands)
+
+    def is_written_in(self, function: str) -> bool:
+        frames = getattr(self._origin.traceback, "frames", ())
+        frame = next((f for f in frames if f.file_name.endswith(f"{function}.py")), None)
+        return bool(
+            frame and frame.file_name.startswith(_JAX_SOURCE) and frame.function_name == function
+        )
+
+    @property
+    def is_partitionable(self) -> bool:
+        with self._context.manager:
+            return getattr(jax.config, "jax_threefry_partitionable", False)
+
+    def signature(self) -> Hashable:
+        return self._primitive, *self.params, *map(_setting, self.params.values())
 
 
-def among(atoms: Iterable[Any], variables: Container[Any]) -> list[Any]:
-    return [atom for atom in atoms if not is_literal(atom) and atom in variables]
+class _Unread(Op):
+    def __init__(self, function: Callable[..., list[Value]], inputs: list[Var], outputs: list[Var]):
+        self._function, self.inputs, self.outputs = function, inputs, outputs
+
+    def bind(self, operands: Sequence[Value], **changes: Any) -> list[Value]:
+        return self._function(*operands)
 
 
-def as_closed(jaxpr: Any) -> Any:
-    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, [])
+def _read(closed: _Internal) -> Graph:
+    jaxpr = closed.jaxpr if hasattr(closed, "jaxpr") else closed
+    known: dict[int, Var] = {}
+
+    def variable(atom: _Internal) -> Var:
+        if id(atom) not in known:
+            known[id(atom)] = _variable(atom.aval, getattr(atom, "val", None))
+        return known[id(atom)]
+
+    captured, inputs = [*map(variable, jaxpr.constvars)], [*map(variable, jaxpr.invars)]
+    ops: list[Op] = [_Equation(eqn, variable) for eqn in jaxpr.eqns]
+    function, _, source = (jaxpr.debug_info.func_src_info or "").partition(" at ")
+    parts = captured, getattr(closed, "consts", ()), inputs, ops, [*map(variable, jaxpr.outvars)]
+    return Graph(*parts, function, source, not source.startswith(_JAX_SOURCE))
 
 
-def shapes_of(atoms: Iterable[Any]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+def _read_body(closed: _Internal) -> Graph:
+    return _bodies.get(closed) or _bodies.setdefault(closed, _read(closed))
 
 
-def prune(closed: Any, keep: Sequence[bool]) -> tuple[Any, list[bool]]:
-    """Remove dead code and unread inputs, except those in `keep`. Says which inputs remain."""
-    jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars), instantiate=keep)
-    return ClosedJaxpr(jaxpr, closed.consts), list(used)
+def _unread(function: Callable[..., PyTree], args: PyTree, shapes: PyTree) -> Graph:
+    """By JAX's public calls alone. Like a jaxpr, it is deaf to later changes of globals."""
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, args))
 
+    def flat(*leaves: Value) -> list[Value]:
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, at any depth."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        yield from equations_within(eqn)
-
-
-def equations_within(eqn: Any) -> Iterator[Any]:
-    for inner in jaxprs_in_params(eqn.params):
-        yield from equations(inner)
-
-
-def as_call(eqn: Any, operands: list[Any]) -> tuple[Any, list[Any]] | None:
-    """A jaxpr and inputs that give the equation's value, if it merely wraps one."""
-    name = eqn.primitive.name
-    if name == "custom_linear_solve":
-        lengths = eqn.params["const_lengths"]
-        start = lengths.matvec + lengths.vecmat
-        inputs = operands[start : start + lengths.solve] + operands[sum(lengths) :]
-        return eqn.params["jaxprs"].solve, inputs
-    if name in ("jit", "remat2"):
-        return as_closed(eqn.params["jaxpr"]), operands
-    return (as_closed(eqn.params["call_jaxpr"]), operands) if "call_jaxpr" in eqn.params else None
-
-
-def dependents(jaxpr: Any, sources: Iterable[Any], blocked: Any = None) -> set[Any]:
-    """The top-level variables computed from any of `sources`, other than through `blocked`."""
-    reached = set(sources)
-    for eqn in jaxpr.eqns:
-        if among(eqn.invars, reached):
-            reached.update(v for v in eqn.outvars if v is not blocked)
-    return reached
-
-
-def source_of(jaxpr: Any) -> tuple[str, str]:
-    """The name of the function that was traced, and the file and line of its definition."""
-    name, _, source = (as_closed(jaxpr).jaxpr.debug_info.func_src_info or "").partition(" at ")
-    return name, source
-
-
-def is_call_of(eqn: Any, function: str) -> bool:
-    """Whether the equation calls that jitted function of JAX's."""
-    is_named = eqn.primitive.name == "jit" and eqn.params["name"] == function
-    return is_named and not is_users(eqn.params["jaxpr"])
-
-
-def is_written_in(eqn: Any, function: str) -> bool:
-    """Whether that function of JAX's made the equation, and not by way of another in its file."""
-    frames = getattr(eqn.source_info.traceback, "frames", ())
-    own = (f for f in frames if f.file_name.endswith(f"{function}.py"))
-    frame: Any = next(own, None)
-    return bool(
-        frame and frame.file_name.startswith(_JAX_SOURCE) and frame.function_name == function
+    frozen, consts = jax.closure_convert(flat, *leaves)
+    captured, inputs, outputs = (
+        [*map(_variable, x)] for x in (consts, leaves, jax.tree.leaves(shapes))
     )
+    return Graph(captured, consts, inputs, [_Unread(frozen, inputs + captured, outputs)], outputs)
 
 
-def is_users(jaxpr: Any) -> bool:
-    return not source_of(jaxpr)[1].startswith(_JAX_SOURCE)
+def _variable(like: _Internal, value: Value = None) -> Var:
+    return Var(like.shape, like.dtype, getattr(like, "weak_type", False), value)
 
 
-def sources_of(jaxpr: Any, name: str) -> set[Any]:
-    """The top-level variables from which an operand of the primitive `name` is computed."""
-    needed: set[Any] = set()
-    for eqn in reversed(jaxpr.eqns):
-        inner = (own.primitive.name for own in (eqn, *equations_within(eqn)))
-        if needed.intersection(eqn.outvars) or name in inner:
-            needed.update(v for v in eqn.invars if not is_literal(v))
-    return needed
-
-
-@contextmanager
-def jitted_calls() -> Iterator[list[Any] | None]:
-    """Collect the jaxpr of each jitted function that is called; None if JAX does not show them.
-
-    One with `inline=True` leaves no other sign that it was there.
-    """
-    if not _shows_jitted_calls():
-        yield None
-        return
-    with _watching_jit() as called:
-        yield called
-
-
-@contextmanager
-def _watching_jit() -> Iterator[list[Any]]:
-    called = []
-
-    def watched(*args: Any, **params: Any) -> Any:
-        called.append(params.get("jaxpr"))
-        return bind(*args, **params)
-
-    with _jit_lock:
-        bind, outer = jit_p.bind, vars(jit_p).get("bind")
-        vars(jit_p)["bind"] = watched
-        try:
-            yield called
-        finally:
-            del vars(jit_p)["bind"]
-            vars(jit_p).update({"bind": outer} if outer else {})
-
-
-@cache
-def _shows_jitted_calls() -> bool:
-    helper = jax.jit(lambda x: x, inline=True)
-    with _watching_jit() as called:
-        jax.make_jaxpr(lambda x: helper(helper(x)))(0.0)
-    return len(called) == 2 and all(own is not None and is_users(own) for own in called)
-
-
-def calls_user_code(eqn: Any) -> bool:
-    """True if the equation holds a function that is not one of JAX's own."""
-    inner = list(jaxprs_in_params(eqn.params))
-    if eqn.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-        return any(map(is_users, inner))
-    # Loops and branches hide the body's source behind JAX's wrappers.
-    return bool(inner)
-
-
-def nested_constants(jaxpr: Any) -> Iterator[Any]:
-    """The arrays that a jaxpr embeds below its top level, which its text leaves out."""
-    for eqn in equations(jaxpr):
-        yield from (v.val for v in eqn.invars if is_literal(v) and v.aval.shape)
-        for param in eqn.params.values():
-            for item in param if isinstance(param, tuple) else (param,):
-                yield from getattr(item, "consts", ())
-
-
-def fingerprint(closed: Any, constants: Iterable[Any] = ()) -> Hashable:
-    """A key for what a jaxpr computes from its inputs and top-level constants."""
-    return _structure(closed.jaxpr), digest(constants)
-
-
-def _structure(jaxpr: Any) -> Hashable:
-    if (known := _structures.get(jaxpr)) is not None:
-        return known
-    numbers = {v: k for k, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-
-    def name(atom: Any) -> Hashable:
-        return (atom.aval, digest([atom.val])) if is_literal(atom) else numbers[atom]
-
-    parts: list[Any] = [len(jaxpr.constvars), *(v.aval for v in numbers)]
-    for position, eqn in enumerate(jaxpr.eqns):
-        parts += eqn.primitive, *map(name, eqn.invars), _setting((*eqn.params.items(),))
-        numbers.update((v, (position, k)) for k, v in enumerate(eqn.outvars))  # type: ignore[misc]
-    return _structures.setdefault(jaxpr, (*parts, *map(name, jaxpr.outvars)))
-
-
-def _setting(value: Any) -> Hashable:
-    """An equation's parameter. Functions, such as derivative rules, are left out."""
-    if value is None or isinstance(value, str | int):
+def _setting(value: _Internal) -> Hashable:
+    if value is None or isinstance(value, str | int | np.dtype):
         return value
     if isinstance(value, tuple | list):
         return tuple(map(_setting, value))
-    if hasattr(value, "eqns"):
-        return fingerprint(as_closed(value), getattr(value, "consts", ()))
+    if isinstance(value, Graph):
+        return value.fingerprint_with_values()
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape, value.dtype, digest([value])
     if hasattr(value, "call_wrapped") or isinstance(value, FunctionType | partial):
         return None
-    return value if isinstance(value, np.dtype) else _ADDRESS.sub("", repr(value))
+    return _ADDRESS.sub("", repr(value))
 
 
-def digest(arrays: Iterable[Any]) -> bytes:
-    state = xxh3_128()
-    for value in arrays:
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            value = jax.random.key_data(value)
-        state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
-    return state.digest()
+@contextmanager
+def private_constants() -> Iterator[None]:
+    """Keep the NumPy arrays that a trace captures apart from those in the caller's own traces.
+
+    JAX remembers the type that it gave each array, whatever the precision at the time. The caller's
+    float32 `jit` would round our constants, and our float64 ones would break it. A view is spared.
+    """
+    views: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+    thread = get_ident()
+
+    def of_view(original: Callable[..., Value], value: Value) -> Value:
+        if type(value) is np.ndarray and get_ident() == thread:
+            value = views.setdefault(id(value), (value, value.view()))[1]
+        return original(value)
+
+    with _intercepting(sys.modules.get("jax._src.dtypes"), "canonicalize_value", of_view):
+        yield
+
+
+@contextmanager
+def jitted_helpers() -> Iterator[list[bool]]:
+    """For each jitted function that is called, collect whether it may be the user's own.
+
+    One with `inline=True` leaves no other sign that it was there.
+    """
+    primitive = _jit_primitive()
+    with nullcontext([True]) if primitive is None else _watching(primitive) as called:
+        yield called
+
+
+@contextmanager
+def _watching(primitive: _Internal) -> Iterator[list[bool]]:
+    called = []
+
+    def watched(original: Callable[..., Value], *args: Value, **params: _Internal) -> Value:
+        called.append("jaxpr" not in params or _read_body(params["jaxpr"]).is_users)
+        return original(*args, **params)
+
+    with _intercepting(primitive, "bind", watched):
+        yield called
+
+
+@cache
+def _jit_primitive() -> _Internal:
+    """None unless watching it shows every call."""
+    op, helper = trace(jax.jit(lambda x: -x), 0.0).ops[0], jax.jit(lambda x: x, inline=True)
+    if not isinstance(op, _Equation):
+        return None
+    with _watching(op._primitive) as called:
+        trace(lambda x: helper(helper(x)), 0.0)
+    return op._primitive if called == [True, True] else None
+
+
+@contextmanager
+def _intercepting(owner: _Internal, name: str, handler: Callable[..., Value]) -> Iterator[None]:
+    """Send calls of `owner.name`, if there is one, to `handler(original, ...)`."""
+    if not hasattr(owner, name):
+        yield
+        return
+    with _patching:
+        outer = vars(owner).get(name)
+        setattr(owner, name, partial(handler, getattr(owner, name)))
+        try:
+            yield
+        finally:
+            setattr(owner, name, outer) if outer else delattr(owner, name)

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine import jaxprs
+from mest_jax.engine.graph import Graph, Op, Value
 
 _LARGEST_SERIAL_MATRIX = 400
 _limits: list[Any] = []
@@ -55,26 +56,24 @@ def one_matrix_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def looped(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        outputs = jaxprs.evaluate(closed, jax.tree.leaves(args), _rule)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return jaxprs.by_rule(function, _rule, *args)[0]
 
     return looped
 
 
-def _rule(eqn: Any, operands: list[Any]) -> list[Any]:
-    if eqn.primitive.name in PRIMITIVES and operands[0].ndim > 2:
+def _rule(op: Op, operands: list[Value]) -> list[Value]:
+    if op.name in PRIMITIVES and operands[0].ndim > 2:
 
         def loop(*matrices: Any) -> list[Any]:
             if matrices[0].ndim == 2:
-                return jaxprs.bind(eqn, matrices)
+                return op.bind(matrices)
             return jax.lax.map(lambda members: loop(*members), matrices)
 
         return jax.lax.platform_dependent(
-            *operands, cpu=loop, default=lambda *matrices: jaxprs.bind(eqn, matrices)
+            *operands, cpu=loop, default=lambda *matrices: op.bind(matrices)
         )
-    if not any(inner.primitive.name in PRIMITIVES for inner in jaxprs.equations_within(eqn)):
-        return jaxprs.bind(eqn, operands)
-    if (call := jaxprs.as_call(eqn, operands)) is not None:
-        return jaxprs.evaluate(*call, _rule)
-    return rewrite.bind_within(eqn, operands, _rule)
+    if not any(inner.name in PRIMITIVES for inner in op.nested()):
+        return op.bind(operands)
+    if (call := op.as_call(operands)) is not None:
+        return Graph.run(*call, _rule)
+    return op.bind_within(operands, _rule)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine import jaxprs, rewrite
+from mest_jax.engine.graph import Graph, Op, Value, bind
 
 PRIMITIVES = {"gather", "dynamic_slice"}
 ADVICE = (
@@ -16,32 +16,32 @@ ADVICE = (
 )
 
 
-def reads_out_of_range(closed: Any, inputs: Sequence[Any], n_data: int = 0) -> jax.Array:
+def reads_out_of_range(graph: Graph, inputs: Sequence[Any], n_data: int = 0) -> jax.Array:
     """Whether the output depends on such a read. The last `n_data` inputs are data.
 
     A read that `where` discards does no harm, so spoil the reads and see what changes.
     """
-    wraps = _wrap_arounds(closed.jaxpr, closed.jaxpr.invars[len(inputs) - n_data :])
+    wraps = _wrap_arounds(graph, graph.inputs[len(inputs) - n_data :])
 
-    def spoiled(eqn: Any, operands: list[Any]) -> list[Any]:
-        if id(eqn) in wraps:
+    def spoiled(op: Op, operands: list[Value]) -> list[Value]:
+        if id(op) in wraps:
             return [operands[1]]
-        outputs = rewrite.bind_within(eqn, operands, spoiled)
-        if eqn.primitive.name not in PRIMITIVES or not jnp.issubdtype(outputs[0].dtype, jnp.number):
+        outputs = op.bind_within(operands, spoiled)
+        if op.name not in PRIMITIVES or not jnp.issubdtype(outputs[0].dtype, jnp.number):
             return outputs
-        if eqn.primitive.name == "gather":
-            if _is_provided_for(eqn):
+        if op.name == "gather":
+            if _is_provided_for(op):
                 return outputs
             ones = jnp.ones(operands[0].shape, bool)
             mode = jax.lax.GatherScatterMode.FILL_OR_DROP
-            (inside,) = jaxprs.bind(eqn, [ones, operands[1]], mode=mode, fill_value=False)
+            (inside,) = op.bind([ones, operands[1]], mode=mode, fill_value=False)
         else:
-            spans = zip(operands[1:], operands[0].shape, eqn.params["slice_sizes"], strict=True)
+            spans = zip(operands[1:], operands[0].shape, op.params["slice_sizes"], strict=True)
             inside = jnp.all(jnp.array([(k >= 0) & (k + size <= n) for k, n, size in spans]))
         is_float = jnp.issubdtype(outputs[0].dtype, jnp.floating)
         return [jnp.where(inside, outputs[0], jnp.nan if is_float else outputs[0] - 1)]
 
-    plain, strict = (jaxprs.evaluate(closed, inputs, rule)[0] for rule in (jaxprs.bind, spoiled))
+    plain, strict = (graph.run(inputs, rule)[0] for rule in (bind, spoiled))
     return ~jnp.all(jnp.isclose(plain, strict, equal_nan=True))
 
 
@@ -51,21 +51,21 @@ def _is_provided_for(gather: Any) -> bool:
     if mode == modes.CLIP:
         # Plain indexing under the caller's `vmap` clips too, but keeps the axis that it slices.
         return bool(gather.params["dimension_numbers"].collapsed_slice_dims)
-    fill, dtype = gather.params["fill_value"], gather.outvars[0].aval.dtype
+    fill, dtype = gather.params["fill_value"], gather.outputs[0].dtype
     is_default = fill is None or (dtype.kind == "i" and fill == jnp.iinfo(dtype).min)
     return bool(mode == modes.FILL_OR_DROP and not is_default and fill == fill)
 
 
-def _wrap_arounds(jaxpr: Any, data: Sequence[Any]) -> set[int]:
+def _wrap_arounds(graph: Graph, data: Sequence[Any]) -> set[int]:
     """The equations that count a negative label from the end. In data, -1 means missing."""
     labels, shifted, wraps = set(data), set(), set()
-    for eqn in jaxpr.eqns:
-        name, inputs = eqn.primitive.name, [v for v in eqn.invars if not jaxprs.is_literal(v)]
+    for op in graph.ops:
+        name, inputs = op.name, [v for v in op.inputs if not v.is_literal]
         if name in ("convert_element_type", "slice", "squeeze") and labels.intersection(inputs):
-            labels.update(eqn.outvars)
+            labels.update(op.outputs)
         elif name == "add" and labels.intersection(inputs):
-            shifted.update(eqn.outvars)
+            shifted.update(op.outputs)
         elif name == "select_n" and len(inputs) == 3 and inputs[2] in shifted:
-            is_label = inputs[1] in labels and jnp.issubdtype(inputs[1].aval.dtype, jnp.integer)
-            wraps.update([id(eqn)] * is_label)
+            is_label = inputs[1] in labels and jnp.issubdtype(inputs[1].dtype, jnp.integer)
+            wraps.update([id(op)] * is_label)
     return wraps

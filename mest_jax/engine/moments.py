@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine.graph import replacing
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 
@@ -56,17 +56,17 @@ def _instrument_products(tile: Tile, theta: jax.Array) -> jax.Array:
 
 def _residual(program: Any) -> Any:
     """The last scalar through which all dependence on the parameters passes."""
-    jaxpr = program.closed.jaxpr
-    theta = jaxpr.invars[program.n_consts]
-    varying = jaxprs.dependents(jaxpr, [theta])
-    scalars = [v for eqn in jaxpr.eqns for v in eqn.outvars if v in varying and not v.aval.shape]
+    graph = program.graph
+    theta = graph.inputs[program.n_consts]
+    varying = graph.dependents([theta])
+    scalars = [v for op in graph.ops for v in op.outputs if v in varying and not v.shape]
     for candidate in scalars[::-1][: _CANDIDATES + 2 * program.outputs]:
-        if jaxpr.outvars[0] not in jaxprs.dependents(jaxpr, [theta], blocked=candidate):
+        if graph.outputs[0] not in graph.dependents([theta], blocked=candidate):
             return candidate
     return None
 
 
 def _with_residual(tile: Tile, theta: jax.Array, value: jax.Array) -> jax.Array:
     residual = _residual(tile.program)
-    rule = jaxprs.replacing({residual: value.astype(residual.aval.dtype)})
+    rule = replacing({residual: value.astype(residual.dtype)})
     return tile.each_row(lambda *row: tile.function(theta, *row, rule=rule))

@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property, partial
 from threading import Lock
 from typing import Any, NamedTuple
@@ -16,11 +16,12 @@ import numpy as np
 from mest_jax.engine import jaxprs, lapack, lookups, proof, reuse, rewrite
 from mest_jax.engine.column_types import trace_typed
 from mest_jax.engine.fresh import fresh_trace
+from mest_jax.engine.graph import Graph, Value, among, shapes_of
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.runtime import OVER_ROWS, QUICK_TO_COMPILE
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
-from mest_jax.problem.function import RowFunction
 
 _CACHED_PROGRAMS = 64
 
@@ -29,7 +30,7 @@ _programs_lock = Lock()
 
 
 class Program:
-    """The function `(consts, theta, *row)` as a jaxpr, and the kernels compiled for it.
+    """The function `(consts, theta, *row)` as a graph, and the kernels compiled for it.
 
     Attributes:
         is_objective: True if it returns a value to minimise, False for equations.
@@ -37,14 +38,14 @@ class Program:
             zero. That is slower, but finite where `where` hides a NaN, and it handles loops.
     """
 
-    def __init__(self, closed: Any, n_consts: int) -> None:
-        self.closed, self.n_consts = closed, n_consts
-        theta, *self.row_shapes = jaxprs.shapes_of(closed.jaxpr.invars[n_consts:])
-        self.const_shapes = jaxprs.shapes_of(closed.jaxpr.invars[:n_consts])
+    def __init__(self, graph: Graph, n_consts: int) -> None:
+        self.graph, self.n_consts = graph, n_consts
+        theta, *self.row_shapes = shapes_of(graph.inputs[n_consts:])
+        self.const_shapes = shapes_of(graph.inputs[:n_consts])
         self.size: int = theta.shape[0]
-        self.outputs = math.prod(closed.jaxpr.outvars[0].aval.shape)
-        self.is_objective = not self.closed.jaxpr.outvars[0].aval.shape
-        self.primitives = {eqn.primitive.name for eqn in jaxprs.equations(self.closed.jaxpr)}
+        self.outputs = graph.outputs[0].size
+        self.is_objective = not self.graph.outputs[0].shape
+        self.primitives = {op.name for op in self.graph.all_ops}
         self.careful = "while" in self.primitives
         self._compiled: dict[Hashable, Any] = {}
 
@@ -56,12 +57,12 @@ class Program:
 
     @cached_property
     def switches(self) -> Switches:
-        return Switches(self.closed, self.n_consts, self.unproved)
+        return Switches(self.graph, self.n_consts, self.unproved)
 
     @cached_property
     def unproved(self) -> tuple[str, ...]:
         """The operations on the parameters that are not known to be smooth."""
-        return proof.unproved(self.closed, [self.closed.jaxpr.invars[self.n_consts]])
+        return proof.unproved(self.graph, [self.graph.inputs[self.n_consts]])
 
     @property
     def is_polynomial(self) -> bool:
@@ -69,23 +70,21 @@ class Program:
 
     @cached_property
     def total(self) -> Total:
-        return Total(self.closed.jaxpr, self.closed.jaxpr.invars[self.n_consts + 1 :])
+        return Total(self.graph, self.graph.inputs[self.n_consts + 1 :])
 
     @cached_property
     def width(self) -> int:
         """The size of the largest array that must be held for each row and each direction."""
-        jaxpr = self.closed.jaxpr
-        theta, *row = jaxpr.invars[self.n_consts :]
-        varying = jaxprs.dependents(jaxpr, [theta]) & jaxprs.dependents(jaxpr, row)
-        needed = jaxpr.outvars if self.is_objective else self.total.needs
-        live = {v for v in needed if not jaxprs.is_literal(v)}
-        width = 1
-        for eqn in reversed(jaxpr.eqns):
-            if live.intersection(eqn.outvars):
-                live.update(v for v in eqn.invars if not jaxprs.is_literal(v))
-                sizes = [math.prod(v.aval.shape) for v in eqn.outvars if v in varying]
-                width = max(width, eqn.params.get("length", 1) * sum(sizes))
-        return width
+        graph = self.graph
+        theta, *row = graph.inputs[self.n_consts :]
+        varying = graph.dependents([theta]) & graph.dependents(row)
+        live = graph.needed_for(graph.outputs if self.is_objective else self.total.needs)
+        widths = (
+            op.params.get("length", 1) * sum(v.size for v in among(op.outputs, varying))
+            for op in graph.ops
+            if not live.isdisjoint(op.outputs)
+        )
+        return max([1, *widths])
 
     def derived(self, build: Callable[..., Any], *static: Hashable) -> Any:
         """`build(self, *static)`, kept for as long as this program is."""
@@ -122,68 +121,72 @@ class Traced(NamedTuple):
         """The operations and their literal operands, as text that any process would agree on."""
         return repr(
             [
-                (eqn.primitive.name, [v if jaxprs.is_literal(v) else v.aval for v in eqn.invars])
-                for eqn in jaxprs.equations(self.program.closed.jaxpr)
+                (op.name, [(v.shape, str(v.dtype), v.value) for v in op.inputs])
+                for op in self.program.graph.all_ops
             ]
         )
 
 
-def trace(function: RowFunction) -> Traced:
-    """Trace `function` afresh, and find the program that computes the same, or make it."""
-    with fresh_trace(partial(trace_typed, function)) as (closed, dtypes):
-        consts = _snapshots(closed)
-        program, reads = program_of(closed)
+def trace(function: RowFunction, under_transformation: bool = False) -> Traced:
+    """Trace `function` afresh, and find the program that computes the same, or make it.
+
+    `under_transformation`, its closure may hold values that the caller is tracing.
+    """
+    with fresh_trace(partial(trace_typed, function)) as (graph, dtypes):
+        consts = _snapshots(graph, under_transformation)
+        stand_ins = [np.ones(c.shape, c.dtype) if is_traced(c) else c for c in consts]
+        program, reads = _program_of(replace(graph, consts=stand_ins))
     return Traced(program, consts, dict(itertools.compress(dtypes.items(), reads)))
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callable[[Any], jax.Array]:
     """A function of one vector as it is now: in float64, and deaf to later changes of globals."""
-    with fresh_trace(lambda: (jax.make_jaxpr(lambda x: function(x))(example),)) as (closed,):
-        consts = _snapshots(closed)
-        flat = jax.make_jaxpr(lambda x: rewrite.simplify(closed, consts, [x]))(example)
-    has_lookups = any(
-        eqn.primitive.name in lookups.PRIMITIVES for eqn in jaxprs.equations(flat.jaxpr)
-    )
+    with fresh_trace(partial(jaxprs.trace_with_shapes, function, example)) as (graph, _):
+        consts = _snapshots(graph)
+        flat = jaxprs.trace(lambda x: rewrite.simplify(graph, consts, [x]), example)
+    has_lookups = any(op.name in lookups.PRIMITIVES for op in flat.all_ops)
     if has_lookups and reuse.jit(lambda x: lookups.reads_out_of_range(flat, [x]))(example):
         raise InputError(f"The function indexes past the end of an array. {lookups.ADVICE}")
-    return lambda x: jaxprs.evaluate(flat, [x])[0]
+    return lambda x: flat.run([x])[0]
 
 
-def _snapshots(closed: Any) -> list[Any]:
-    if any(isinstance(value, jax.core.Tracer) for value in closed.consts):
+def _snapshots(graph: Graph, may_be_traced: bool = False) -> list[Value]:
+    if not may_be_traced and any(map(is_traced, graph.consts)):
         raise InputError("The function reads a traced value; fit cannot run under jit or grad.")
-    return [rewrite.snapshot(value) for value in closed.consts]
+    return [value if is_traced(value) else rewrite.snapshot(value) for value in graph.consts]
 
 
-def program_of(closed: Any) -> tuple[Program, list[bool]]:
-    eqns = list(jaxprs.equations(closed.jaxpr))
-    if any("callback" in eqn.primitive.name for eqn in eqns):
-        return _rewritten(closed)  # A callback's text says nothing about what it does.
-    key: Hashable = jaxprs.fingerprint(closed), jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    if any(map(rewrite.has_user_rule, eqns)):
-        key = key, _fingerprint_of_rules(closed)
+def _program_of(graph: Graph) -> tuple[Program, list[bool]]:
+    if any(op.is_black_box for op in graph.all_ops):
+        return _rewritten(graph)  # No fingerprint says what it does.
+    key: Hashable = graph.fingerprint, jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    if any(map(rewrite.has_user_rule, graph.all_ops)):
+        key = key, _fingerprint_of_rules(graph)
     with _programs_lock:
-        program = _programs.pop(key, None) or _rewritten(closed)
+        program = _programs.pop(key, None) or _rewritten(graph)
         _programs[key] = program
         if len(_programs) > _CACHED_PROGRAMS:
             _programs.popitem(last=False)
     return program
 
 
-def _rewritten(traced: Any) -> tuple[Program, list[bool]]:
+def _rewritten(traced: Graph) -> tuple[Program, list[bool]]:
     """The program, and which of the traced columns it reads."""
-    consts, inputs = map(jaxprs.shapes_of, (traced.jaxpr.constvars, traced.jaxpr.invars))
-    flat = jax.make_jaxpr(partial(rewrite.simplify, traced))(consts, inputs)
-    closed, used = jaxprs.prune(flat, [k <= len(consts) for k in range(len(consts + inputs))])
-    return Program(closed, len(consts)), used[len(consts) + 1 :]
+    consts, inputs = map(shapes_of, (traced.captured, traced.inputs))
+    flat = jaxprs.trace(partial(rewrite.simplify, traced), consts, inputs)
+    graph, used = flat.pruned(len(consts) + 1)
+    return Program(graph, len(consts)), used[len(consts) + 1 :]
 
 
-def _fingerprint_of_rules(closed: Any) -> Hashable:
+def _fingerprint_of_rules(graph: Graph) -> Hashable:
     """Custom derivative rules show only in the text of a derivative."""
 
     def function(*inputs: Any) -> jax.Array:
-        return jnp.sum(rewrite.simplify(closed, closed.consts, inputs)[0])
+        return jnp.sum(rewrite.simplify(graph, graph.consts, inputs)[0])
 
-    inputs = jaxprs.shapes_of(closed.jaxpr.invars)
-    derivative = jax.make_jaxpr(jax.jacfwd(jax.jacfwd(function)))(*inputs)
-    return jaxprs.fingerprint(derivative, derivative.consts)
+    inputs = shapes_of(graph.inputs)
+    return jaxprs.trace(jax.jacfwd(jax.jacfwd(function)), *inputs).fingerprint_with_values()

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, special
+from mest_jax.engine import special
 from mest_jax.engine.flow import Flow
+from mest_jax.engine.graph import REARRANGING, Graph, Op, Var
 
 OWN_RULE = "a custom derivative rule"
 TO_INTEGER = "astype(int)"
 PIECEWISE_CONSTANT = {"ceil", "floor", "round", "sign"}
 
 _MOVING = {
-    *jaxprs.REARRANGING,
+    *REARRANGING,
     *("convert_element_type", "device_put", "dynamic_slice", "dynamic_update_slice", "gather"),
     *("name", "optimization_barrier", "rev", "select_n", "split", "tile", "unstack"),
 }
@@ -92,16 +93,14 @@ class _Fact(NamedTuple):
     is_peak: bool = False
 
 
-def unproved(closed: Any, sources: Iterable[Any], known: Container[int] = ()) -> tuple[str, ...]:
+def unproved(graph: Graph, sources: Iterable[Any], known: Container[int] = ()) -> tuple[str, ...]:
     """The operations between the variables `sources` and the output that may not be smooth.
 
     `known` holds the ids of equations whose breaks are dealt with elsewhere.
     """
     varying = set(sources)
-    facts = [
-        _Fact(_Degree.AFFINE if v in varying else _Degree.CONSTANT) for v in closed.jaxpr.invars
-    ]
-    outputs = _Proof(known).run(closed, facts)
+    facts = [_Fact(_Degree.AFFINE if v in varying else _Degree.CONSTANT) for v in graph.inputs]
+    outputs = _Proof(known).run(graph, facts)
     return tuple(sorted(frozenset().union(*(fact.doubts for fact in outputs))))
 
 
@@ -126,29 +125,29 @@ class _Proof(Flow[_Fact]):
     def chosen(self, fact: _Fact, condition: _Fact) -> _Fact:
         return self.join(fact, condition._replace(sign=fact.sign))
 
-    def apply(self, eqn: Any, facts: list[_Fact]) -> list[_Fact]:
-        name = eqn.primitive.name
+    def apply(self, op: Op, facts: list[_Fact]) -> list[_Fact]:
+        name = op.name
         if name in ("jit", "remat2", "closed_call", *_PLACES):
             self._places.append(_PLACES.get(name, ""))
-            outputs = self.within(eqn, facts)
+            outputs = self.within(op, facts)
             self._places.pop()
             assert outputs is not None
             return outputs
         if name == "custom_linear_solve":
             # Its derivative comes from the matrix and the right-hand side, not from the solver.
-            lengths = eqn.params["const_lengths"]
+            lengths = op.params["const_lengths"]
             facts[lengths.matvec : sum(lengths)] = [_Fact()] * (sum(lengths) - lengths.matvec)
-        sign, doubts = _sign_of(eqn, facts), frozenset[str]().union(*(f.doubts for f in facts))
+        sign, doubts = _sign_of(op, facts), frozenset[str]().union(*(f.doubts for f in facts))
         moving = [fact for fact in facts if fact.degree >= _Degree.AFFINE]
-        if not moving or not eqn.outvars or name in _POINT_TESTS:
+        if not moving or not op.outputs or name in _POINT_TESTS:
             # What still depends on the sources has come through a step, which is named already.
             degree = _Degree.PIECEWISE_CONSTANT if doubts else _Degree.CONSTANT
-            return [_Fact(degree, sign, doubts)] * len(eqn.outvars)
+            return [_Fact(degree, sign, doubts)] * len(op.outputs)
         if name == "stop_gradient":
             # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
             doubts = frozenset([] if facts[0].is_peak else [name])
             return [_Fact(_Degree.OTHER if doubts else _Degree.CONSTANT, sign, doubts)]
-        if id(eqn) not in self._known and not _is_smooth(eqn, facts):
+        if id(op) not in self._known and not _is_smooth(op, facts):
             doubts |= {self._named(name)}
         is_scaling = len(moving) == 1 and (name != "div" or facts[1].degree < _Degree.AFFINE)
         is_linear = name in _LINEAR or (name in _PRODUCTS and is_scaling)
@@ -159,59 +158,59 @@ class _Proof(Flow[_Fact]):
         fact = _Fact(degree, sign, doubts, is_peak)
         level = fact._replace(degree=_Degree.PIECEWISE_CONSTANT, is_peak=False)
         is_level = name in PIECEWISE_CONSTANT
-        return [fact if _is_inexact(v) and not is_level else level for v in eqn.outvars]
+        return [fact if _is_inexact(v) and not is_level else level for v in op.outputs]
 
     def _named(self, name: str) -> str:
         name, place = _NAMES.get(name, name), next(filter(None, self._places), None)
         return f"{name} inside {place}" if place and name in _STEPS else name
 
 
-def _is_smooth(eqn: Any, facts: list[_Fact]) -> bool:
-    name, first = eqn.primitive.name, facts[0]
+def _is_smooth(op: Op, facts: list[_Fact]) -> bool:
+    name, first = op.name, facts[0]
     if name == "convert_element_type":
-        return _is_inexact(eqn.outvars[0])
+        return _is_inexact(op.outputs[0])
     if name in _ROOTS:
         # An affine argument crosses zero, which ends the domain, and does not merely touch it.
-        return first.degree < _Degree.OTHER or first.sign == _Sign.POSITIVE or _is_whole_power(eqn)
+        return first.degree < _Degree.OTHER or first.sign == _Sign.POSITIVE or _is_whole_power(op)
     if name == "abs":
         return first.sign == _Sign.POSITIVE
-    return name in _SMOOTH or has_smooth_rule(eqn)
+    return name in _SMOOTH or has_smooth_rule(op)
 
 
-def has_smooth_rule(eqn: Any) -> bool:
+def has_smooth_rule(op: Op) -> bool:
     """Whether the equation calls a smooth function of JAX's or ours that has its own derivative."""
-    if eqn.primitive.name == "custom_jvp_call":
-        function, source = jaxprs.source_of(eqn.params["call_jaxpr"])
-        function = function.removeprefix("_").removesuffix("_impl")
-        is_jaxs = function in _SMOOTH_RULES and not jaxprs.calls_user_code(eqn)
-        return is_jaxs or source.startswith(special.__file__)
+    if op.name == "custom_jvp_call":
+        (body,) = op.bodies
+        function = body.function.removeprefix("_").removesuffix("_impl")
+        is_jaxs = function in _SMOOTH_RULES and not op.calls_user_code
+        return is_jaxs or body.source.startswith(special.__file__)
     return False
 
 
-def _is_whole_power(eqn: Any) -> bool:
-    exponent = eqn.invars[-1]
-    return eqn.primitive.name == "pow" and jaxprs.is_literal(exponent) and exponent.val % 1 == 0
+def _is_whole_power(op: Op) -> bool:
+    exponent = op.inputs[-1]
+    return op.name == "pow" and exponent.is_literal and exponent.value % 1 == 0
 
 
-def _sign_of(eqn: Any, facts: list[_Fact]) -> _Sign:
-    name, signs = eqn.primitive.name, [fact.sign for fact in facts]
-    if not eqn.outvars or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+def _sign_of(op: Op, facts: list[_Fact]) -> _Sign:
+    name, signs = op.name, [fact.sign for fact in facts]
+    if not op.outputs or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating):
         return _Sign.ANY
     if name in _ALWAYS_POSITIVE:
         return _Sign.POSITIVE
-    is_square = name == "mul" and eqn.invars[0] is eqn.invars[1]
+    is_square = name == "mul" and op.inputs[0] is op.inputs[1]
     if (
         is_square
         or name in ("abs", "square")
-        or (name == "integer_pow" and eqn.params["y"] % 2 == 0)
+        or (name == "integer_pow" and op.params["y"] % 2 == 0)
     ):
         return max(signs[0], _Sign.NOT_NEGATIVE)
-    if name == "add" and any(map(jaxprs.is_literal, eqn.invars)) and min(signs) > _Sign.ANY:
-        return signs[jaxprs.is_literal(eqn.invars[1])]
-    if name in (*_SUMS, *_PRODUCTS, *jaxprs.REARRANGING, "convert_element_type"):
+    if name == "add" and any(v.is_literal for v in op.inputs) and min(signs) > _Sign.ANY:
+        return signs[op.inputs[1].is_literal]
+    if name in (*_SUMS, *_PRODUCTS, *REARRANGING, "convert_element_type"):
         return min(signs)
     return signs[0] if name in (*_ROOTS, "integer_pow") else _Sign.ANY
 
 
-def _is_inexact(atom: Any) -> bool:
-    return bool(jnp.issubdtype(atom.aval.dtype, jnp.inexact))
+def _is_inexact(atom: Var) -> bool:
+    return bool(jnp.issubdtype(atom.dtype, jnp.inexact))

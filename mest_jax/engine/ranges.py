@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import jax
 import numpy as np
 
-from mest_jax.engine import intervals, jaxprs
+from mest_jax.engine import intervals
+from mest_jax.engine.graph import REARRANGING, Graph, Op, Value, Var
 from mest_jax.engine.intervals import Interval, above, increasing, negative
 
 _MAX_PRODUCTS = 2**20
@@ -54,7 +56,7 @@ _REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "
 _CUMULATIVE = {"cumsum": "add", "cumprod": "mul"}
 # Operations that only move entries, and which of their operands hold those.
 _MOVES = {
-    **dict.fromkeys((*jaxprs.REARRANGING, "rev", "split", "tile", "unstack"), slice(None)),
+    **dict.fromkeys((*REARRANGING, "rev", "split", "tile", "unstack"), slice(None)),
     **dict.fromkeys(("dynamic_slice", "gather"), slice(1)),
     "dynamic_update_slice": slice(2),
     "scatter": slice(0, 3, 2),
@@ -62,40 +64,40 @@ _MOVES = {
 }
 
 
-def range_of(closed: Any, inputs: Sequence[Any]) -> Interval:
+def range_of(graph: Graph, inputs: Sequence[Any]) -> Interval:
     """Of the first output. Each input is an array, or an `Interval` if it varies."""
-    return _as_interval(jaxprs.evaluate(closed, inputs, _apply)[0])
+    return _as_interval(graph.run(inputs, _apply)[0])
 
 
-def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
-    name, varies = eqn.primitive.name, [isinstance(x, Interval) for x in operands]
-    if (call := jaxprs.as_call(eqn, operands)) is not None:
-        return jaxprs.evaluate(*call, _apply)
+def _apply(op: Op, operands: list[Value]) -> list[Value]:
+    name, varies = op.name, [isinstance(x, Interval) for x in operands]
+    if (call := op.as_call(operands)) is not None:
+        return Graph.run(*call, _apply)
     if not any(varies):
-        return _bind(eqn, operands)
-    if name == "ne" and eqn.invars[0] is eqn.invars[1]:
-        return [np.zeros(eqn.outvars[0].aval.shape, bool)]  # A test for NaN.
+        return _bind(op, operands)
+    if name == "ne" and op.inputs[0] is op.inputs[1]:
+        return [np.zeros(op.outputs[0].shape, bool)]  # A test for NaN.
     if name in _MOVES and sum(varies[_MOVES[name]]) == sum(varies):
-        return _moved(eqn, operands, _MOVES[name])
-    if (result := _arithmetic(eqn, operands)) is None:
-        return [unknown(v.aval) for v in eqn.outvars]
-    return [result.map(lambda field: np.broadcast_to(field, eqn.outvars[0].aval.shape))]
+        return _moved(op, operands, _MOVES[name])
+    if (result := _arithmetic(op, operands)) is None:
+        return [unknown(v) for v in op.outputs]
+    return [result.map(lambda field: np.broadcast_to(field, op.outputs[0].shape))]
 
 
-def unknown(like: Any) -> Interval:
+def unknown(like: Var | jax.ShapeDtypeStruct) -> Interval:
     """Any value of a shape and type."""
     if like.dtype == bool:
         return Interval.between(np.zeros(like.shape), 1.0)
     return Interval.anything(like.shape)
 
 
-def _arithmetic(eqn: Any, operands: list[Any]) -> Interval | None:
-    name, params, atoms = eqn.primitive.name, eqn.params, (*eqn.invars, *eqn.outvars)
-    kinds = [getattr(v.aval.dtype, "kind", "") for v in atoms]
-    if not eqn.outvars or kinds[-1] != "f" or not all(k and k in "biuf" for k in kinds):
+def _arithmetic(op: Op, operands: list[Value]) -> Interval | None:
+    name, params, atoms = op.name, op.params, (*op.inputs, *op.outputs)
+    kinds = [getattr(v.dtype, "kind", "") for v in atoms]
+    if not op.outputs or kinds[-1] != "f" or not all(k and k in "biuf" for k in kinds):
         return None
     first, *rest = arguments = [*map(_as_interval, operands)]
-    if name == "mul" and eqn.invars[0] is eqn.invars[1]:
+    if name == "mul" and op.inputs[0] is op.inputs[1]:
         return intervals.power(first, 2)
     if name in _RULES:
         return _RULES[name](*arguments)
@@ -133,10 +135,10 @@ def _dot(x: Interval, y: Interval, summed: Any, batch: Any) -> Interval | None:
     return intervals.reduced(intervals.add, intervals.multiply(x, y), (-1,))
 
 
-def _moved(eqn: Any, operands: list[Any], held: slice) -> list[Interval]:
+def _moved(op: Op, operands: list[Value], held: slice) -> list[Interval]:
     """By applying the operation to the entries' places."""
     parts = [*map(_as_interval, operands[held])]
-    anything = [Interval.anything(v.aval.shape) for v in eqn.outvars]
+    anything = [Interval.anything(v.shape) for v in op.outputs]
     if all(part.is_anything for part in parts):
         return anything
     starts = np.cumsum([0, *(part.low.size for part in parts)])
@@ -146,18 +148,18 @@ def _moved(eqn: Any, operands: list[Any], held: slice) -> list[Interval]:
         np.arange(start, start + part.low.size, dtype=float).reshape(part.low.shape)
         for start, part in zip(starts, parts, strict=False)
     ]
-    if eqn.params.get("fill_value") is not None:
-        found = jaxprs.bind(eqn, operands, fill_value=np.nan)
+    if op.params.get("fill_value") is not None:
+        found = op.bind(operands, fill_value=np.nan)
     else:
-        found = _bind(eqn, operands)
+        found = _bind(op, operands)
     if not all(np.isfinite(places).all() for places in found):
         return anything
     return [pool.at(np.asarray(places).astype(np.int64)) for places in found]
 
 
-def _bind(eqn: Any, operands: list[Any]) -> list[Any]:
+def _bind(op: Op, operands: list[Value]) -> list[Value]:
     """The commonest operations go to NumPy, which spares compiling each of them."""
-    name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars and eqn.outvars[0].aval.shape
+    name, params, shape = op.name, op.params, op.outputs[0].shape if op.outputs else ()
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return [np.reshape(operands[0], shape)]
     if name == "concatenate":
@@ -167,7 +169,7 @@ def _bind(eqn: Any, operands: list[Any]) -> list[Any]:
     if name == "broadcast_in_dim":
         added = [k for k in range(len(shape)) if k not in params["broadcast_dimensions"]]
         return [np.broadcast_to(np.expand_dims(operands[0], added), shape)]
-    return jaxprs.bind(eqn, operands)
+    return op.bind(operands)
 
 
 def _as_interval(value: Any) -> Interval:

@@ -2,15 +2,15 @@
 
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr
 
 from mest_jax.engine import jaxprs, rewrite, threefry
 from mest_jax.engine.fresh import fresh_trace
+from mest_jax.engine.graph import Graph
 
 _CACHED_FUNCTIONS = 64
 
@@ -18,15 +18,15 @@ _CACHED_FUNCTIONS = 64
 @dataclass(frozen=True)
 class _Computation:
     fingerprint: Hashable
-    closed: Any = field(compare=False)
+    graph: Graph = field(compare=False)
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for a function that is made afresh. Each call traces, but seldom compiles."""
 
     def call(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-        outputs = compiled(closed, operator.call)(*jax.tree.leaves(args))
+        graph, shapes = jaxprs.trace_with_shapes(function, *args)
+        outputs = compiled(graph, operator.call)(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return call
@@ -37,33 +37,30 @@ def freshly(
 ) -> tuple[Callable[..., Any], Any]:
     """`compiled` for a caller's function as it is now, and the shapes of its outputs."""
 
-    def trace() -> Any:
-        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-
-    with fresh_trace(trace) as (closed, shapes):
-        return compiled(closed, extend), shapes
+    with fresh_trace(partial(jaxprs.trace_with_shapes, function, *args)) as (graph, shapes):
+        return compiled(graph, extend), shapes
 
 
-def compiled(closed: Any, extend: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` of `extend(function, *args)`, where `function` runs the jaxpr `closed`.
+def compiled(graph: Graph, extend: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` of `extend(function, *args)`, where `function` runs the graph `graph`.
 
     `extend` may map the function but not differentiate it, because a fingerprint leaves out
     custom derivative rules. Constants keep the values that they have now.
     """
-    consts = [rewrite.snapshot(value) for value in closed.consts]
-    has_callback = any("callback" in eqn.primitive.name for eqn in jaxprs.equations(closed.jaxpr))
-    # A kept jaxpr would also keep the caller's arrays inside it alive.
-    is_private = has_callback or any(True for _ in jaxprs.nested_constants(closed.jaxpr))
+    consts = [rewrite.snapshot(value) for value in graph.consts]
+    has_callback = any(op.is_black_box for op in graph.all_ops)
+    # A kept graph would also keep the caller's arrays inside it alive.
+    is_private = has_callback or any(True for _ in graph.nested_constants())
     build = _build.__wrapped__ if is_private else _build
-    own = ClosedJaxpr(closed.jaxpr, consts)
-    return partial(build(_Computation(jaxprs.fingerprint(closed), own), extend), consts)
+    own = replace(graph, consts=consts)
+    return partial(build(_Computation(graph.fingerprint, own), extend), consts)
 
 
 @lru_cache(_CACHED_FUNCTIONS)
 def _build(computation: _Computation, extend: Callable[..., Any]) -> Any:
     def run(consts: Any, *args: Any) -> Any:
         def function(*inputs: Any) -> list[Any]:
-            return jaxprs.evaluate(computation.closed, inputs, threefry.rule, consts=consts)
+            return computation.graph.run(inputs, threefry.rule, consts=consts)
 
         return extend(function, *args)
 

@@ -11,6 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, special
+from mest_jax.engine.graph import (
+    DTYPE_PARAMS,
+    Graph,
+    Op,
+    Rule,
+    Value,
+    bind,
+    cast_like,
+    shapes_of,
+    widened,
+)
 from mest_jax.problem.mapped import require_readable
 
 _INLINED = ("jit", "remat2", "closed_call")
@@ -23,23 +34,23 @@ _COMPARED_DEPTH = 8
 _KEEP_ONE_ENTRY = ("broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze")
 
 
-def opened(closed: Any, position: int, opens: Callable[[Any], bool]) -> Any:
-    """A rewritten jaxpr, with the formulas behind some of its derivative rules in their place.
+def opened(graph: Graph, position: int, opens: Callable[[Op], bool]) -> Graph:
+    """A rewritten graph, with the formulas behind some of its derivative rules in their place.
 
     `position` is that of theta among its inputs.
     """
 
     def run(*inputs: Any) -> list[Any]:
         rewriter = _Opener(inputs[position], inputs[position + 1 :], opens)
-        return jaxprs.evaluate(closed, inputs, rewriter)
+        return graph.run(inputs, rewriter)
 
-    return jax.make_jaxpr(run)(*jaxprs.shapes_of(closed.jaxpr.invars))
+    return jaxprs.trace(run, *shapes_of(graph.inputs))
 
 
-def simplify(closed: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Run a jaxpr of `(theta, *row)` in its rewritten form. Call this under a trace."""
+def simplify(graph: Graph, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """Run a graph of `(theta, *row)` in its rewritten form. Call this under a trace."""
     rewriter = _Rewriter(inputs[0], inputs[1:])
-    outputs = jaxprs.evaluate(closed, inputs, rewriter, consts=consts)
+    outputs = graph.run(inputs, rewriter, consts=consts)
     return [_promoted(rewriter.collected(value)) for value in outputs]
 
 
@@ -54,11 +65,11 @@ class _Rewriter:
         self._squares: dict[int, Any] = {}
         self._collected: dict[int, tuple[Any, Any]] = {}
 
-    def __call__(self, eqn: Any, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name not in _SIGNS:
+    def __call__(self, op: Op, operands: list[Value]) -> list[Value]:
+        if op.name not in _SIGNS:
             operands = [*map(self.collected, operands)]
-        outputs = self._apply(eqn, operands)
-        if not _is_inlined(eqn):
+        outputs = self._apply(op, operands)
+        if not _is_inlined(op):
             self._inherit(outputs, operands)
         return outputs
 
@@ -87,64 +98,64 @@ class _Rewriter:
             self._collected[id(value)] = value, total
         return self._collected[id(value)][1]
 
-    def _inherit(self, outputs: list[Any], operands: list[Any]) -> None:
+    def _inherit(self, outputs: list[Any], operands: list[Value]) -> None:
         for known in (self._from_theta, self._from_row):
             if any(id(value) in known for value in operands):
                 known.update({id(value): value for value in outputs})
 
-    def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
-        name = eqn.primitive.name
+    def _apply(self, op: Op, operands: list[Value]) -> list[Value]:
+        name = op.name
         # For these, newer versions of JAX switch among many formulas, which would pass for kinks.
-        if jaxprs.is_call_of(eqn, "_betaln"):
+        if _is_call_of(op, "_betaln"):
             a, b = (jnp.asarray(x, float) for x in operands)
             return [special.lgamma(a) + special.lgamma(b) - special.lgamma(a + b)]
-        if jaxprs.is_call_of(eqn, "ndtr"):
+        if _is_call_of(op, "ndtr"):
             return [jax.lax.erfc(-jnp.asarray(operands[0], float) / np.sqrt(2)) / 2]
-        if name in ("min", "max", "jit") and jaxprs.is_written_in(eqn, "betaln"):
+        if name in ("min", "max", "jit") and op.is_written_in("betaln"):
             # It sorts its arguments, and at 8 steps by 1e-6 to a series. The first formula holds.
-            return [_promoted(jnp.broadcast_to(operands[name != "min"], eqn.outvars[0].aval.shape))]
-        if _is_inlined(eqn) and (call := jaxprs.as_call(eqn, operands)):
-            return jaxprs.evaluate(*call, self, consts=[*map(snapshot, call[0].consts)])
-        if name in CUSTOM or "callback" in name or name == "bitcast_convert_type":
-            return _call_opaque(eqn, operands)
-        if any(jaxprs.equations_within(eqn)):
-            return _call_opaque(eqn, operands, self)
+            return [_promoted(jnp.broadcast_to(operands[name != "min"], op.outputs[0].shape))]
+        if _is_inlined(op) and (call := op.as_call(operands)):
+            return Graph.run(*call, self, consts=[*map(snapshot, call[0].consts)])
+        if name in CUSTOM or op.is_black_box or name == "bitcast_convert_type":
+            return _call_opaque(op, operands)
+        if op.bodies:
+            return _call_opaque(op, operands, self)
         operands = [_promoted(value) for value in operands]
-        if (simpler := self._respelled(eqn, operands)) is not None:
+        if (simpler := self._respelled(op, operands)) is not None:
             return [simpler]
-        narrow = [key for key in jaxprs.DTYPE_PARAMS if _is_narrow(eqn.params.get(key))]
-        changes = {key: _widened(eqn.params[key]) for key in narrow}
-        outputs = jaxprs.bind(eqn, operands, **changes)
+        narrow = [key for key in DTYPE_PARAMS if _is_narrow(op.params.get(key))]
+        changes = {key: widened(op.params[key]) for key in narrow}
+        outputs = op.bind(operands, **changes)
         if len(outputs) != 1:
             return outputs
         self._origins[id(outputs[0])] = (outputs[0], name, operands)
-        self._spellings[id(outputs[0])] = name, eqn.params
-        if _exponent(eqn) == 2 or (name in ("mul", "dot_general") and self._are_same(*operands)):
+        self._spellings[id(outputs[0])] = name, op.params
+        if _exponent(op) == 2 or (name in ("mul", "dot_general") and self._are_same(*operands)):
             if all(np.size(x) == 1 for x in operands) or name != "dot_general":
                 self._squares[id(outputs[0])] = operands[0]
         elif name in _KEEP_ONE_ENTRY and np.size(operands[0]) == np.size(outputs[0]) == 1:
             self._squares[id(outputs[0])] = self._squares.get(id(operands[0]))
         return outputs
 
-    def _respelled(self, eqn: Any, operands: list[Any]) -> Any:
+    def _respelled(self, op: Op, operands: list[Value]) -> Any:
         """The equation's value by a better formula, or None. They hold for real numbers."""
-        name = eqn.primitive.name
-        if not all(jnp.issubdtype(v.aval.dtype, jnp.floating) for v in (*eqn.invars, *eqn.outvars)):
+        name = op.name
+        if not all(jnp.issubdtype(v.dtype, jnp.floating) for v in (*op.inputs, *op.outputs)):
             return None
         if name in ("log", "log1p") and (argument := self._softplus_argument(name, operands[0])):
             return special.logaddexp(jnp.zeros_like(argument[0]), argument[0])
         if name in ("lgamma", "digamma"):
             x = jnp.asarray(operands[0])
             return special.lgamma(x) if name == "lgamma" else special.polygamma(0, x)
-        is_root = name == "sqrt" or _exponent(eqn) == 0.5
+        is_root = name == "sqrt" or _exponent(op) == 0.5
         if is_root and (base := self._squares.get(id(operands[0]))) is not None:
-            return jnp.abs(base).reshape(eqn.outvars[0].aval.shape)
+            return jnp.abs(base).reshape(op.outputs[0].shape)
         if name == "reduce_sum" and (factors := self._made_by(operands[0], "mul")):
             left, right = map(np.shape, factors)
-            if left == right != (1,) and len(left) == len(eqn.params["axes"]) == 1:
+            if left == right != (1,) and len(left) == len(op.params["axes"]) == 1:
                 return self._dot(factors, ((0,), (0,)))
         if name == "dot_general" and 1 in map(np.ndim, operands):
-            contracted, batch = eqn.params["dimension_numbers"]
+            contracted, batch = op.params["dimension_numbers"]
             if contracted[0] and not batch[0] and any(np.size(x) > 1 for x in operands):
                 return self._dot(operands, contracted)
         return None
@@ -161,7 +172,7 @@ class _Rewriter:
         pairs = zip(*(self._origins[id(value)][2] for value in (first, second)), strict=False)
         return all(self._are_same(a, b, depth - 1) for a, b in pairs)
 
-    def _dot(self, operands: list[Any], contracted: Any) -> jax.Array:
+    def _dot(self, operands: list[Value], contracted: Any) -> jax.Array:
         """A product with a vector, parameters first.
 
         Mapped over rows and directions it becomes a matrix product with rows on the last axis,
@@ -194,12 +205,12 @@ class _Opener(_Rewriter):
         super().__init__(theta, row)
         self._opens = opens
 
-    def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name not in CUSTOM:
-            return super()._apply(eqn, operands)
-        if self._opens(eqn) and (call := jaxprs.as_call(eqn, operands)):
-            return jaxprs.evaluate(*call, self)
-        return jaxprs.bind(eqn, _cast_like(operands, eqn.invars))
+    def _apply(self, op: Op, operands: list[Value]) -> list[Value]:
+        if op.name not in CUSTOM:
+            return super()._apply(op, operands)
+        if self._opens(op) and (call := op.as_call(operands)):
+            return Graph.run(*call, self)
+        return op.bind(cast_like(operands, op.inputs))
 
 
 def snapshot(constant: Any) -> Any:
@@ -208,50 +219,36 @@ def snapshot(constant: Any) -> Any:
     return constant if isinstance(constant, jax.Array) else np.array(constant)
 
 
-def has_user_rule(eqn: Any) -> bool:
-    return eqn.primitive.name in CUSTOM and jaxprs.calls_user_code(eqn)
+def has_user_rule(op: Op) -> bool:
+    return op.name in CUSTOM and op.calls_user_code
 
 
-def bind_within(eqn: Any, operands: Sequence[Any], rule: jaxprs.Rule) -> list[Any]:
-    """Apply an equation, running the bodies of a loop or branch by `rule`."""
-
-    def retraced(body: Any) -> Any:
-        def run(*args: Any) -> list[Any]:
-            outputs = jaxprs.evaluate(body, args, rule)
-            return _cast_like(outputs, body.jaxpr.outvars)
-
-        return jax.make_jaxpr(run)(*jaxprs.shapes_of(body.jaxpr.invars))
-
-    changes = {}
-    if eqn.primitive.name == "cond":
-        changes["branches"] = tuple(map(retraced, eqn.params["branches"]))
-    elif eqn.primitive.name in ("scan", "while"):
-        bodies = eqn.params.keys() & {"jaxpr", "body_jaxpr", "cond_jaxpr"}
-        changes = {key: retraced(eqn.params[key]) for key in bodies}
-    return jaxprs.bind(eqn, operands, **changes)
+def _is_call_of(op: Op, function: str) -> bool:
+    """Whether the operation calls that jitted function of JAX's."""
+    return op.name == "jit" and op.params["name"] == function and not op.calls_user_code
 
 
-def _jax_function(eqn: Any) -> str | None:
+def _jax_function(op: Op) -> str | None:
     """The name of the function, if it is one of JAX's own with a derivative rule."""
-    if eqn.primitive.name != "custom_jvp_call" or has_user_rule(eqn):
+    if op.name != "custom_jvp_call" or has_user_rule(op):
         return None
-    return eqn.params["call_jaxpr"].jaxpr.debug_info.func_src_info.split()[0]
+    return op.bodies[0].function
 
 
-def _is_inlined(eqn: Any) -> bool:
+def _is_inlined(op: Op) -> bool:
     # The rules of these two would hide their kinks.
-    return eqn.primitive.name in _INLINED or _jax_function(eqn) in ("relu", "relu6")
+    return op.name in _INLINED or _jax_function(op) in ("relu", "relu6")
 
 
-def _call_opaque(eqn: Any, operands: list[Any], rule: jaxprs.Rule = jaxprs.bind) -> list[Any]:
-    if has_user_rule(eqn):
-        frozen = _frozen(lambda *args: jaxprs.bind(eqn, args), jaxprs.shapes_of(eqn.invars))
-        return frozen(*_cast_like(operands, eqn.invars))
-    if _jax_function(eqn) == "logaddexp" and eqn.outvars[0].aval.dtype.kind == "f":
+def _call_opaque(op: Op, operands: list[Value], rule: Rule = bind) -> list[Value]:
+    if has_user_rule(op):
+        frozen = _frozen(lambda *args: op.bind(args), shapes_of(op.inputs))
+        return frozen(*cast_like(operands, op.inputs))
+    if _jax_function(op) == "logaddexp" and op.outputs[0].dtype.kind == "f":
         return [special.logaddexp(*jnp.broadcast_arrays(*map(_promoted, operands)))]
-    if _jax_function(eqn) == "log_ndtr":
+    if _jax_function(op) == "log_ndtr":
         return [special.log_ndtr(_promoted(operands[0]))]
-    return bind_within(eqn, _cast_like(operands, eqn.invars), rule)
+    return op.bind_within(cast_like(operands, op.inputs), rule)
 
 
 def _frozen(
@@ -261,11 +258,11 @@ def _frozen(
 
     JAX would otherwise call a user's rule much later, when its globals may have changed.
     """
-    closed = jax.make_jaxpr(function)(*shapes)
-    consts = [snapshot(value) for value in closed.consts]
+    graph = jaxprs.trace(function, *shapes)
+    consts = [snapshot(value) for value in graph.consts]
 
     def primal(*args: Any) -> list[Any]:
-        return jaxprs.evaluate(closed, args, consts=consts)
+        return graph.run(args, consts=consts)
 
     moving = [k for k, shape in enumerate(shapes) if jnp.issubdtype(shape.dtype, jnp.floating)]
     if orders == 0 or not moving:
@@ -290,31 +287,18 @@ def _frozen(
     return wrapped
 
 
-def _exponent(eqn: Any) -> float | None:
+def _exponent(op: Op) -> float | None:
     """The constant power that an equation takes, if it is one."""
-    name = eqn.primitive.name
-    if name == "pow" and jaxprs.is_literal(eqn.invars[1]) and not eqn.invars[1].aval.shape:
-        return eqn.invars[1].val
-    return 2 if name == "square" else eqn.params["y"] if name == "integer_pow" else None
-
-
-def _widened(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.floating):
-        return np.dtype(float)
-    return np.dtype(complex) if jnp.issubdtype(dtype, jnp.complexfloating) else dtype
+    name = op.name
+    if name == "pow" and op.inputs[1].is_literal and not op.inputs[1].shape:
+        return op.inputs[1].value
+    return 2 if name == "square" else op.params["y"] if name == "integer_pow" else None
 
 
 def _is_narrow(dtype: Any) -> bool:
-    return dtype is not None and _widened(dtype) != dtype
+    return dtype is not None and widened(dtype) != dtype
 
 
 def _promoted(value: Any) -> Any:
     dtype = getattr(value, "dtype", None)
-    return jnp.asarray(value, _widened(dtype)) if _is_narrow(dtype) else value
-
-
-def _cast_like(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
-    return [
-        jnp.asarray(value, atom.aval.dtype) if _is_narrow(atom.aval.dtype) else value
-        for value, atom in zip(values, atoms, strict=True)
-    ]
+    return jnp.asarray(value, widened(value.dtype)) if _is_narrow(dtype) else value

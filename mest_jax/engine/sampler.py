@@ -10,11 +10,11 @@ import numpy as np
 
 from mest_jax.engine import faults, lookups, reuse, threefry
 from mest_jax.engine.passes import Simulated
+from mest_jax.engine.row_function import explain
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.problem.data import Copied
-from mest_jax.problem.function import explain
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import Flat, flatten
 

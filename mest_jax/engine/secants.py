@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import compose, jaxprs, kernels
+from mest_jax.engine import compose, kernels
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
@@ -36,7 +36,7 @@ def linearised(rows: Rows, origin: np.ndarray, moves: np.ndarray, dual: np.ndarr
 def _build(program: Program) -> Program:
     def function(consts: Any, window: Any, theta: jax.Array, row: Any) -> jax.Array:
         def output(t: jax.Array) -> jax.Array:
-            return jaxprs.evaluate(program.closed, [*consts, t, *row])[0]
+            return program.graph.run([*consts, t, *row])[0]
 
         origin, moves, dual = window
         psi = jax.jacfwd(output) if program.is_objective else output

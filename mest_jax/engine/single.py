@@ -8,48 +8,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs
-
-_BODIES = ("jaxpr", "body_jaxpr", "cond_jaxpr")
+from mest_jax.engine.graph import DTYPE_PARAMS, Graph, Op, Value, shapes_of
 
 
 def in_float32(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, not to be differentiated further. Its results are widened again."""
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    outputs = jaxprs.evaluate(closed, jax.tree.leaves(args), _rule)
-    narrow = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    narrow, shapes = jaxprs.by_rule(function, _rule, *args)
     return jax.tree.map(lambda value, shape: jnp.asarray(value, shape.dtype), narrow, shapes)
 
 
-def _rule(eqn: Any, operands: list[Any]) -> list[Any]:
-    if (call := jaxprs.as_call(eqn, operands)) is not None:
-        return jaxprs.evaluate(*call, _rule)
-    if "callback" in eqn.primitive.name or eqn.primitive.name == "bitcast_convert_type":
-        pairs = zip(operands, eqn.invars, strict=True)
-        return jaxprs.bind(eqn, [jnp.asarray(value, atom.aval.dtype) for value, atom in pairs])
+def _rule(op: Op, operands: list[Value]) -> list[Value]:
+    if (call := op.as_call(operands)) is not None:
+        return Graph.run(*call, _rule)
+    if op.is_black_box or op.name == "bitcast_convert_type":
+        pairs = zip(operands, op.inputs, strict=True)
+        return op.bind([jnp.asarray(value, atom.dtype) for value, atom in pairs])
     changes: dict[str, Any] = {
         key: np.dtype(np.float32)
-        for key in jaxprs.DTYPE_PARAMS
-        if eqn.params.get(key) is not None and eqn.params[key] == np.float64
+        for key in DTYPE_PARAMS
+        if op.params.get(key) is not None and op.params[key] == np.float64
     }
-    if eqn.primitive.name == "dot_general":
+    if op.name == "dot_general":
         # A GPU would otherwise round the factors to TF32, which has three digits.
         changes["precision"] = (jax.lax.Precision.HIGHEST,) * 2
-    elif eqn.primitive.name == "cond":
-        changes["branches"] = tuple(map(_retraced, eqn.params["branches"]))
-    elif eqn.primitive.name in ("scan", "while"):
-        changes |= {key: _retraced(eqn.params[key]) for key in _BODIES if key in eqn.params}
-    elif eqn.primitive.name.startswith("scatter") and eqn.params["update_jaxpr"] is not None:
-        changes["update_jaxpr"] = _retraced(jaxprs.as_closed(eqn.params["update_jaxpr"])).jaxpr
-    return jaxprs.bind(eqn, [*map(_narrowed, operands)], **changes)
+    return op.bind([*map(_narrowed, operands)], **changes, **op.retraced(_narrowing))
 
 
-def _retraced(body: Any) -> Any:
-    shapes = jax.eval_shape(
-        lambda args: [*map(_narrowed, args)], jaxprs.shapes_of(body.jaxpr.invars)
-    )
-    return jax.make_jaxpr(lambda *args: [*map(_narrowed, jaxprs.evaluate(body, args, _rule))])(
-        *shapes
-    )
+def _narrowing(body: Graph) -> tuple[Callable[..., list[Value]], list[Value]]:
+    shapes = jax.eval_shape(lambda args: [*map(_narrowed, args)], shapes_of(body.inputs))
+    return lambda *args: [*map(_narrowed, body.run(args, _rule))], shapes
 
 
 def _narrowed(value: Any) -> Any:

@@ -4,14 +4,14 @@ A row's derivatives are then taken in the parameters that every row reads and in
 looks up, and are added into place. A pass costs about n, not n times p squared.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, kernels, lookups
+from mest_jax.engine import kernels, lookups
+from mest_jax.engine.graph import REARRANGING, Op, Value, among
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
@@ -95,28 +95,28 @@ def _scores(rows: Rows, theta: np.ndarray) -> Any:
 
 
 def find_pattern(program: Program) -> Pattern | None:
-    jaxpr, size = program.closed.jaxpr, program.size
+    graph, size = program.graph, program.size
     is_large = size >= _FEWEST_PARAMETERS and program.is_objective and not program.careful
     if not is_large or not program.primitives & lookups.PRIMITIVES:
         return None
-    theta = jaxpr.invars[program.n_consts]
-    varying, places = jaxprs.dependents(jaxpr, [theta]), {theta: np.arange(size, dtype=float)}
+    theta = graph.inputs[program.n_consts]
+    varying, places = graph.dependents([theta]), {theta: np.arange(size, dtype=float)}
     is_shared, tables = np.zeros(size + 1, bool), {}
-    for eqn in jaxpr.eqns:
-        moving, name = jaxprs.among(eqn.invars, varying), eqn.primitive.name
-        if moving and name in jaxprs.REARRANGING and all(v in places for v in moving):
+    for op in graph.ops:
+        moving, name = among(op.inputs, varying), op.name
+        if moving and name in REARRANGING and all(v in places for v in moving):
             operands = [
-                places[v] if jaxprs.among([v], places) else np.full(v.aval.shape, float(size))
-                for v in eqn.invars
+                places[v] if among([v], places) else np.full(v.shape, float(size))
+                for v in op.inputs
             ]
             with jax.ensure_compile_time_eval():
-                places[eqn.outvars[0]] = np.asarray(jaxprs.bind(eqn, operands)[0])
-        elif name in lookups.PRIMITIVES and moving == [eqn.invars[0]] and moving[0] in places:
-            tables[eqn.outvars[0]] = places[moving[0]]
+                places[op.outputs[0]] = np.asarray(op.bind(operands)[0])
+        elif name in lookups.PRIMITIVES and moving == [op.inputs[0]] and moving[0] in places:
+            tables[op.outputs[0]] = places[moving[0]]
         else:
-            for variable in jaxprs.among(moving, places):
+            for variable in among(moving, places):
                 is_shared[places[variable].astype(int)] = True
-    shared, count = np.flatnonzero(is_shared[:-1]), sum(math.prod(v.aval.shape) for v in tables)
+    shared, count = np.flatnonzero(is_shared[:-1]), sum(v.size for v in tables)
     is_worthwhile = 0 < count <= _MAX_LOOKUPS and 4 * len(shared) <= size
     return Pattern(shared, tables, count) if is_worthwhile else None
 
@@ -155,19 +155,19 @@ def _placed_scores(tile: Tile, theta: jax.Array) -> jax.Array:
 
 def _derivatives(tile: Tile, theta: jax.Array) -> _Derivatives:
     shared, tables, _ = tile.program.derived(find_pattern)
-    ends = len(shared) + np.cumsum([0, *(math.prod(v.aval.shape) for v in tables)])
+    ends = len(shared) + np.cumsum([0, *(v.size for v in tables)])
     spans = {v: slice(*ends[k : k + 2]) for k, v in enumerate(tables)}
 
     def of_row(*row: jax.Array) -> _Derivatives:
         def moved(change: jax.Array) -> tuple[jax.Array, jax.Array]:
             places = []
 
-            def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-                outputs = jaxprs.bind(eqn, operands)
-                if not eqn.outvars or (variable := eqn.outvars[0]) not in tables:
+            def rule(op: Op, operands: list[Value]) -> list[Value]:
+                outputs = op.bind(operands)
+                if not op.outputs or (variable := op.outputs[0]) not in tables:
                     return outputs
-                places.append(jaxprs.bind(eqn, [tables[variable], *operands[1:]])[0].ravel())
-                own = change[spans[variable]].reshape(variable.aval.shape)
+                places.append(op.bind([tables[variable], *operands[1:]])[0].ravel())
+                own = change[spans[variable]].reshape(variable.shape)
                 return [jax.lax.stop_gradient(outputs[0]) + own]
 
             value = tile.function(theta.at[shared].add(change[: len(shared)]), *row, rule=rule)

@@ -5,14 +5,14 @@ is a switch: an argument u, and a state that is naturally `u > 0`. Forcing a sta
 side's formula on the other side, which is how kinks are both recognised and smoothed.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine import jaxprs, proof, rewrite
+from mest_jax.engine import proof, rewrite
+from mest_jax.engine.graph import Graph, Op, Value, among
 
 # For a switch's position, its natural state and its argument: the state to use.
 Chooser = Callable[[slice, jax.Array], jax.Array]
@@ -25,37 +25,38 @@ _FAR = 1e30
 
 
 class Switches:
-    """The switches of a flat jaxpr.
+    """The switches of a flat graph.
 
     Attributes:
         count: How many there are, counting each entry of an array.
         others: The other operations that may not be smooth, such as a sort or a switch in a loop.
     """
 
-    def __init__(self, closed: Any, position: int, unproved: tuple[str, ...]) -> None:
+    def __init__(self, graph: Graph, position: int, unproved: tuple[str, ...]) -> None:
         """`position` is that of theta among the inputs, and `unproved` what `proof` doubts."""
-        if proof.OWN_RULE in unproved and any(map(_hides_a_switch, closed.jaxpr.eqns)):
-            closed = rewrite.opened(closed, position, _hides_a_switch)
-        self._closed, theta = closed, closed.jaxpr.invars[position]
-        self._eqns: set[int] = set()
+        if proof.OWN_RULE in unproved and any(map(_hides_a_switch, graph.ops)):
+            graph = rewrite.opened(graph, position, _hides_a_switch)
+        self._graph, theta = graph, graph.inputs[position]
+        self._ops: set[int] = set()
         self.count = 0
-        varying, differentiated = {theta}, _reaching_output(closed.jaxpr)
-        for eqn in closed.jaxpr.eqns if unproved else ():
-            name = eqn.primitive.name
-            if not jaxprs.among(eqn.invars, varying):
+        varying = {theta}
+        differentiated = graph.needed_for(graph.outputs, ("stop_gradient", "is_finite"))
+        for op in graph.ops if unproved else ():
+            name = op.name
+            if not among(op.inputs, varying):
                 continue
             if name not in proof.PIECEWISE_CONSTANT:
-                varying.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.inexact))
-            if name not in _SWITCHES or not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
+                varying.update(v for v in op.outputs if jnp.issubdtype(v.dtype, jnp.inexact))
+            if name not in _SWITCHES or not jnp.issubdtype(op.inputs[0].dtype, jnp.floating):
                 continue
-            size, inputs = (math.prod(v.aval.shape) for v in (eqn.outvars[0], eqn.invars[0]))
+            size, inputs = (v.size for v in (op.outputs[0], op.inputs[0]))
             # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
-            is_hidden = name in _PAIRWISE and eqn.outvars[0] not in differentiated
+            is_hidden = name in _PAIRWISE and op.outputs[0] not in differentiated
             if not is_hidden and inputs <= _LONGEST_REDUCTION * size:
-                self._eqns.add(id(eqn))
+                self._ops.add(id(op))
                 reduces = name.startswith("reduce_")
                 self.count += inputs - size if reduces else size * (1 + (name == "clamp"))
-        others = proof.unproved(closed, [theta], self._eqns) if unproved else ()
+        others = proof.unproved(graph, [theta], self._ops) if unproved else ()
         self.others = tuple(sorted({*others, *({proof.OWN_RULE} & {*unproved})}))
 
     @property
@@ -79,19 +80,19 @@ class Switches:
         def larger(a: Any, b: Any, sense: int) -> jax.Array:
             return jnp.where(switch(sense * (a - b), sense * a > sense * b), a, b)
 
-        def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-            if id(eqn) not in self._eqns:
-                return jaxprs.bind(eqn, operands)
-            name, x = eqn.primitive.name, jnp.broadcast_arrays(*operands)
+        def rule(op: Op, operands: list[Value]) -> list[Value]:
+            if id(op) not in self._ops:
+                return op.bind(operands)
+            name, x = op.name, jnp.broadcast_arrays(*operands)
             if name in _COMPARISONS:
-                return [switch(_COMPARISONS[name] * (x[0] - x[1]), jaxprs.bind(eqn, x)[0])]
+                return [switch(_COMPARISONS[name] * (x[0] - x[1]), op.bind(x)[0])]
             if name == "clamp":
                 return [larger(larger(x[1], x[0], 1), x[2], -1)]
             if name in ("abs", "sign"):
                 sign = jnp.where(switch(x[0]), 1.0, -1.0)
                 return [sign * x[0] if name == "abs" else sign]
             if name.startswith("reduce_"):
-                axes = eqn.params["axes"]
+                axes = op.params["axes"]
                 moved = jnp.moveaxis(x[0], axes, range(len(axes)))
                 x = list(moved.reshape(-1, *moved.shape[len(axes) :]))
             result = x[0]
@@ -99,7 +100,7 @@ class Switches:
                 result = larger(result, other, _PAIRWISE[name])
             return [result]
 
-        (output,) = jaxprs.evaluate(self._closed, inputs, rule)
+        (output,) = self._graph.run(inputs, rule)
         return output, jnp.concatenate(arguments), jnp.concatenate(states)
 
     def forced(self, inputs: Sequence[Any], sides: jax.Array) -> Any:
@@ -107,19 +108,10 @@ class Switches:
         return self.run(inputs, lambda at, own: jnp.where(sides[at] == 0, own, sides[at] > 0))[0]
 
 
-def _hides_a_switch(eqn: Any) -> bool:
+def _hides_a_switch(op: Op) -> bool:
     """Whether a derivative rule covers a plain formula with a switch in it."""
-    if eqn.primitive.name not in rewrite.CUSTOM or proof.has_smooth_rule(eqn):
+    if op.name not in rewrite.CUSTOM or proof.has_smooth_rule(op):
         return False
-    names = {inner.primitive.name for inner in jaxprs.equations_within(eqn)}
-    is_opaque = any(name in ("scan", "while") or "callback" in name for name in names)
+    names = {inner.name for inner in op.nested()}
+    is_opaque = names & {"scan", "while"} or any(inner.is_black_box for inner in op.nested())
     return not is_opaque and bool(names & {*_SWITCHES, "sqrt"})
-
-
-def _reaching_output(jaxpr: Any) -> set[Any]:
-    """The variables that reach the output other than through `stop_gradient`."""
-    live = {v for v in jaxpr.outvars if not jaxprs.is_literal(v)}
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.primitive.name not in ("stop_gradient", "is_finite") and live & set(eqn.outvars):
-            live.update(v for v in eqn.invars if not jaxprs.is_literal(v))
-    return live

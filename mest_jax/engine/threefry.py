@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs
+from mest_jax.engine.graph import Graph, Op, Value
 from mest_jax.engine.runtime import OVER_ROWS
 
 IMPLEMENTATION = "threefry2x32"
@@ -43,14 +43,14 @@ def each(one: Callable[[Any], Any], keys: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
 
 
-def rule(eqn: Any, operands: list[Any]) -> list[Any]:
-    """For `jaxprs.evaluate`: the same results, with the rounds written out."""
-    name = eqn.primitive.name
-    if name == "jit" and (call := jaxprs.as_call(eqn, operands)):
-        return jaxprs.evaluate(*call, rule)
-    if name not in ("random_bits", "random_split") or not _is_usual(eqn, operands[0]):
-        return jaxprs.bind(eqn, operands)
-    key, wanted = operands[0], eqn.outvars[0].aval
+def rule(op: Op, operands: list[Value]) -> list[Value]:
+    """For `Graph.run`: the same results, with the rounds written out."""
+    name = op.name
+    if name == "jit" and (call := op.as_call(operands)):
+        return Graph.run(*call, rule)
+    if name not in ("random_bits", "random_split") or not _is_usual(op, operands[0]):
+        return op.bind(operands)
+    key, wanted = operands[0], op.outputs[0]
     drawn = once(key, words(key, math.prod(wanted.shape))).reshape(wanted.shape)
     if name == "random_split":
         return [_as_keys(drawn)]
@@ -62,11 +62,9 @@ def _as_keys(drawn: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(halves, impl=IMPLEMENTATION)
 
 
-def _is_usual(eqn: Any, key: jax.Array) -> bool:
-    with eqn.ctx.manager:
-        is_partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    is_single = not key.shape and len(eqn.outvars) == 1
-    return is_partitionable and is_single and jax.random.key_impl(key) == IMPLEMENTATION
+def _is_usual(op: Op, key: jax.Array) -> bool:
+    is_single = not key.shape and len(op.outputs) == 1
+    return op.is_partitionable and is_single and jax.random.key_impl(key) == IMPLEMENTATION
 
 
 def _hashed(key: jax.Array, counters: jax.Array) -> jax.Array:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import jaxprs, short
+from mest_jax.engine import short
+from mest_jax.engine.graph import Op, Rule, Value
 from mest_jax.engine.program import Program
 
 # The most numbers in one temporary when differentiating in many directions at once.
@@ -34,12 +35,12 @@ class Tile:
     def weight(self) -> jax.Array:
         return self.unit_weight * self.count
 
-    def function(self, theta: jax.Array, *row: jax.Array, rule: jaxprs.Rule | None = None) -> Any:
+    def function(self, theta: jax.Array, *row: jax.Array, rule: Rule | None = None) -> Any:
         """The program's output for one row."""
         rule = rule or (
             _level_at_limits if self.program.careful else self.program.derived(short.unrolling)
         )
-        return jaxprs.evaluate(self.program.closed, [*self.consts, theta, *row], rule)[0]
+        return self.program.graph.run([*self.consts, theta, *row], rule)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:
         """The function's value in each row, with rows along the last axis."""
@@ -86,7 +87,7 @@ class Tile:
 
         def needed(*row: jax.Array) -> list[jax.Array]:
             inputs = [*self.consts, theta, *row]
-            return jaxprs.evaluate(self.program.closed, inputs, wanted=plan.needs)
+            return self.program.graph.run(inputs, wanted=plan.needs)
 
         return plan(self.each_row(needed, axis=0), self.weight)
 
@@ -111,15 +112,13 @@ class Tile:
         return mapped(self.columns)
 
 
-def _level_at_limits(eqn: Any, operands: list[Any]) -> list[Any]:
+def _level_at_limits(op: Op, operands: list[Value]) -> list[Value]:
     """Give no derivative to exp(-inf) or a power of 0, which the data hold there.
 
     A dose of zero in `(dose / c) ** h` or `exp(h * log(dose))` would otherwise make it 0 * inf.
     """
-    name, outputs = eqn.primitive.name, jaxprs.bind(eqn, operands)
-    is_whole = (
-        name == "pow" and jaxprs.is_literal(eqn.invars[1]) and np.all(eqn.invars[1].val % 1 == 0)
-    )
+    name, outputs = op.name, op.bind(operands)
+    is_whole = name == "pow" and op.inputs[1].is_literal and np.all(op.inputs[1].value % 1 == 0)
     if name in ("exp", "logistic", "tanh"):
         at_limit = jnp.isinf(operands[0])
     elif name in ("sqrt", "log") or (name == "pow" and not is_whole):

@@ -1,23 +1,18 @@
 """The function on all rows at once, under the caller's own transformations."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
-from mest_jax.engine import faults, lookups, rewrite, smoothness
-from mest_jax.engine.column_types import trace_typed
-from mest_jax.engine.fresh import fresh_trace
+from mest_jax.engine import faults, lookups, smoothness
 from mest_jax.engine.passes import Kernel, sum_over
-from mest_jax.engine.program import Program, Traced, program_of
+from mest_jax.engine.program import Program
 from mest_jax.engine.runtime import default_device
 from mest_jax.engine.store import chunk_shape
 from mest_jax.engine.tile import Tile
-from mest_jax.problem.function import RowFunction
 
 
 class Inputs(NamedTuple):
@@ -56,22 +51,6 @@ class Inputs(NamedTuple):
             return sum_over(np.int64(0) + n_used, lambda k: on_tile(k * stride))
 
         return add_up
-
-
-def trace_open(function: RowFunction) -> Traced:
-    """`trace`, for a function whose closure may hold values that the caller is tracing."""
-    with fresh_trace(partial(trace_typed, function)) as (closed, dtypes):
-        consts = [c if is_traced(c) else rewrite.snapshot(c) for c in closed.consts]
-        stand_ins = [np.ones(c.shape, c.dtype) if is_traced(c) else c for c in consts]
-        program, reads = program_of(ClosedJaxpr(closed.jaxpr, stand_ins))
-    read = {
-        key: dtype for (key, dtype), is_read in zip(dtypes.items(), reads, strict=True) if is_read
-    }
-    return Traced(program, consts, read)
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 def is_sound(tile: Tile, theta: jax.Array) -> jax.Array:

@@ -12,11 +12,11 @@ import numpy as np
 
 from mest_jax.engine import closures, compose, faults, kernels
 from mest_jax.engine.program import trace
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.data import Ready, read_data
-from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.selection import columns_for

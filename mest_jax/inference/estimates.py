@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import proof, ranges, reuse
+from mest_jax.engine import jaxprs, proof, ranges, reuse
+from mest_jax.engine.graph import Graph
 from mest_jax.engine.intervals import Interval, joined
 from mest_jax.engine.program import freeze
+from mest_jax.engine.row_function import explain
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import linearity, naming
 from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted, symmetric
-from mest_jax.problem.function import explain
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import flatten_values
 from mest_jax.solvers.solution import ZERO_CURVATURE, Roughness, is_real_change
@@ -182,17 +183,17 @@ def _range_of_parameters(fitted: Fitted) -> Interval:
         return bounds
     consts = fitted.rows_as_written.consts
     inputs = [*consts[len(consts) - values.n_consts :], bounds.at(slice(values.size))]
-    means = ranges.range_of(values.closed, [*inputs, *map(ranges.unknown, values.row_shapes)])
+    means = ranges.range_of(values.graph, [*inputs, *map(ranges.unknown, values.row_shapes)])
     means = means._replace(skips_zero=np.zeros(values.outputs, bool))
     return joined(bounds.at(slice(-values.outputs)), means)
 
 
-def range_through(closed: Any, inner: Callable[[], Interval] | None) -> Callable[[], Interval]:
+def range_through(graph: Graph, inner: Callable[[], Interval] | None) -> Callable[[], Interval]:
     """That of a traced function of one vector, whose own range may not be known."""
 
     def find() -> Interval:
-        domain = ranges.unknown(closed.in_avals[0]) if inner is None else inner()
-        return ranges.range_of(closed, [domain])
+        domain = ranges.unknown(graph.inputs[0]) if inner is None else inner()
+        return ranges.range_of(graph, [domain])
 
     return _lazily(find)
 
@@ -225,8 +226,8 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
     """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
     solution = fitted.solution
     outer, layout = on_vectors(g, inner.layout, inner.estimate, names)
-    closed = jax.make_jaxpr(outer)(inner.estimate)
-    unproved = proof.unproved(closed, closed.jaxpr.invars)
+    graph = jaxprs.trace(outer, inner.estimate)
+    unproved = proof.unproved(graph, graph.inputs)
 
     def function(theta: Any) -> jax.Array:
         return outer(theta if inner.function is None else inner.function(theta))
@@ -249,7 +250,7 @@ def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: A
         constant=target.constant & slopes.any(1),
         function=function,
         label="by the delta method",
-        range=range_through(closed, inner.range),
+        range=range_through(graph, inner.range),
         unproved=tuple(dict.fromkeys((*inner.unproved, *unproved))),
     )
 

@@ -42,9 +42,9 @@ def misjudged(
 
 def misjudged_rows(fitted: Fitted, meat: np.ndarray, rows: Rows, se: np.ndarray) -> np.ndarray:
     """The same for a function of each row, whose standard errors `se` are rows by outputs."""
-    jaxpr, size = rows.program.closed.jaxpr, rows.program.size
+    graph, size = rows.program.graph, rows.program.size
     result = np.zeros(se.shape, bool)
-    if not proof.unproved(rows.program.closed, [jaxpr.invars[rows.program.n_consts]]):
+    if not proof.unproved(rows.program.graph, [graph.inputs[rows.program.n_consts]]):
         return result
 
     def evaluate(some: Rows, points: np.ndarray, moves: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mest_jax.engine import faults, kernels
 from mest_jax.engine.program import trace
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.inference import linearity
@@ -17,7 +18,6 @@ from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import linearised, untrusted, whole_of
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.data import Data
-from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.sample import Sample

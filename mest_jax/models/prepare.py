@@ -13,6 +13,7 @@ import numpy as np
 
 from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
+from mest_jax.engine.row_function import FLOAT, RowFunction
 from mest_jax.errors import InputError
 from mest_jax.models.dropped import check_dropped
 from mest_jax.models.inputs import Input
@@ -22,7 +23,6 @@ from mest_jax.models.roles import Roles
 from mest_jax.models.row import Joined, Key, Planned
 from mest_jax.models.source import Source, gaps_in, scattered
 from mest_jax.models.void import void_rows
-from mest_jax.problem.function import FLOAT, RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import Sample

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mest_jax.engine import kernels, proof
+from mest_jax.engine import jaxprs, kernels, proof
 from mest_jax.engine.intervals import Interval
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
@@ -108,13 +108,13 @@ class Draws:
             source = source._replace(target=target)
             subject, span = source.subject(), target.range
         else:
-            closed = jax.make_jaxpr(function)(old.estimate)
-            is_smooth = not proof.unproved(closed, closed.jaxpr.invars)
+            graph = jaxprs.trace(function, old.estimate)
+            is_smooth = not proof.unproved(graph, graph.inputs)
             reads = np.asarray(jax.jacfwd(function)(old.estimate)) != 0
             if names is None:
                 layout = naming.inherited(layout, old.layout, reads, is_smooth)
             constant = reads.any(1) & ~(reads @ ~old.constant)
-            span = estimates.range_through(closed, self.range)
+            span = estimates.range_through(graph, self.range)
             masks = reads @ old.unidentified, reads @ old.irregular, constant
             estimate = np.asarray(function(old.estimate))
             blind = (reads & old.blind).any(1)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -31,8 +30,8 @@ class Optax:
         def example(memory: Any, theta: Any, value: Any, gradient: Any) -> Any:
             return _Update(b"", optimiser)(memory, Iterate(theta, value, gradient, jnp.sum))
 
-        traced = jax.make_jaxpr(example)(memory, theta, np.float64(0), theta)
-        update = _Update(jaxprs.fingerprint(traced, traced.consts), optimiser)
+        traced = jaxprs.trace(example, memory, theta, np.float64(0), theta)
+        update = _Update(traced.fingerprint_with_values(), optimiser)
         return Method(update, backtracks=False), memory
 
 

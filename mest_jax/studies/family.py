@@ -9,12 +9,12 @@ import numpy as np
 from mest_jax.engine import faults, kernels
 from mest_jax.engine.memory import require_room
 from mest_jax.engine.program import trace
+from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device
 from mest_jax.errors import InputError
 from mest_jax.problem.arguments import read_count, read_seed
 from mest_jax.problem.data import read_data
-from mest_jax.problem.function import RowFunction
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.selection import read_sample

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine import jaxprs
+from mest_jax.engine.graph import Graph
 from mest_jax.errors import InputError
 from mest_jax.problem.data import Data
 from mest_jax.problem.model import Model
@@ -36,8 +38,8 @@ class RowFunction:
 
     def trace(
         self, type_of: Callable[[Hashable], ColumnType]
-    ) -> tuple[Any, dict[Hashable, ColumnType]]:
-        """Return the jaxpr, and the key and type of each column that it takes."""
+    ) -> tuple[Graph, dict[Hashable, ColumnType]]:
+        """Return the graph, and the key and type of each column that it takes."""
         types = {key: type_of(key) for key in self.data.known_keys()}
 
         def shape(key: Hashable) -> tuple[int, ...]:
@@ -61,10 +63,9 @@ class RowFunction:
             keys = list(types)
             row = [jax.ShapeDtypeStruct(shape(key), types[key].stored) for key in keys]
             theta = jax.ShapeDtypeStruct((self.layout.size,), FLOAT)
-            # A new function object each time, which JAX therefore cannot have cached.
-            jaxpr = jax.make_jaxpr(partial(function, keys))(theta, *row)
+            graph = jaxprs.trace(partial(function, keys), theta, *row)
             if len(types) == len(keys):
-                return jaxpr, types
+                return graph, types
 
     def refusal(self, error: Exception) -> InputError:
         """What to raise for an error in tracing."""
