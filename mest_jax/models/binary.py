@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 from statistics import NormalDist
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr
 
+from mest_jax.models.inputs import Formula
 from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.regression import Predictor, regression, with_constant, without_likelihood
+from mest_jax.models.row import ModelRow
 from mest_jax.models.single import Single
+from mest_jax.models.source import LAST_DIGIT
 from mest_jax.models.special import (
     MODERATE,
+    Elementwise,
     log_expit,
     log_factorial,
     poisson_excess,
@@ -21,12 +25,13 @@ from mest_jax.models.special import (
 )
 from mest_jax.models.starts import level, offsets
 from mest_jax.problem.model import loglik
+from mest_jax.types import PerRow
 
-_ROUNDING = 1e-14
+_LEAST_SHARE = 1e-6  # Keeps the start finite if all rows agree.
 
 
 def logistic(
-    formula: Any = None, *, trials: Any = None, offset: Any = None, ridge: float = 0.0
+    formula: Formula = None, *, trials: PerRow = None, offset: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """Logistic regression: `P(y = 1) = expit(x @ beta)`.
 
@@ -42,11 +47,10 @@ def logistic(
     def plan(seen: Seen, eta: Predictor) -> Plan:
         is_counted = "trials" in seen
 
-        def kernel(beta: Any, row: Any) -> Any:
+        def kernel(beta: jax.Array, row: ModelRow) -> jax.Array:
             linear = eta(beta, row)
-            return row.y * linear - (
-                row.trials * softplus(linear) if is_counted else softplus(linear)
-            )
+            gain, normaliser = row.y * linear, softplus(linear)
+            return gain - (row.trials * normaliser if is_counted else normaliser)
 
         share = _share(seen)
         start = level(seen["x"], np.log(share / (1 - share)) - seen.mean(offsets(seen)))
@@ -57,7 +61,7 @@ def logistic(
 
 
 def probit(
-    formula: Any = None, *, trials: Any = None, offset: Any = None, ridge: float = 0.0
+    formula: Formula = None, *, trials: PerRow = None, offset: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """Probit regression: `P(y = 1) = Phi(x @ beta)`. The arguments are those of `logistic`."""
 
@@ -65,7 +69,7 @@ def probit(
         is_counted = "trials" in seen
         is_binary = not is_counted and seen.whole("y").all()
 
-        def kernel(beta: Any, row: Any) -> Any:
+        def kernel(beta: jax.Array, row: ModelRow) -> jax.Array:
             linear = eta(beta, row)
             if is_binary:
                 return log_ndtr((2 * row.y - 1) * linear)
@@ -81,8 +85,7 @@ def probit(
 
 def _share(seen: Seen) -> float:
     """The overall share of successes, kept off 0 and 1, once the response's range is checked."""
-    is_whole, trials = seen.whole("y"), 1.0
-    y = seen["y"]
+    is_whole, y, trials = seen.whole("y"), seen["y"], 1.0
     if "trials" in seen:
         seen.require("trials", seen.whole("trials") & (seen["trials"] >= 0), "be 0, 1, 2, ...")
         rule = "count the successes, from 0 to the number of trials"
@@ -90,18 +93,18 @@ def _share(seen: Seen) -> float:
         trials = seen.mean(seen["trials"]) or 1.0
     else:
         rule = "lie between 0 and 1, unless trials= is given"
-        seen.require("y", (y >= -_ROUNDING) & (y <= 1 + _ROUNDING), rule)
-    return float(np.clip(seen.mean(y) / trials, 1e-6, 1 - 1e-6))
+        seen.require("y", (y >= -LAST_DIGIT) & (y <= 1 + LAST_DIGIT), rule)
+    return float(np.clip(seen.mean(y) / trials, _LEAST_SHARE, 1 - _LEAST_SHARE))
 
 
-def _binomial(seen: Seen, plan: Plan, log_cdf: Any) -> Plan:
+def _binomial(seen: Seen, plan: Plan, log_cdf: Elementwise) -> Plan:
     y, plan = seen["y"], replace(plan, has_one_root=True)
     if "trials" not in seen:
         return without_likelihood(plan, "fractional ") if ((y > 0) & (y < 1)).any() else plan
     if (n := seen["trials"]).max() <= MODERATE:
         return with_constant(plan, log_factorial(n) - log_factorial(y) - log_factorial(n - y))
 
-    def excess(beta: Any, row: Any) -> Any:
+    def excess(beta: jax.Array, row: ModelRow) -> jax.Array:
         """A binomial is two Poisson counts, given their sum."""
         linear, log_n = plan.quantities["link"].function(beta, row), jnp.log(row.trials)
         successes = poisson_excess(row.y, log_n + log_cdf(linear))

@@ -1,9 +1,9 @@
 """Regressions for a response of several categories."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import NormalDist
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,26 @@ import numpy as np
 from jax.scipy.special import log_ndtr, logsumexp
 
 from mest_jax.errors import InputError, listing
+from mest_jax.models.inputs import Formula
 from mest_jax.models.plan import Plan, Quantity, Seen
 from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
-from mest_jax.models.special import log_expit
+from mest_jax.models.source import Label
+from mest_jax.models.special import Elementwise, log_expit
 from mest_jax.models.starts import level, offsets
 from mest_jax.problem.model import loglik
+from mest_jax.types import Function, PerRow
 
 _MAX_LEVELS = 500
+_LINKS: dict[str, tuple[Elementwise, Callable[[np.ndarray], np.ndarray]]] = {
+    "logit": (log_expit, lambda p: np.log(p / (1 - p))),
+    "probit": (log_ndtr, np.vectorize(NormalDist().inv_cdf)),
+}
 
 
-def multinomial(formula: Any = None, *, base: Any = None, ridge: float = 0.0) -> Single:
+def multinomial(formula: Formula = None, *, base: Label = None, ridge: float = 0.0) -> Single:
     """Multinomial logit: `P(y = k)` is proportional to `exp(x @ beta_k)`, with zero for the base.
 
     The response holds labels of any type, and the parameters are named "label:column".
@@ -40,11 +48,11 @@ def multinomial(formula: Any = None, *, base: Any = None, ridge: float = 0.0) ->
         first = 0 if base is None else levels.index(base)
         others = [k for k in range(len(levels)) if k != first]
 
-        def log_probabilities(params: Any, row: Any) -> Any:
+        def log_probabilities(params: jax.Array, row: ModelRow) -> jax.Array:
             odds = params.reshape(len(others), -1) @ row.x
             return jax.nn.log_softmax(jnp.concatenate([odds[:first], jnp.zeros(1), odds[first:]]))
 
-        def log_probability(params: Any, row: Any) -> Any:
+        def log_probability(params: jax.Array, row: ModelRow) -> jax.Array:
             return log_probabilities(params, row)[row.y.astype(int)]
 
         return Plan(
@@ -60,11 +68,11 @@ def multinomial(formula: Any = None, *, base: Any = None, ridge: float = 0.0) ->
 
 
 def ordered(
-    formula: Any = None,
+    formula: Formula = None,
     *,
-    link: str = "logit",
-    levels: list[Any] | None = None,
-    offset: Any = None,
+    link: Literal["logit", "probit"] = "logit",
+    levels: Sequence[Label] | None = None,
+    offset: PerRow = None,
     ridge: float = 0.0,
 ) -> Single:
     """Ordered regression: `P(y <= k) = F(cut_k - x @ beta)`. The cuts replace the intercept.
@@ -75,7 +83,7 @@ def ordered(
 
     The other arguments are those of `linear`.
     """
-    log_cdf = {"logit": log_expit, "probit": log_ndtr}[choice(link, "link", ("logit", "probit"))]
+    log_cdf, inverse_cdf = _LINKS[choice(link, "link", _LINKS)]
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
         found, shares = _levels(seen)
@@ -84,26 +92,22 @@ def ordered(
         seen.readers["y"].names = labels  # So that new rows' labels get the same ranks.
         size, count, placing = len(kept), len(labels), np.eye(len(eta.names))[:, kept]
 
-        def latent(params: Any, row: Any) -> Any:
+        def latent(params: jax.Array, row: ModelRow) -> jax.Array:
             return eta.shifted(row.x @ (placing @ params[:size]), row)
 
-        def log_probability(params: Any, row: Any, rank: Any) -> Any:
+        def log_probability(params: jax.Array, row: ModelRow, rank: jax.Array) -> jax.Array:
             cuts, at = params[size:], latent(params, row)
-            low, high = (
-                jnp.where(jnp.arange(count - 1) == rank - k, cuts, 0).sum() for k in (1, 0)
-            )
+            low = jnp.where(jnp.arange(count - 1) == rank - 1, cuts, 0).sum()
+            high = jnp.where(jnp.arange(count - 1) == rank, cuts, 0).sum()
             return _log_between(log_cdf, low - at, high - at, rank == 0, rank == count - 1)
 
-        def log_probabilities(params: Any, row: Any) -> Any:
+        def log_probabilities(params: jax.Array, row: ModelRow) -> jax.Array:
             return jax.vmap(lambda rank: log_probability(params, row, rank))(jnp.arange(count))
 
-        below = np.cumsum(shares[order])[:-1]
-        cuts = (
-            np.log(below / (1 - below)) if link == "logit" else [*map(NormalDist().inv_cdf, below)]
-        )
+        cuts = inverse_cdf(np.cumsum(shares[order])[:-1])
         return Plan(
             loglik(lambda params, row: log_probability(params, row, row.y)),
-            np.r_[np.zeros(size), np.add(cuts, seen.mean(offsets(seen)))],
+            np.r_[np.zeros(size), cuts + seen.mean(offsets(seen))],
             f"ordered {link}",
             [*(eta.names[j] for j in kept), *(f"{a}|{b}" for a, b in pairwise(labels))],
             columns={"y": np.argsort(order)[seen["y"].astype(int)].astype(float)},
@@ -114,7 +118,9 @@ def ordered(
     return regression(formula, plan, offset, ridge, "labels")
 
 
-def _log_between(log_cdf: Any, low: Any, high: Any, is_first: Any, is_last: Any) -> Any:
+def _log_between(
+    log_cdf: Elementwise, low: jax.Array, high: jax.Array, is_first: jax.Array, is_last: jax.Array
+) -> jax.Array:
     """`log(F(high) - F(low))`, as `F(high) F(-low) - F(low) F(-high)`: exact in both tails."""
     under, over = log_cdf(high), log_cdf(-low)
     overlap = jnp.where(is_first | is_last, -1.0, log_cdf(low) + log_cdf(-high) - under - over)
@@ -122,7 +128,7 @@ def _log_between(log_cdf: Any, low: Any, high: Any, is_first: Any, is_last: Any)
     return jnp.where(is_first, under, jnp.where(is_last, over, inner))
 
 
-def _levels(seen: Seen) -> tuple[list[Any], np.ndarray]:
+def _levels(seen: Seen) -> tuple[list[Label], np.ndarray]:
     """The response's labels, and the share of each."""
     levels = seen.names("y")
     if not 2 <= len(levels) <= _MAX_LEVELS:
@@ -134,7 +140,7 @@ def _levels(seen: Seen) -> tuple[list[Any], np.ndarray]:
     return levels, totals / totals.sum()
 
 
-def _order(seen: Seen, found: list[Any], levels: list[Any] | None) -> list[int]:
+def _order(seen: Seen, found: list[Label], levels: Sequence[Label] | None) -> list[int]:
     reader = seen.readers["y"]
     if levels is None and (reader.is_ordered or all(isinstance(x, int | float) for x in found)):
         return list(range(len(found)))
@@ -146,8 +152,8 @@ def _order(seen: Seen, found: list[Any], levels: list[Any] | None) -> list[int]:
     return [found.index(label) for label in dict.fromkeys(levels) if label in found]
 
 
-def _probabilities(log_probabilities: Callable[..., Any], levels: list[Any]) -> dict[str, Quantity]:
-    def log_odds(params: Any, row: Any) -> Any:
+def _probabilities(log_probabilities: Function, levels: list[Label]) -> dict[str, Quantity]:
+    def log_odds(params: jax.Array, row: ModelRow) -> jax.Array:
         own = log_probabilities(params, row)
         return own - logsumexp(jnp.where(np.eye(len(levels), dtype=bool), -jnp.inf, own), axis=1)
 

@@ -1,10 +1,11 @@
 """Average treatment effects, and means with missing responses, as stacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,19 +14,27 @@ from mest_jax.errors import InputError
 from mest_jax.models import syntax
 from mest_jax.models.binary import logistic
 from mest_jax.models.continuous import linear
-from mest_jax.models.inputs import Input
+from mest_jax.models.inputs import Design, Formula, Input
 from mest_jax.models.links import INVERSES
-from mest_jax.models.plan import Plan, Seen, Stage
+from mest_jax.models.plan import Notes, Plan, Seen, Stage
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
 from mest_jax.problem.model import Recipe, equations
+from mest_jax.types import Function, PerRow, PyTree
 
+Target: TypeAlias = Literal["all", "treated"]
 _TARGETS = {"all": "ate", "treated": "att"}
 _FEWEST_TO_TELL = 5
+_SAME_COLUMN = 1e-6  # The relative difference within which one column is a copy of another.
+_BY_CHANCE = 1e-9  # A pattern of zeros that is less likely than this is no accident.
+_MANY_UNOBSERVED = 10  # If more rows are expected to be unobserved, some must be.
 
 
-def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = "all") -> Stack:
+def ipw(
+    outcome: PerRow, treatment: Formula | Single, *, normalized: bool = True, target: Target = "all"
+) -> Stack:
     """Inverse probability weighting, with the stages "propensity", "mean1", "mean0" and "ate".
 
     `mean1` solves `a (y - mean1) / p = 0` for the propensity p, and `mean0` likewise.
@@ -45,7 +54,7 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
 
     def arm(value: int) -> Stage:
         def plan(seen: Seen) -> Plan:
-            def psi(mean: Any, row: Any) -> Any:
+            def psi(mean: jax.Array, row: ModelRow) -> jax.Array:
                 weight, counted = _weight(seen, row, value, target)
                 return weight * (row.y - mean) if normalized else weight * row.y - counted * mean
 
@@ -60,7 +69,13 @@ def ipw(outcome: Any, treatment: Any, *, normalized: bool = True, target: str = 
     return _effect({"propensity": _propensity(treatment)}, arm, target, title)
 
 
-def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "all") -> Stack:
+def g_formula(
+    outcome: Formula | Single,
+    treatment: PerRow,
+    *,
+    designs: Sequence[Design] | None = None,
+    target: Target = "all",
+) -> Stack:
     """Standardisation, with the stages "outcome", "mean1", "mean0" and "ate".
 
     `mean1` is the mean prediction with the treatment set to 1 in every term, and `mean0` with 0.
@@ -82,7 +97,7 @@ def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str 
             _check_treatment(seen, "a")
             predict, settings = _counterfactual(seen, (seen, "a"), value)
 
-            def psi(mean: Any, row: Any) -> Any:
+            def psi(mean: jax.Array, row: ModelRow) -> jax.Array:
                 return (predict(row) - mean) * (row.a if target == "treated" else 1.0)
 
             return _arm_plan(seen, psi, settings, None)
@@ -92,7 +107,13 @@ def g_formula(outcome: Any, treatment: Any, *, designs: Any = None, target: str 
     return _effect({"outcome": _outcome(outcome, treated)}, arm, target, "g-formula")
 
 
-def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "all") -> Stack:
+def aipw(
+    outcome: Formula | Single,
+    treatment: Formula | Single,
+    *,
+    designs: Sequence[Design] | None = None,
+    target: Target = "all",
+) -> Stack:
     """Augmented weighting, which is consistent if either of its two models is right.
 
     The stages are "propensity", "outcome", "mean1", "mean0" and "ate". `mean1` is the mean of
@@ -106,11 +127,9 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
             predict, settings = _counterfactual(seen, (seen.earlier["propensity"], "y"), value)
             is_counted = "trials" in seen.earlier["outcome"]
 
-            def psi(mean: Any, row: Any) -> Any:
-                (weight, counted), own = (
-                    _weight(seen, row, value, target),
-                    row.earlier.row("outcome"),
-                )
+            def psi(mean: jax.Array, row: ModelRow) -> jax.Array:
+                weight, counted = _weight(seen, row, value, target)
+                own = row.earlier.row("outcome")
                 y, expected = own.y / own.trials if is_counted else own.y, predict(row)
                 return weight * (y - expected) + counted * (expected - mean)
 
@@ -123,7 +142,9 @@ def aipw(outcome: Any, treatment: Any, *, designs: Any = None, target: str = "al
     return _effect(models, arm, target, "augmented inverse probability weighting")
 
 
-def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Single | Stack:
+def horvitz_thompson(
+    y: PerRow, probability: PerRow | Single, *, observed: PerRow = None
+) -> Single | Stack:
     """The mean of `observed * y / probability` over all rows, observed or not.
 
     With only the sampled rows in hand, use `mean` with `weights=` instead.
@@ -145,20 +166,21 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
         if not is_modelled:
             p = seen["probability"]
             seen.require("probability", (p > 0) & (p <= 1), "be above 0 and at most 1")
-            if is_observed.all() and np.sum(1 - p) > 10:
+            if is_observed.all() and np.sum(1 - p) > _MANY_UNOBSERVED:
                 raise InputError(
                     "Every row is observed, although many would not be at these probabilities. "
                     "For the sampled rows alone, use mx.models.mean with weights=1 / probability."
                 )
 
-        def psi(mean: Any, row: Any) -> Any:
+        def psi(mean: jax.Array, row: ModelRow) -> jax.Array:
             if is_modelled:
                 return row.y / row.earlier.predict("propensity") - mean
             return row.observed * row.y / row.probability - mean
 
         columns = {"y": np.where(is_observed, seen["y"], 0.0)}
-        notes = _overlap(seen, "observed") if is_modelled else None
+        notes = None
         if is_modelled:
+            notes = _overlap(seen, "observed")
             _check_several_units(seen, 1)
         return _linear(psi, 0.0, "Horvitz-Thompson", names=["mean"], columns=columns, notes=notes)
 
@@ -171,7 +193,7 @@ def horvitz_thompson(y: Any, probability: Any, *, observed: Any = None) -> Singl
     return Single(Stage({**inputs, "observed": Input(observed, "The indicator")}, plan))
 
 
-def _propensity(model: Any) -> Stage:
+def _propensity(model: Formula | Recipe) -> Stage:
     if not isinstance(model, Single) and isinstance(model, Recipe):
         raise InputError("The propensity must be a formula, or a model such as probit('a ~ x').")
     stage = (model if isinstance(model, Single) else logistic(model)).stage
@@ -186,7 +208,7 @@ def _propensity(model: Any) -> Stage:
     return replace(stage, plan=plan)
 
 
-def _outcome(model: Any, treatment: Input) -> Stage:
+def _outcome(model: Formula | Recipe, treatment: Input) -> Stage:
     """The outcome model, in which "." takes in the treatment."""
     if not isinstance(model, Single) and isinstance(model, Recipe):
         raise InputError("The outcome must be a formula, or a model of one stage such as logistic.")
@@ -200,7 +222,7 @@ def _outcome(model: Any, treatment: Input) -> Stage:
     return replace(stage, inputs=inputs, is_decisive=True)
 
 
-def _linear(psi: Callable[..., Any], start: float, title: str = "", **others: Any) -> Plan:
+def _linear(psi: Function, start: float, title: str = "", **others: Any) -> Plan:
     """The plan of one equation that is linear in its parameter."""
     return Plan(equations(psi), start, title, has_one_root=True, **others)
 
@@ -210,14 +232,14 @@ def _effect(
 ) -> Stack:
     name = _TARGETS[choice(target, "target", _TARGETS)]
 
-    def difference(effect: Any, row: Any) -> Any:
+    def difference(effect: jax.Array, row: ModelRow) -> jax.Array:
         return row.earlier["mean1"] - row.earlier["mean0"] - effect
 
     last = Stage({}, lambda seen: _linear(difference, 0.0))
     return Stack({**models, "mean1": arm(1), "mean0": arm(0), name: last}, title)
 
 
-def _design(designs: Any, value: int) -> dict[str, Input]:
+def _design(designs: Sequence[Design] | None, value: int) -> dict[str, Input]:
     if designs is None:
         return {}
     if not isinstance(designs, tuple | list) or len(designs) != 2:
@@ -227,13 +249,13 @@ def _design(designs: Any, value: int) -> dict[str, Input]:
     return {"x": Input(designs[1 - value], f"designs[{1 - value}]", "matrix")}
 
 
-def _arm_plan(seen: Seen, psi: Callable[..., Any], settings: dict[str, int], overlap: Any) -> Plan:
+def _arm_plan(seen: Seen, psi: Function, settings: dict[str, int], overlap: Notes | None) -> Plan:
     outcome, title = seen.earlier["outcome"], seen.plans["outcome"].title or "your own"
     if next(iter(seen.plans["outcome"].quantities), "") not in ("mean", "prediction"):
         advice = "" if seen.plans["outcome"].title else " Pass predict= to mx.formula."
         raise InputError(f"The outcome model must predict a mean, which {title} does not.{advice}")
 
-    def notes(*params: Any) -> list[str]:
+    def notes(*params: PyTree) -> list[str]:
         return [f"The outcome model is {title}.", *(overlap(*params) if overlap else [])]
 
     start = outcome.mean(outcome["y"])
@@ -242,7 +264,7 @@ def _arm_plan(seen: Seen, psi: Callable[..., Any], settings: dict[str, int], ove
 
 def _counterfactual(
     seen: Seen, treatment: tuple[Seen, str], value: int
-) -> tuple[Callable[[Any], Any], dict[str, int]]:
+) -> tuple[Callable[[ModelRow], jax.Array], dict[str, int]]:
     """The outcome's prediction for a row had its treatment been `value`, and what that sets."""
     (owner, name), outcome = treatment, seen.earlier["outcome"]
     column = owner.readers[name].column_name
@@ -253,7 +275,7 @@ def _counterfactual(
         if matches[~is_own].all() and not matches[is_own].any():
             raise InputError("designs are swapped. Pass first the design with everyone treated.")
 
-        def predict(row: Any) -> Any:
+        def predict(row: ModelRow) -> jax.Array:
             return row.earlier.row("outcome").replacing(x=row.x).predict(row.earlier["outcome"])
 
         return predict, {}
@@ -284,7 +306,7 @@ def _check_no_product(outcome: Seen, column: str, treated: np.ndarray) -> None:
             # A rare category may lie within one arm and within another category by chance.
             if np.count_nonzero(x[inside, j]) < _FEWEST_TO_TELL or x[outside, j].any():
                 continue
-            alike = np.isclose(x[inside][:, spared], x[inside, j, None], 1e-6, 0).all(0)
+            alike = np.isclose(x[inside][:, spared], x[inside, j, None], _SAME_COLUMN, 0).all(0)
             for k in spared[alike & x[outside][:, spared].any(0)][:1]:
                 pair = f"{reader.names[j]} is {reader.names[k]}"
                 raise refusal(f"{pair} in one arm of {column} and 0 in the other")
@@ -292,11 +314,13 @@ def _check_no_product(outcome: Seen, column: str, treated: np.ndarray) -> None:
             if isinstance(raw, np.ndarray) and raw.ndim == 1 and not raw[outside].any():
                 # A category may lie within one arm, but not an amount that most rows have.
                 by_chance = np.mean(raw[inside] == 0) ** len(outside)
-                if by_chance < 1e-9 and len(np.unique(raw[inside])) > 2:
+                if by_chance < _BY_CHANCE and len(np.unique(raw[inside])) > 2:
                     raise refusal(f"{name} varies in one arm of {column} and is 0 in the other")
 
 
-def _weight(seen: Seen, row: Any, value: int, target: str) -> tuple[Any, Any]:
+def _weight(
+    seen: Seen, row: ModelRow, value: int, target: str
+) -> tuple[jax.Array, jax.Array | float]:
     """A row's weight in the arm `value`, and whether it is in the target population."""
     a = row.earlier.row("propensity").y
     if (chance := seen.plans["propensity"].quantities.get("mean")) is None:
@@ -328,7 +352,7 @@ def _check_several_units(seen: Seen, value: int) -> None:
         )
 
 
-def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
+def _overlap(seen: Seen, target: str) -> Notes | None:
     """Check the propensity model, and give the note on its range."""
     own, plan = seen.earlier["propensity"], seen.plans["propensity"]
     if "prediction" in plan.quantities:
@@ -341,7 +365,7 @@ def _overlap(seen: Seen, target: str) -> Callable[[Any, Any], list[str]] | None:
         raise InputError(f"The propensity must be a model of zeros and ones, not {plan.title}.")
     _check_treatment(own, "y")
 
-    def notes(_: Any, params: Any) -> list[str]:
+    def notes(_: PyTree, params: PyTree) -> list[str]:
         with serial_if_small(own["x"].shape[1]):
             linear = chance.function(params["propensity"], SimpleNamespace(**own.values))
         inverse, linear = INVERSES[chance.inverse].value, np.asarray(linear)

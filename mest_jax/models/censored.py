@@ -1,24 +1,27 @@
 """Regressions for a censored response."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, log_ndtr, ndtr
 
 from mest_jax.errors import InputError
-from mest_jax.models.inputs import Input
+from mest_jax.models.inputs import Formula, Input
 from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Quantity, Seen
 from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import choice, constants, number, unpack
 from mest_jax.models.single import Single
-from mest_jax.models.special import log_expit, log_normal_density
+from mest_jax.models.source import LAST_DIGIT
+from mest_jax.models.special import Elementwise, log_expit, log_normal_density
 from mest_jax.models.starts import location_and_spread
 from mest_jax.problem.model import loglik
+from mest_jax.types import PerRow
 
 
 class _Errors(NamedTuple):
@@ -29,11 +32,11 @@ class _Errors(NamedTuple):
         log_mean: `log E exp(sigma z)`, if it always exists.
     """
 
-    log_density: Callable[[Any], Any]
-    log_survival: Callable[[Any], Any]
+    log_density: Elementwise
+    log_survival: Elementwise
     inverse: str
     median: float
-    log_mean: Callable[[Any], Any] | None
+    log_mean: Elementwise | None
 
 
 _EXTREME = _Errors(
@@ -56,11 +59,11 @@ _ERRORS = {
 
 
 def accelerated_failure_time(
-    formula: Any = None,
+    formula: Formula = None,
     *,
-    event: Any,
-    distribution: str = "weibull",
-    offset: Any = None,
+    event: PerRow,
+    distribution: Literal["weibull", "exponential", "lognormal", "loglogistic"] = "weibull",
+    offset: PerRow = None,
     ridge: float = 0.0,
 ) -> Single:
     """Right-censored survival times with `log(time) = x @ beta + sigma z`.
@@ -85,29 +88,31 @@ def accelerated_failure_time(
         if not events.any():
             raise InputError(f"{seen.readers['event'].what} is 0 in every row: all are censored.")
 
-        def log_sigma(params: Any) -> Any:
+        def log_sigma(params: jax.Array) -> jax.Array | float:
             return params[-1] if has_sigma else 0.0
 
-        def standardised(params: Any, row: Any, time: Any) -> Any:
+        def standardised(params: jax.Array, row: ModelRow, time: jax.Array) -> jax.Array:
             return (jnp.log(time) - eta(params, row)) * jnp.exp(-log_sigma(params))
 
-        def log_likelihood(params: Any, row: Any) -> Any:
+        def log_likelihood(params: jax.Array, row: ModelRow) -> jax.Array:
             z = standardised(params, row, row.y)
             observed = errors.log_density(z) - log_sigma(params) - jnp.log(row.y)
             return jnp.where(row.event == 1, observed, errors.log_survival(z))
 
-        def time_at(shift: Callable[[Any], Any]) -> Quantity:
+        def time_at(shift: Elementwise) -> Quantity:
             return Quantity(lambda p, row: eta(p, row) + shift(jnp.exp(log_sigma(p))), "exp")
 
-        def survival(params: Any, row: Any) -> Any:
-            """At the times 0 and infinity it is 1 and 0, whatever the parameters."""
-            is_end, first = _at_an_end(row.time), row.time == 0
-            z = standardised(params, row, jnp.where(is_end, 1.0, row.time))
-            return jnp.where(is_end, 1.0 * first, INVERSES[errors.inverse].traced(-z))
+        def at_time(params: jax.Array, row: ModelRow) -> tuple[jax.Array, jax.Array]:
+            is_end = (row.time == 0) | (row.time == np.inf)
+            return is_end, standardised(params, row, jnp.where(is_end, 1.0, row.time))
 
-        def linked(params: Any, row: Any) -> Any:
-            is_end = _at_an_end(row.time)
-            z = standardised(params, row, jnp.where(is_end, 1.0, row.time))
+        def survival(params: jax.Array, row: ModelRow) -> jax.Array:
+            """At the times 0 and infinity it is 1 and 0, whatever the parameters."""
+            is_end, z = at_time(params, row)
+            return jnp.where(is_end, 1.0 * (row.time == 0), INVERSES[errors.inverse].traced(-z))
+
+        def linked(params: jax.Array, row: ModelRow) -> jax.Array:
+            is_end, z = at_time(params, row)
             return -jnp.where(is_end, jnp.log(row.time), z)
 
         quantities = {
@@ -126,8 +131,7 @@ def accelerated_failure_time(
             more={"log_sigma": spread} if has_sigma else {},
             columns={"event": events},
             quantities=quantities,
-            notes=lambda *_: [f"{note} exp(coefficient) is a ratio of times.".strip()],
-        )
+        ).with_note(f"{note} exp(coefficient) is a ratio of times.".strip())
 
     events = None if event is None else Input(event, "The event indicator")
     stage = regression(formula, plan, offset, ridge, event=events).stage
@@ -136,11 +140,11 @@ def accelerated_failure_time(
 
 
 def tobit(
-    formula: Any = None,
+    formula: Formula = None,
     *,
     lower: float | None = 0.0,
     upper: float | None = None,
-    offset: Any = None,
+    offset: PerRow = None,
     ridge: float = 0.0,
 ) -> Single:
     """A normal response that is recorded as `lower` or `upper` when it lies beyond them.
@@ -160,17 +164,17 @@ def tobit(
         if below + above == len(y):
             raise InputError(f"{seen.readers['y'].what} is at a limit in every row.")
 
-        def log_likelihood(params: Any, row: Any) -> Any:
+        def log_likelihood(params: jax.Array, row: ModelRow) -> jax.Array:
             least, most = unpack(limits)
             side = 1.0 * (row.y <= least) - 1.0 * (row.y >= most)
             z = (jnp.clip(row.y, least, most) - eta(params, row)) * jnp.exp(-params[-1])
             observed = log_normal_density(z) - params[-1]
             return jnp.where(side == 0, observed, log_ndtr(side * z))
 
-        def mean(params: Any, row: Any) -> Any:
+        def mean(params: jax.Array, row: ModelRow) -> jax.Array:
             mu, sigma = eta(params, row), jnp.exp(params[-1])
 
-            def excess(z: Any) -> Any:
+            def excess(z: jax.Array) -> jax.Array:
                 return sigma * (z * ndtr(z) + jnp.exp(log_normal_density(z)))
 
             floored = mu if np.isinf(low) else low + excess((mu - low) / sigma)
@@ -178,20 +182,11 @@ def tobit(
 
         start, spread = location_and_spread(seen, y)
         note = f"Censored rows: {below:,} below and {above:,} above."
-        return eta.plan(
-            loglik(log_likelihood),
-            "tobit",
-            start,
-            more={"log_sigma": spread},
-            quantities={"mean": Quantity(mean), "link": Quantity(eta)},
-            notes=lambda *_: [note],
-        )
+        more, offered = {"log_sigma": spread}, {"mean": Quantity(mean), "link": Quantity(eta)}
+        own = eta.plan(loglik(log_likelihood), "tobit", start, more=more, quantities=offered)
+        return own.with_note(note)
 
     return regression(formula, plan, offset, ridge)
-
-
-def _at_an_end(time: Any) -> Any:
-    return (time == 0) | (time == np.inf)
 
 
 def _as_recorded(limit: float, y: np.ndarray) -> float:
@@ -201,4 +196,5 @@ def _as_recorded(limit: float, y: np.ndarray) -> float:
     nearest = y[np.argmin(np.abs(y - limit))]
     with np.errstate(over="ignore"):
         is_single = nearest == float(np.float32(limit))
-    return float(nearest) if is_single or math.isclose(nearest, limit, rel_tol=1e-14) else limit
+    is_close = is_single or math.isclose(nearest, limit, rel_tol=LAST_DIGIT)
+    return float(nearest) if is_close else limit

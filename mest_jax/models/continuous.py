@@ -1,13 +1,14 @@
 """Regressions for a continuous response."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.models.inputs import Formula
 from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import number
 from mest_jax.models.single import Single
 from mest_jax.models.special import (
@@ -18,9 +19,13 @@ from mest_jax.models.special import (
 )
 from mest_jax.models.starts import least_squares, level, location_and_spread, log_level, offsets
 from mest_jax.problem.model import Model, loglik
+from mest_jax.types import PerRow
+
+_MARGIN = 0.01  # It tames values next to 0 or 1, but would hide a high precision.
+_MODERATE_PRECISION = MODERATE / 100
 
 
-def linear(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Single:
+def linear(formula: Formula = None, *, offset: PerRow = None, ridge: float = 0.0) -> Single:
     """Least squares: the loss is `(y - x @ beta)^2 / 2`.
 
     Args:
@@ -44,14 +49,14 @@ def linear(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Si
     return regression(formula, plan, offset, ridge)
 
 
-def gaussian(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Single:
+def gaussian(formula: Formula = None, *, offset: PerRow = None, ridge: float = 0.0) -> Single:
     """The normal likelihood with mean `x @ beta`. The last parameter is `log_sigma`.
 
     A column alone gives its mean and spread. Otherwise the arguments are those of `linear`.
     """
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
-        def log_density(params: Any, row: Any) -> Any:
+        def log_density(params: jax.Array, row: ModelRow) -> jax.Array:
             z = (row.y - eta(params, row)) * jnp.exp(-params[-1])
             return log_normal_density(z) - params[-1]
 
@@ -62,7 +67,7 @@ def gaussian(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> 
 
 
 def gamma(
-    formula: Any = None, *, offset: Any = None, exposure: Any = None, ridge: float = 0.0
+    formula: Formula = None, *, offset: PerRow = None, exposure: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """The gamma likelihood with mean `exp(x @ beta)`. The last parameter is `log_shape`.
 
@@ -72,7 +77,7 @@ def gamma(
     def plan(seen: Seen, eta: Predictor) -> Plan:
         seen.require("y", seen["y"] > 0, "be positive")
 
-        def log_density(params: Any, row: Any) -> Any:
+        def log_density(params: jax.Array, row: ModelRow) -> jax.Array:
             return gamma_log_density(row.y, eta(params, row), params[-1])
 
         start, spread = location_and_spread(seen, np.log(seen["y"]))
@@ -83,11 +88,11 @@ def gamma(
 
 
 def tweedie(
-    formula: Any = None,
+    formula: Formula = None,
     *,
     power: float = 1.5,
-    offset: Any = None,
-    exposure: Any = None,
+    offset: PerRow = None,
+    exposure: PerRow = None,
     ridge: float = 0.0,
 ) -> Single:
     """The quasi-likelihood for mean `mu = exp(x @ beta)` and variance proportional to `mu^power`.
@@ -101,7 +106,7 @@ def tweedie(
         y = seen["y"]
         seen.require("y", y >= 0 if power < 2 else y > 0, f"be {'zero or ' * (power < 2)}positive")
 
-        def loss(beta: Any, row: Any) -> Any:
+        def loss(beta: jax.Array, row: ModelRow) -> jax.Array:
             log_mu = eta(beta, row)
             return _integral(log_mu, 2 - power) - row.y * _integral(log_mu, 1 - power)
 
@@ -111,7 +116,7 @@ def tweedie(
     return regression(formula, plan, offset, ridge, exposure=exposure)
 
 
-def beta(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Single:
+def beta(formula: Formula = None, *, offset: PerRow = None, ridge: float = 0.0) -> Single:
     """Beta regression with mean `mu = expit(x @ beta)` and variance `mu (1 - mu) / (1 + phi)`.
 
     The last parameter is `log_precision`, the log of phi. The arguments are those of `linear`.
@@ -128,12 +133,11 @@ def beta(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Sing
             mu = INVERSES["expit"].value(seen["x"] @ start + offsets(seen))
             return seen.mean(mu * (1 - mu)) / (seen.mean((y - mu) ** 2) or 1.0), start
 
-        # A margin tames values next to 0 or 1, but would hide a high precision.
         with np.errstate(over="ignore"):
-            precision, start = max(rough(0.01), rough(0.0), key=lambda found: found[0])
-        is_moderate = precision < MODERATE / 100
+            precision, start = max(rough(_MARGIN), rough(0.0), key=lambda found: found[0])
+        is_moderate = precision < _MODERATE_PRECISION
 
-        def log_density(params: Any, row: Any) -> Any:
+        def log_density(params: jax.Array, row: ModelRow) -> jax.Array:
             return beta_log_density(row.y, eta(params, row), params[-1], is_moderate)
 
         more = {"log_precision": np.log(max(precision - 1, 0.5))}
@@ -142,6 +146,6 @@ def beta(formula: Any = None, *, offset: Any = None, ridge: float = 0.0) -> Sing
     return regression(formula, plan, offset, ridge)
 
 
-def _integral(log_mu: Any, exponent: float) -> Any:
+def _integral(log_mu: jax.Array, exponent: float) -> jax.Array:
     """An antiderivative of `exp(exponent * log_mu)`."""
     return jnp.exp(exponent * log_mu) / exponent if exponent else log_mu

@@ -1,14 +1,17 @@
 """Regressions for counts."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError
-from mest_jax.models.inputs import design
+from mest_jax.models.inputs import Design, Formula, design
 from mest_jax.models.plan import Plan, Quantity, Seen
 from mest_jax.models.regression import Predictor, regression, with_constant, without_likelihood
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.special import (
@@ -23,13 +26,14 @@ from mest_jax.models.special import (
 )
 from mest_jax.models.starts import is_overdispersed, level, log_level, negative_binomial_start
 from mest_jax.problem.model import loglik
+from mest_jax.types import PerRow
 
 _NO_OVERDISPERSION = "If log_theta grows without end, the counts are not overdispersed: use Poisson"
 _NO_INFLATION = "If a zero: coefficient falls without end, there are no excess zeros to explain."
 
 
 def poisson(
-    formula: Any = None, *, offset: Any = None, exposure: Any = None, ridge: float = 0.0
+    formula: Formula = None, *, offset: PerRow = None, exposure: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """Poisson regression with mean `exp(x @ beta)`.
 
@@ -48,15 +52,15 @@ def poisson(
         kernel, constant = _poisson(seen["y"]) if is_whole else (poisson_kernel, None)
         model = loglik(lambda beta, row: kernel(row.y, eta(beta, row)))
         own = eta.plan(model, "Poisson regression", log_level(seen), "exp", has_one_root=True)
-        return (
-            without_likelihood(own, "quasi-") if constant is None else with_constant(own, constant)
-        )
+        if constant is None:
+            return without_likelihood(own, "quasi-")
+        return with_constant(own, constant)
 
     return regression(formula, plan, offset, ridge, exposure=exposure)
 
 
 def negative_binomial(
-    formula: Any = None, *, offset: Any = None, exposure: Any = None, ridge: float = 0.0
+    formula: Formula = None, *, offset: PerRow = None, exposure: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """Counts with mean `mu = exp(x @ beta)` and variance `mu + mu^2 / theta`.
 
@@ -82,12 +86,12 @@ def negative_binomial(
 
 
 def zero_inflated(
-    formula: Any = None,
+    formula: Formula = None,
     *,
-    zero: Any = "1",
-    count: str = "poisson",
-    offset: Any = None,
-    exposure: Any = None,
+    zero: Design = "1",
+    count: Literal["poisson", "negative_binomial"] = "poisson",
+    offset: PerRow = None,
+    exposure: PerRow = None,
     ridge: float = 0.0,
 ) -> Single:
     """A certain zero with probability `expit(z @ gamma)`, and otherwise a count.
@@ -110,16 +114,15 @@ def zero_inflated(
         span = slice(len(eta.names), len(eta.names) + len(seen.names("zero")))
         plain, constant = (None, saturated(seen["y"])) if has_theta else _poisson(seen["y"])
 
-        def zeta(params: Any, row: Any) -> Any:
+        def zeta(params: jax.Array, row: ModelRow) -> jax.Array:
             return row.zero @ params[span]
 
-        def log_probability(params: Any, row: Any) -> Any:
+        def log_probability(params: jax.Array, row: ModelRow) -> jax.Array:
             log_mu, odds = eta(params, row), zeta(params, row)
-            counted = (
-                plain(row.y, log_mu)
-                if plain
-                else negative_binomial_excess(row.y, log_mu, params[-1])
-            )
+            if plain:
+                counted = plain(row.y, log_mu)
+            else:
+                counted = negative_binomial_excess(row.y, log_mu, params[-1])
             return jnp.where(row.y == 0, jnp.logaddexp(odds, counted), counted) - softplus(odds)
 
         start, log_theta = negative_binomial_start(seen, without_zeros=True)
@@ -144,7 +147,7 @@ def zero_inflated(
     return regression(formula, plan, offset, ridge, exposure=exposure, zero=zeros)
 
 
-def _poisson(y: np.ndarray) -> tuple[Any, np.ndarray]:
+def _poisson(y: np.ndarray) -> tuple[Callable[[jax.Array, jax.Array], jax.Array], np.ndarray]:
     """The log probability's part that has the parameters, and the rest in each row."""
     if y.max() <= MODERATE:
         return poisson_kernel, -log_factorial(y)

@@ -1,22 +1,23 @@
 """Non-linear least squares, and dose-response curves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError, rows_named
-from mest_jax.models.inputs import sides
+from mest_jax.models.inputs import Formula, sides
 from mest_jax.models.plan import Plan, Quantity, Seen, Stage
+from mest_jax.models.row import ModelRow
 from mest_jax.models.single import Single
 from mest_jax.models.starts import START_ROWS, varying
 from mest_jax.problem.model import Model
+from mest_jax.types import Function, PyTree
 
 
-def nonlinear(curve: Callable[[Any, Any], Any], formula: Any = None, *, start: Any) -> Single:
+def nonlinear(curve: Function, formula: Formula = None, *, start: PyTree) -> Single:
     """Least squares for `E y = curve(params, x)`.
 
     Args:
@@ -30,56 +31,54 @@ def nonlinear(curve: Callable[[Any, Any], Any], formula: Any = None, *, start: A
     return Single(Stage(sides(formula), lambda seen: _plan(seen, curve, start)))
 
 
-def emax(formula: Any = None) -> Single:
+def emax(formula: Formula = None) -> Single:
     """The dose-response curve `e0 + emax * dose / (ed50 + dose)`, from "response ~ dose"."""
 
-    def curve(params: Any, dose: Any) -> Any:
-        return (
-            params["e0"] + params["emax"] * dose / (params["ed50"] + dose) + _unless_negative(dose)
-        )
+    def curve(params: PyTree, dose: jax.Array) -> jax.Array:
+        return params["e0"] + params["emax"] * dose / (params["ed50"] + dose)
 
-    def plan(seen: Seen) -> Plan:
-        base, rise, ed50, _ = _sigmoid_start(seen, [1.0])
-        own = _plan(seen, curve, {"e0": base, "emax": rise, "ed50": ed50})
-        return replace(own, title="Emax curve", bounds={"ed50": (0, None)})
-
-    return Single(Stage(sides(formula), plan))
+    return _dose_response(formula, curve, "Emax curve", ["ed50"], [1.0])
 
 
-def log_logistic(formula: Any = None) -> Single:
+def log_logistic(formula: Formula = None) -> Single:
     """The four-parameter curve `e0 + emax / (1 + (ed50 / dose)^hill)`, from "response ~ dose".
 
     `e0` is the response at dose zero, and `emax` is negative for a falling curve.
     """
 
-    def curve(params: Any, dose: Any) -> Any:
+    def curve(params: PyTree, dose: jax.Array) -> jax.Array:
         distance = jnp.log(jnp.where(dose > 0, dose, 1.0)) - jnp.log(params["ed50"])
         share = jnp.where(dose > 0, jax.nn.sigmoid(params["hill"] * distance), 0.0)
-        return params["e0"] + params["emax"] * share + _unless_negative(dose)
+        return params["e0"] + params["emax"] * share
+
+    hills = [0.5, 1.0, 2.0, 4.0]
+    return _dose_response(formula, curve, "log-logistic curve", ["ed50", "hill"], hills)
+
+
+def _dose_response(
+    formula: Formula, curve: Function, title: str, positive: list[str], hills: list[float]
+) -> Single:
+    def guarded(params: PyTree, dose: jax.Array) -> jax.Array:
+        """NaN for a new dose at which the curve means nothing."""
+        return curve(params, dose) + jnp.where(dose < 0, jnp.nan, 0.0)
 
     def plan(seen: Seen) -> Plan:
-        values = _sigmoid_start(seen, [0.5, 1.0, 2.0, 4.0])
-        own = _plan(seen, curve, dict(zip(("e0", "emax", "ed50", "hill"), values, strict=True)))
-        bounds = {"ed50": (0, None), "hill": (0, None)}
-        return replace(own, title="log-logistic curve", bounds=bounds)
+        start = dict(zip(["e0", "emax", *positive], _sigmoid_start(seen, hills), strict=False))
+        bounds = dict.fromkeys(positive, (0, None))
+        return replace(_plan(seen, guarded, start), title=title, bounds=bounds)
 
     return Single(Stage(sides(formula), plan))
 
 
-def _plan(seen: Seen, curve: Callable[[Any, Any], Any], start: Any) -> Plan:
+def _plan(seen: Seen, curve: Function, start: PyTree) -> Plan:
     first = _first_column(seen)
 
-    def mean(params: Any, row: Any) -> Any:
+    def mean(params: PyTree, row: ModelRow) -> jax.Array:
         return curve(params, row.x[first] if len(row.x) == first + 1 else row.x[first:])
 
     model = Model(lambda params, row: (row.y - mean(params, row)) ** 2 / 2, "loss")
     quantities = {"mean": Quantity(mean, is_users=True)}
     return Plan(model, start, "non-linear regression", quantities=quantities)
-
-
-def _unless_negative(dose: Any) -> Any:
-    """0, or NaN for a new dose at which the curve means nothing."""
-    return jnp.where(dose < 0, jnp.nan, 0.0)
 
 
 def _first_column(seen: Seen) -> int:
@@ -103,7 +102,6 @@ def _sigmoid_start(seen: Seen, hills: Iterable[float]) -> tuple[float, float, fl
             share = 1 / (1 + (ed50 / dose) ** hill)
             centred = share - share.mean()
             rise = centred @ y / (centred @ centred or 1.0)
-            candidates.append(
-                (rise * (centred @ y), y.mean() - rise * share.mean(), rise, ed50, hill)
-            )
+            explained, base = rise * (centred @ y), y.mean() - rise * share.mean()
+            candidates.append((explained, base, rise, ed50, hill))
     return max(candidates)[1:]

@@ -2,27 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError
 from mest_jax.models import syntax
-from mest_jax.models.inputs import design, sides
+from mest_jax.models.inputs import Design, Formula, design, sides
 from mest_jax.models.plan import Plan, Quantity, Seen, Stage
 from mest_jax.models.row import ModelRow, takes_earlier
 from mest_jax.models.single import Single
 from mest_jax.problem.model import Model, as_model
 from mest_jax.problem.parameters import read_parameters
+from mest_jax.types import PyTree
 
 
 def formula(
-    function: Any,
-    formula: Any,
+    function: Callable[..., PyTree],
+    formula: Formula,
     *,
-    extra: dict[str, Any] | None = None,
-    predict: Callable[[Any, Any], Any] | None = None,
-    **designs: Any,
+    extra: dict[str, PyTree] | None = None,
+    predict: Callable[[PyTree, ModelRow], PyTree] | None = None,
+    **designs: Design,
 ) -> Single:
     """Feed your own function from a formula, and name its coefficients after the columns.
 
@@ -48,20 +48,18 @@ def formula(
     if isinstance(function, str):
         raise InputError('The order is mx.formula(function, "y ~ x").')
     model, extra = _of_rows(function, lambda row: row), dict(extra or {})
-    has_response = not isinstance(formula, str) or all(syntax.split(formula, "~")[:2])
-    if isinstance(formula, str) and not (has_response and syntax.is_formula(formula)):
+    parts = syntax.split(formula, "~") if isinstance(formula, str) else []
+    if len(parts) == 1 or not all(parts[:2]):
         inputs = {"x": design(formula, "The design")}
     else:
         inputs = sides(formula)
-    reserved = (designs.keys() & {"x", "y", "at", "earlier", "replacing"}) | (
-        extra.keys() & {"beta"}
-    )
-    if reserved:
+    reserved = designs.keys() & {"x", "y", "at", "earlier", "replacing"}
+    if reserved := reserved | (extra.keys() & {"beta"}):
         raise InputError(f"The name {reserved.pop()!r} is taken. Choose another.")
     inputs |= {name: design(spec, f"The design {name}") for name, spec in designs.items()}
 
     def plan(seen: Seen) -> Plan:
-        start: Any = np.zeros(len(seen.names("x")))
+        start: PyTree = np.zeros(len(seen.names("x")))
         names = {"beta": seen.names("x")}
         if extra:
             start = {"beta": start, **extra}
@@ -76,13 +74,13 @@ def formula(
     return Single(Stage(inputs, plan, is_users=True))
 
 
-def users_stage(function: Any, init: Any) -> Stage:
+def users_stage(function: Callable[..., PyTree], init: PyTree) -> Stage:
     """A stage whose `row` is the one that `mx.fit` would give it."""
     model = _of_rows(function, lambda row: row._reading.own)
     return Stage({}, lambda seen: Plan(model, init, ""), is_users=True)
 
 
-def _of_rows(function: Any, view: Callable[[ModelRow], Any]) -> Model:
+def _of_rows(function: Callable[..., PyTree], view: Callable[[ModelRow], PyTree]) -> Model:
     """The same function, of a `ModelRow`."""
     model = as_model(function)
     if takes_earlier(model.function):

@@ -1,13 +1,12 @@
 """One factor of a formula, or a model's per-row argument: a column, or an expression of columns."""
 
 import ast
-import copy
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +16,21 @@ from mest_jax.errors import InputError, listing, optional
 from mest_jax.models import syntax
 from mest_jax.models.functions import FUNCTIONS
 from mest_jax.models.levels import C, Levels, as_series, holds_labels
-from mest_jax.models.parsing import Code, call, column_of, columns_in, evaluate
-from mest_jax.models.source import Column, Labels, Source, gaps_in, labels_of, numbers_of
-from mest_jax.models.traced import Traced
-from mest_jax.models.transforms import Basis, Learner, Summary
+from mest_jax.models.parsing import Code, call, column_of, columns_in, evaluate, with_children
+from mest_jax.models.source import Column, Label, Labels, Source, gaps_in, labels_of, numbers_of
+from mest_jax.models.traced import Operand, Traced
+from mest_jax.models.transforms import Basis, Counts, Learner, Summary
+from mest_jax.types import PerRow
 
 # It takes many rows to notice that a median has moved.
 _WITNESSES = 1000
+_SAME_VALUE = 1e-9  # Relative to a value, and to the largest in its column.
+# Rounding to float64 may move a term by these shares of its spread and of its size.
+_OF_SPREAD, _OF_SIZE = 1e-6, 1e-12
 _OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _NOT_VALUES = (ast.List, ast.Tuple, ast.Dict, ast.Starred, ast.Slice, ast.keyword, *_OWN_SCOPE)
+
+Take: TypeAlias = Callable[[tuple[int, ...]], jax.Array]
 
 
 class Expression:
@@ -39,11 +44,11 @@ class Expression:
         fields: After `learn`, what to call each of its columns if it has several; or None.
     """
 
-    def __init__(self, label: str, tree: ast.expr, names: Mapping[str, Any]) -> None:
+    def __init__(self, label: str, tree: ast.expr, names: Mapping[str, Operand]) -> None:
         self.label, self._tree, self._names = label, tree, dict(names)
         self.name, self.columns, self.key = column_of(tree), columns_in(tree), ast.unparse(tree)
         self.levels: Levels | None = None
-        self.fields: Any = None
+        self.fields: Sequence[Label] | None = None
         self.spans_intercept = False
 
     @classmethod
@@ -66,7 +71,7 @@ class Expression:
         """Outside a formula's terms, a column's name needs no backticks."""
         return cls.of_column(text.text) if text.text in source.names else cls.of(text, source)
 
-    def learn(self, columns: Mapping[str, Column], n_rows: int, counts: Any) -> np.ndarray:
+    def learn(self, columns: Mapping[str, Column], n_rows: int, counts: Counts) -> np.ndarray:
         """The values in the rows that the fit uses, each of which stands for `counts` rows."""
         found = {name: columns[name] for name in self.columns}
         found = {k: c.without_unused() if isinstance(c, Labels) else c for k, c in found.items()}
@@ -77,8 +82,7 @@ class Expression:
                 self.spans_intercept = True
             return column.codes if isinstance(column, Labels) else column
         with self._explained():
-            values = self._learn(self._namespace(found), counts)
-            values = self._as_array(values, n_rows)
+            values = self._as_array(self._learn(self._namespace(found), counts), n_rows)
         # These rows travel with new data, to expose a term that depends on other rows.
         self._chosen = np.linspace(0, n_rows - 1, min(_WITNESSES, n_rows)).astype(int)
         self._witnesses = {name: found[name][self._chosen] for name in self.columns}
@@ -121,7 +125,7 @@ class Expression:
         with self._explained():
             return [np.asarray(_untraced(tree, names), float) for tree in trees]
 
-    def completed(self, take: Any, values: Mapping[str, Any]) -> Any:
+    def completed(self, take: Take, values: Mapping[str, jax.Array]) -> jax.Array:
         """One row's value, with some columns traced. `take(shape)` gives the next of `parts`."""
         if not any(name in values for name in self.columns):
             return take(() if self.fields is None else (len(self.fields),))
@@ -142,19 +146,19 @@ class Expression:
             result = result.array if isinstance(result, Traced) else jnp.asarray(result)
             return result.astype(float).reshape(self._expected.shape[1:])
 
-    def _learn(self, names: dict[str, Any], counts: Any) -> Any:
+    def _learn(self, names: dict[str, Operand], counts: Counts) -> Operand:
         """Replace each call that learns by what it learnt, innermost first, and evaluate."""
-        learnt: dict[str, Any] = {}
+        learnt: dict[str, Operand] = {}
 
-        def remember(value: Any) -> ast.Name:
+        def remember(value: Operand) -> ast.Name:
             identifier = f"#{len(learnt)}"
             learnt[identifier] = names[identifier] = value
             return ast.Name(identifier, ast.Load())
 
-        def fixed(node: Any, *_: Any) -> Any:
+        def fixed(node: ast.expr, _: str = "") -> ast.expr:
             if isinstance(node, _OWN_SCOPE):
                 return node
-            node = _with_children(node, fixed)
+            node = with_children(node, fixed)
             if not isinstance(node, ast.Call) or columns_in(node.func):
                 return node
             function = evaluate(node.func, names)
@@ -172,8 +176,8 @@ class Expression:
             return result if isinstance(function, Summary) else call(result.id, column)
 
         tree = fixed(self._tree)
-        while names.get(_called(tree)) is FUNCTIONS["I"] and len(tree.args) == 1:
-            tree = tree.args[0]
+        while names.get(_called(tree)) is FUNCTIONS["I"] and len(_arguments(tree)) == 1:
+            tree = _arguments(tree)[0]
         root = learnt.get(_called(tree))
         values = evaluate(tree, names)
         metadata = getattr(values, "__formulaic_metadata__", None)
@@ -187,7 +191,7 @@ class Expression:
         self.levels = root if isinstance(root, Levels) else None
         self.spans_intercept = getattr(metadata or root, "spans_intercept", False)
         while isinstance(root, Basis) and root.fields is None:  # As in scale(bs(x)).
-            root = learnt.get(_called(tree := tree.args[0]))
+            root = learnt.get(_called(tree := _arguments(tree)[0]))
         self.fields = getattr(root, "fields", None) or getattr(metadata, "column_names", None)
         if isinstance(values, Mapping) or hasattr(values, "columns"):
             self.fields = list(values.keys())
@@ -199,10 +203,10 @@ class Expression:
         with self._explained():
             return self._as_array(_untraced(self._tree, self._namespace(columns)), n_rows)
 
-    def _as_array(self, values: Any, n_rows: int) -> np.ndarray:
+    def _as_array(self, values: Operand, n_rows: int) -> np.ndarray:
         if self.levels is not None:
             return np.asarray(values.array.codes, np.int64)
-        index: Any = getattr(values, "index", None)
+        index: Operand = getattr(values, "index", None)
         if hasattr(index, "equals") and not np.array_equal(index, np.arange(len(values))):
             raise ValueError("It reorders or leaves out rows.")
         if isinstance(values, Mapping):
@@ -215,7 +219,7 @@ class Expression:
             raise ValueError(f"It must give one value for each row; its shape is {array.shape}.")
         return array
 
-    def _namespace(self, columns: Mapping[str, Column]) -> dict[str, Any]:
+    def _namespace(self, columns: Mapping[str, Column]) -> dict[str, Operand]:
         series = partial(optional("pandas", "formula").Series, copy=False)
         own = {k: as_series(c) if isinstance(c, Labels) else series(c) for k, c in columns.items()}
         return {**self._names, **{f"`{name}": column for name, column in own.items()}}
@@ -233,11 +237,11 @@ class Expression:
         """The tree with identifiers in place of the largest parts that read only other columns."""
         parts: list[ast.expr] = []
 
-        def cut(node: Any, field: str = "") -> Any:
+        def cut(node: ast.expr, field: str = "") -> ast.expr:
             if not (read := columns_in(node)):
                 return node
             if field == "func" or isinstance(node, _NOT_VALUES) or any(k in traced for k in read):
-                return _with_children(node, cut)
+                return with_children(node, cut)
             parts.append(node)
             return ast.Name(f"#part{len(parts) - 1}", ast.Load())
 
@@ -260,7 +264,7 @@ class Expression:
             got, want = values(rounded), values(rounded | exact)
         except InputError:
             return  # Most functions take only floats, and do not tell such neighbours apart.
-        if (np.abs(got - want) > 1e-6 * np.nanstd(want) + 1e-12 * np.abs(want)).any():
+        if (np.abs(got - want) > _OF_SPREAD * np.nanstd(want) + _OF_SIZE * np.abs(want)).any():
             raise InputError(
                 f"{self.label} would be changed by rounding {listing(list(exact))} to float64. "
                 "Work it out beforehand, and make it a column of the data."
@@ -274,8 +278,8 @@ class Expression:
             self._check_same(self._values(alone, 1), self._expected[k : k + 1])
 
     def _check_same(self, found: np.ndarray, expected: np.ndarray) -> None:
-        room = 1e-9 * np.abs(self._expected).max(0)
-        if not np.allclose(found, expected, 1e-9, room, equal_nan=True):
+        room = _SAME_VALUE * np.abs(self._expected).max(0)
+        if not np.allclose(found, expected, _SAME_VALUE, room, equal_nan=True):
             raise InputError(
                 f"{self.label} depends on other rows, or on a variable that has changed, so it "
                 "would mean something else on new values. Use center(), scale(), mean(), sd(), "
@@ -301,25 +305,18 @@ class Expression:
             raise InputError(f"{self.label} {verb}. {reason}") from error
 
 
-def _untraced(tree: ast.expr, names: dict[str, Any]) -> Any:
+def _untraced(tree: ast.expr, names: dict[str, Operand]) -> Operand:
     """A column may first be read under a trace, which must not capture a caller's use of JAX."""
     with jax.ensure_compile_time_eval():
         return evaluate(tree, names)
 
 
-def _called(node: Any) -> str:
+def _called(node: ast.AST) -> str:
     return getattr(getattr(node, "func", None), "id", "")
 
 
-def _with_children(node: Any, change: Any) -> Any:
-    """A copy of `node`, with `change(child, field)` for each of its children."""
-    node = copy.copy(node)
-    for field, value in ast.iter_fields(node):
-        if isinstance(value, list):
-            setattr(node, field, [change(x, field) if isinstance(x, ast.AST) else x for x in value])
-        elif isinstance(value, ast.AST):
-            setattr(node, field, change(value, field))
-    return node
+def _arguments(node: ast.AST) -> list[ast.expr]:
+    return node.args if isinstance(node, ast.Call) else []
 
 
 def _recoded(labels: Labels, seen: Labels, name: str) -> Labels:
@@ -335,7 +332,7 @@ def _recoded(labels: Labels, seen: Labels, name: str) -> Labels:
 
 
 def _joined(*tables: Mapping[str, Column]) -> dict[str, Column]:
-    def joined(columns: list[Any]) -> Column:
+    def joined(columns: list[PerRow]) -> Column:
         if not isinstance(columns[0], Labels):
             return np.concatenate(columns)
         levels = list(dict.fromkeys(level for column in columns for level in column.levels))

@@ -3,35 +3,36 @@
 import builtins
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import optional
 from mest_jax.models import levels, splines, transforms
-from mest_jax.models.traced import Traced
-from mest_jax.models.transforms import quantiles, summary
+from mest_jax.models.traced import Operand, Traced, kind_of
+from mest_jax.models.transforms import Counts, quantiles, summary
+
+_FUZZ = 1e-10  # In steps, so that rounding does not cost seq() its last value.
 
 
-def counted(values: Any) -> Any:
+def counted(values: Operand) -> Operand:
     """Booleans as 0 and 1."""
-    return values * 1.0 if getattr(getattr(values, "dtype", None), "kind", "") == "b" else values
+    return values * 1.0 if kind_of(values) == "b" else values
 
 
-def _of_numbers(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _of_numbers(function: Callable[[Operand], Operand]) -> Callable[[Operand], Operand]:
     # NumPy would compute a boolean's in half precision, and write into a second argument.
     return lambda x: function(counted(x))
 
 
-def _special(name: str) -> Callable[[Any], Any]:
+def _special(name: str) -> Callable[[Operand], Operand]:
     return lambda x: getattr(optional("scipy.special", "formula"), name)(counted(x))
 
 
-def _log(x: Any, base: Any = None) -> Any:
+def _log(x: Operand, base: Operand = None) -> Operand:
     return np.log(counted(x)) if base is None else np.log(counted(x)) / np.log(base)
 
 
-def _ifelse(test: Any, yes: Any, no: Any) -> Any:
+def _ifelse(test: Operand, yes: Operand, no: Operand) -> Operand:
     if not isinstance(test, Traced):
         if isinstance(yes, str) != isinstance(no, str):
             yes, no = (np.asarray(x, object) for x in (yes, no))
@@ -41,10 +42,9 @@ def _ifelse(test: Any, yes: Any, no: Any) -> Any:
     return np.where(test != 0, yes, no)
 
 
-def _as_numeric(x: Any) -> Any:
+def _as_numeric(x: Operand) -> Operand:
     """Dates count the days since 1970 and durations days. Text must spell numbers."""
-    kind = getattr(getattr(x, "dtype", None), "kind", "f")
-    if kind in "mM":
+    if (kind := kind_of(x)) in ("m", "M"):
         pandas = optional("pandas", "formula")
         x = pandas.Series(x)
         return (x - pandas.Timestamp(0, tz=x.dt.tz) if kind == "M" else x) / pandas.Timedelta("1D")
@@ -63,7 +63,7 @@ def is_numeral(text: str) -> bool:
 
 
 def _extreme(name: str) -> transforms.Learner:
-    def extreme(x: np.ndarray, _: Any, *more: Any) -> Any:
+    def extreme(x: np.ndarray, _: Counts, *more: Operand) -> Operand:
         if more:
             raise ValueError(f"{name}() is one number for all rows. For each row's, use p{name}().")
         return getattr(x, name)()
@@ -71,17 +71,17 @@ def _extreme(name: str) -> transforms.Learner:
     return summary(extreme)
 
 
-def _variance(x: np.ndarray, counts: Any) -> Any:
+def _variance(x: np.ndarray, counts: Counts) -> np.ndarray:
     return np.cov(x, fweights=None if counts is None else counts.astype(np.int64))
 
 
 def _seq(start: float, to: float, by: float = 1, length_out: int | None = None) -> np.ndarray:
     if length_out is not None:
         return np.linspace(start, to, length_out)
-    return start + by * np.arange(np.floor((to - start) / by + 1e-10) + 1)
+    return start + by * np.arange(np.floor((to - start) / by + _FUZZ) + 1)
 
 
-def _hashed(data: Any, levels: int) -> Any:
+def _hashed(data: Operand, levels: int) -> Operand:
     buckets = optional("formulaic.transforms", "formula").hashed(data, levels).__wrapped__
     return optional("pandas", "formula").Categorical(buckets)
 
@@ -89,7 +89,7 @@ def _hashed(data: Any, levels: int) -> Any:
 _NUMPY = "abs sqrt exp exp2 expm1 log1p log2 log10 sign floor trunc sin cos tan sinh cosh tanh"
 _INVERSES = "asin acos atan asinh acosh atanh"
 
-FUNCTIONS: dict[str, Any] = {
+FUNCTIONS: dict[str, Operand] = {
     "I": lambda x: x,
     "C": levels.C,
     **dict.fromkeys(("factor", "as.factor", "droplevels"), levels.factor),
@@ -136,7 +136,7 @@ FUNCTIONS: dict[str, Any] = {
     "seq": _seq,
 }
 
-CONSTANTS: dict[str, Any] = {
+CONSTANTS: dict[str, Operand] = {
     "TRUE": True,
     "FALSE": False,
     "NULL": None,

@@ -1,10 +1,17 @@
 """What a model reads from the data: a design matrix, a response, an offset."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
 from mest_jax.errors import InputError
 from mest_jax.models import syntax
+from mest_jax.types import Dataset, PerRow
+
+# Terms, the names of columns, or a matrix.
+Design: TypeAlias = str | list[str] | Dataset
+# Such as "y ~ x"; a pair `(X, y)`; a response alone; or None, for `data=(X, y)`.
+Formula: TypeAlias = str | tuple[Design, PerRow] | PerRow | None
+Form: TypeAlias = Literal["numbers", "labels", "matrix"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +23,7 @@ class FromData:
 
 
 DESIGN, RESPONSE, ONES = FromData(0), FromData(1), FromData(-1)
+Spec: TypeAlias = syntax.Text | FromData | Design
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,23 +39,23 @@ class Input:
         apart_from: The spec of a design whose columns "." leaves out here, such as instruments.
     """
 
-    spec: Any
+    spec: Spec
     what: str
-    form: Literal["numbers", "labels", "matrix"] = "numbers"
+    form: Form = "numbers"
     may_be_missing: bool = False
     imputed: str | None = None
-    keeps: Any = None
-    apart_from: Any = None
+    keeps: Spec | None = None
+    apart_from: Spec | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, str):
             object.__setattr__(self, "spec", syntax.as_text(self.spec))
 
 
-def sides(formula: Any) -> dict[str, Input]:
+def sides(formula: Formula) -> dict[str, Input]:
     """The design "x" and the response "y" of a formula, a pair `(X, y)`, or a response alone."""
-    x: Any
-    y: Any
+    x: Design
+    y: PerRow
     if formula is None:
         x, y = DESIGN, RESPONSE
     elif isinstance(formula, tuple) and len(formula) == 2:
@@ -61,16 +69,17 @@ def sides(formula: Any) -> dict[str, Input]:
     return {"x": Input(x, "The design", "matrix"), "y": Input(y, "The response")}
 
 
-def with_offset(inputs: dict[str, Input], offset: Any) -> dict[str, Input]:
+def with_offset(inputs: dict[str, Input], offset: PerRow) -> dict[str, Input]:
     """Add the input "offset", which sums the argument and the design's `offset(...)` terms."""
     own, terms = None if offset is None else Input(offset, "The offset"), inputs["x"].spec
     if isinstance(terms, syntax.Text) and (found := syntax.without_offsets(terms.text))[1]:
         rest, parts = found
-        if own is not None and not isinstance(own.spec, syntax.Text):
-            raise InputError("The formula has an offset() term, so offset= must name a column.")
-        variables = {**terms.variables, **(own.spec.variables if own else {})}
-        total = " + ".join([*parts, *([f"({own.spec.text})"] if own else [])])
-        total = total[1:-1].strip() if total == parts[0] else total
+        variables = terms.variables
+        if own is not None:
+            if not isinstance(own.spec, syntax.Text):
+                raise InputError("The formula has an offset() term, so offset= must name a column.")
+            parts, variables = [*parts, f"({own.spec.text})"], {**variables, **own.spec.variables}
+        total = " + ".join(parts) if len(parts) > 1 else parts[0][1:-1].strip()
         own = Input(replace(terms, text=total, variables=variables), "The offset")
         inputs = {**inputs, "x": replace(inputs["x"], spec=replace(terms, text=rest))}
     return inputs if own is None else {**inputs, "offset": own}
@@ -81,7 +90,7 @@ def apart(first: Input, second: Input) -> tuple[Input, Input]:
     return replace(first, apart_from=second.spec), replace(second, apart_from=first.spec)
 
 
-def design(spec: Any, what: str) -> Input:
+def design(spec: Design, what: str) -> Input:
     """A further design matrix. Its terms may start with `~`."""
     if isinstance(spec, str):
         spec = spec.strip().removeprefix("~").strip()

@@ -1,8 +1,8 @@
 """Two-stage least squares."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,11 +10,13 @@ from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import meat
 from mest_jax.models import syntax
-from mest_jax.models.inputs import apart, design, sides
+from mest_jax.models.inputs import Design, Formula, apart, design, sides
 from mest_jax.models.plan import Plan, Seen, Stage
 from mest_jax.models.regression import Predictor
+from mest_jax.models.row import ModelRow
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
+from mest_jax.models.starts import TINY
 from mest_jax.problem.model import equations, projected_moments
 
 _TITLE = "two-stage least squares"
@@ -24,7 +26,7 @@ _BLOCK_ROWS = 4096
 
 
 def two_stage_least_squares(
-    formula: Any = None, *, instruments: Any = None, stacked: bool = False
+    formula: Formula = None, *, instruments: Design | None = None, stacked: bool = False
 ) -> Single | Stack:
     """Solve `xhat (y - x @ beta) = 0`, where xhat is the projection of x on the instruments.
 
@@ -45,14 +47,10 @@ def two_stage_least_squares(
         raise InputError('Give the instruments, as in "y ~ x + w | z + w", or pass instruments=.')
     second = sides(formula)
     second["x"], z = apart(second["x"], design(instruments, "The instruments"))
-    inputs = {**second, "z": z}
+    first = Stage({**second, "z": z}, _first if stacked else _projected, reads_clusters=True)
     if stacked:
-        stages = {
-            "first": Stage(inputs, _first, reads_clusters=True),
-            "second": Stage(second, _second),
-        }
-        return Stack(stages, _TITLE, "second")
-    return Single(Stage(inputs, _projected, reads_clusters=True))
+        return Stack({"first": first, "second": Stage(second, _second)}, _TITLE, "second")
+    return Single(first)
 
 
 @dataclass(frozen=True)
@@ -102,13 +100,10 @@ class _Projection:
             return "Every regressor is among the instruments, so this is least squares."
         f = [self._strength(seen, int(j)) for j in chosen]
         figures = listing([f"{seen.names('x')[j]} {x:.4g}" for j, x in zip(chosen, f, strict=True)])
-        errors = (
-            "the survey's design"
-            if seen.sample.is_complex
-            else "independent errors of one variance"
-        )
-        errors = "clustered errors" if seen.sample.ways else errors
-        weak = " Below 10 the instruments are weak, and the intervals are not reliable."
+        errors = "clustered errors" if seen.sample.ways else "independent errors of one variance"
+        if seen.sample.is_complex and not seen.sample.ways:
+            errors = "the survey's design"
+        weak = f" Below {_WEAK_F} the instruments are weak, and the intervals are not reliable."
         return (
             f"Instrumented, with the first stage's {'conditional ' * (len(f) > 1)}F for {errors}: "
             f"{figures}.{weak * (not min(f) >= _WEAK_F)}"
@@ -122,7 +117,7 @@ class _Projection:
         effective F: the explained sum of squares over its expectation without any signal.
         """
         sample, others = seen.sample, np.arange(self.fitted.shape[1]) != j
-        sizes = np.maximum(np.linalg.norm(self.fitted[:, others], axis=0), 1e-300)
+        sizes = np.maximum(np.linalg.norm(self.fitted[:, others], axis=0), TINY)
         spanning, mix = self.fitted[:, others] / sizes, np.ones(len(others))
         mix[others] = -np.linalg.lstsq(spanning, self.fitted[:, j])[0] / sizes
         signal, spare = self.fitted @ mix, np.linalg.svd(spanning)[0][:, others.sum() :]
@@ -153,7 +148,7 @@ def _triangular_factor(parts: list[np.ndarray], weights: np.ndarray) -> np.ndarr
 def _projected(seen: Seen) -> Plan:
     eta, first = Predictor.of(seen), _Projection.of(seen)
 
-    def psi(beta: Any, row: Any) -> Any:
+    def psi(beta: jax.Array, row: ModelRow) -> jax.Array:
         return row.z * (row.y - eta(beta, row))
 
     count, z = first.whitening.shape[1], seen["z"] @ first.whitening
@@ -161,8 +156,7 @@ def _projected(seen: Seen) -> Plan:
     model = equations(psi) if is_exact else projected_moments(psi, count)
     # With xhat, each equation belongs to a coefficient, so fixing one leaves out the right one.
     columns = {"z": z @ first.fitted if is_exact else z}
-    note = first.note(seen)
-    return eta.plan(model, _TITLE, first.beta, columns=columns, notes=lambda *_: [note])
+    return eta.plan(model, _TITLE, first.beta, columns=columns).with_note(first.note(seen))
 
 
 def _first(seen: Seen) -> Plan:
@@ -171,25 +165,23 @@ def _first(seen: Seen) -> Plan:
     if not len(chosen):
         raise InputError("Every regressor is among the instruments, so there is no first stage.")
 
-    def psi(params: Any, row: Any) -> Any:
+    def psi(params: jax.Array, row: ModelRow) -> jax.Array:
         return jnp.outer(row.endogenous - params.reshape(len(chosen), -1) @ row.z, row.z)
 
-    note = first.note(seen)
     return Plan(
         equations(psi),
         (first.whitening @ first.fitted[:, chosen]).T.ravel(),
         "",
         [f"{seen.names('x')[j]}:{name}" for j in chosen for name in seen.names("z")],
         columns={"endogenous": seen["x"][:, chosen]},
-        notes=lambda *_: [note],
-    )
+    ).with_note(first.note(seen))
 
 
 def _second(seen: Seen) -> Plan:
     eta, first = Predictor.of(seen), _Projection.of(seen.earlier["first"])
     placing = np.eye(len(eta.names))[:, first.endogenous]
 
-    def psi(beta: Any, row: Any) -> Any:
+    def psi(beta: jax.Array, row: ModelRow) -> jax.Array:
         own = row.earlier.row("first")
         errors = own.endogenous - row.earlier["first"].reshape(placing.shape[1], -1) @ own.z
         return (row.x - placing @ errors) * (row.y - eta(beta, row))

@@ -1,18 +1,20 @@
 """Functions in a formula that make categories: `C`, and R's `factor`, `relevel` and `cut`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import listing, optional
-from mest_jax.models.source import Labels, as_levels, read_column, tidied
-from mest_jax.models.traced import Traced, numbers
-from mest_jax.models.transforms import Learner, one_column, whole_number
+from mest_jax.models.source import LAST_DIGIT, Label, Labels, as_levels, read_column, tidied
+from mest_jax.models.traced import Operand, Traced, kind_of, numbers
+from mest_jax.models.transforms import Counts, Learner, one_column, whole_number
 from mest_jax.problem.columns import LARGEST_EXACT
+
+_OVERHANG = 1e-3  # The share of the range by which `cut` moves its outer breaks, as R's does.
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +26,13 @@ class Levels:
         contrasts: formulaic's coding of the levels, or None to compare each with the first.
     """
 
-    found: list[Any]
-    levels: list[Any]
+    found: list[Label]
+    levels: list[Label]
     is_ordered: bool = False
-    contrasts: Any = None
+    contrasts: Operand = None
     spans_intercept: bool = True
 
-    def __call__(self, values: Any) -> Any:
+    def __call__(self, values: Operand) -> Operand:
         if isinstance(values, Traced):
             return Traced(self._traced_codes(values), self.levels)
         labels = _as_labels(values)
@@ -39,7 +41,7 @@ class Levels:
             raise ValueError(f"It has values that are not among its levels: {listing(unseen)}.")
         return as_series(Labels(codes, self.levels, self.is_ordered))
 
-    def _traced_codes(self, values: Traced) -> Any:
+    def _traced_codes(self, values: Traced) -> jax.Array:
         """NaN for a value that is no level. So is the derivative, which categories do not have."""
         if values.levels is not None:
             codes = [self.found.index(x) if x in self.found else np.nan for x in values.levels]
@@ -48,19 +50,19 @@ class Levels:
         if not all(isinstance(level, int | float | np.number) for level in self.found):
             raise TypeError("Its levels are not numbers.")
         x, known = numbers(values)[1], np.array(self.found, float)
-        is_own = jnp.abs(x[:, None] - known) <= np.minimum(1e-14 * np.abs(known), 0.25)
+        is_own = jnp.abs(x[:, None] - known) <= np.minimum(LAST_DIGIT * np.abs(known), 0.25)
         code = jnp.where(is_own.any(1), jnp.argmax(is_own, 1), np.nan)
         return code + jnp.sqrt(0 * x)
 
 
 @Learner
 def C(
-    data: Any,
-    contrasts: Any = None,
+    data: Operand,
+    contrasts: Operand = None,
     *,
-    levels: Any = None,
+    levels: Iterable[Label] | None = None,
     spans_intercept: bool = True,
-    counts: Any = None,
+    counts: Counts = None,
 ) -> Levels:
     """The distinct values as categories. Those in `levels` get a column even if no row has them."""
     labels = _as_labels(data)
@@ -73,7 +75,12 @@ def C(
 
 @Learner
 def factor(
-    x: Any, levels: Any = None, labels: Any = None, ordered: bool = False, *, counts: Any
+    x: Operand,
+    levels: Iterable[Label] | None = None,
+    labels: Operand = None,
+    ordered: bool = False,
+    *,
+    counts: Counts,
 ) -> Levels:
     own = C.learn(x, levels=levels)
     names = own.found if labels is None else np.asarray(labels).tolist()
@@ -86,7 +93,7 @@ def factor(
 
 
 @Learner
-def relevel(x: Any, ref: Any, *, counts: Any) -> Levels:
+def relevel(x: Operand, ref: Label, *, counts: Counts) -> Levels:
     """The same categories, with the level `ref` first."""
     found = C.learn(x).found
     (first,) = as_levels([ref], found)
@@ -98,21 +105,21 @@ def relevel(x: Any, ref: Any, *, counts: Any) -> Levels:
 
 @Learner
 def cut(
-    x: Any,
-    breaks: Any,
-    labels: Any = None,
+    x: Operand,
+    breaks: Operand,
+    labels: Operand = None,
     include_lowest: bool = False,
     right: bool = True,
     *,
-    counts: Any,
-) -> Callable[[Any], Any]:
+    counts: Counts,
+) -> Callable[[Operand], Operand]:
     """Intervals between `breaks`, or that many of equal length, as in R."""
     x = one_column(x)
     if np.ndim(breaks):
         edges = np.sort(np.asarray(breaks, float))
     else:
         edges = np.linspace(x.min(), x.max(), whole_number(breaks, "breaks", 2) + 1)
-        edges[[0, -1]] += np.ptp(x) * np.array([-1e-3, 1e-3])
+        edges[[0, -1]] += np.ptp(x) * np.array([-_OVERHANG, _OVERHANG])
     if len(edges) < 2 or not (np.diff(edges) > 0).all():
         raise ValueError("It needs two or more breaks, all different.")
     given = labels is not None and labels is not False
@@ -120,7 +127,7 @@ def cut(
     if not len(names) == len(set(names)) == len(edges) - 1:
         raise ValueError(f"labels needs {len(edges) - 1} different names, one for each interval.")
 
-    def intervals(values: Any) -> Any:
+    def intervals(values: Operand) -> Operand:
         xp, x = numbers(values)
         codes = sum((x > edge if right else x >= edge for edge in edges), xp.full(len(x), -1.0))
         if include_lowest:
@@ -139,7 +146,7 @@ def cut(
     return intervals
 
 
-def interaction(*columns: Any, sep: str = ".") -> Any:
+def interaction(*columns: Operand, sep: str = ".") -> Operand:
     """A category for each combination of levels. The first column's change fastest, as in R."""
     parts = [*map(_as_labels, columns)][::-1]
     cells, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
@@ -150,7 +157,7 @@ def interaction(*columns: Any, sep: str = ".") -> Any:
     return as_series(Labels(codes.ravel(), names, False))
 
 
-def as_series(labels: Labels) -> Any:
+def as_series(labels: Labels) -> Operand:
     """What an expression gets for a column of labels: dates as such, and else categories."""
     pandas = optional("pandas", "formula")
     if labels.are_dates:
@@ -159,14 +166,14 @@ def as_series(labels: Labels) -> Any:
     return pandas.Series(categories, copy=False)
 
 
-def holds_labels(values: Any) -> bool:
-    kind = getattr(getattr(values, "dtype", None), "kind", "")
+def holds_labels(values: Operand) -> bool:
+    kind = kind_of(values)
     if kind != "O" or hasattr(values.dtype, "categories"):
         return kind in ("O", "U", "S", "T")
     return isinstance(read_column(values, "It"), Labels)
 
 
-def _as_labels(values: Any) -> Labels:
+def _as_labels(values: Operand) -> Labels:
     """Whole numbers are named as integers, however they were stored."""
     pandas = optional("pandas", "formula")
     series = pandas.Series(values, copy=False)

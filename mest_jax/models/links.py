@@ -1,7 +1,7 @@
 """Inverse links, for a traced row and for arrays. NumPy's compile nothing for any length."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 class Inverse(NamedTuple):
     """An increasing function in JAX, the same in NumPy, and its derivative."""
 
-    traced: Callable[[Any], Any]
+    traced: Callable[[jax.Array], jax.Array]
     value: Callable[[np.ndarray], np.ndarray]
     slope: Callable[[np.ndarray], np.ndarray]
 

@@ -4,8 +4,8 @@ Without one, the model reads `data` itself: an array, or a pair of them.
 """
 
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,13 +13,18 @@ from mest_jax.errors import InputError
 from mest_jax.models.inputs import FromData, Input
 from mest_jax.models.peaks import highest_peak
 from mest_jax.models.plan import Plan, Seen, Stage
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import constants, number, unpack
 from mest_jax.models.single import Single
 from mest_jax.models.special import log_normal_density
 from mest_jax.problem.model import Model, equations, loglik
+from mest_jax.types import PerRow
+
+# A hair above each quarter, so that rounding in the weights cannot pick the row.
+_QUARTERS = np.array([0.25, 0.75]) + 1e-9
 
 
-def mean(y: Any = None) -> Single:
+def mean(y: PerRow = None) -> Single:
     """The mean of a column's name, an expression or an array; by default, of `data` itself."""
 
     def plan(seen: Seen) -> Plan:
@@ -29,11 +34,11 @@ def mean(y: Any = None) -> Single:
     return _of(plan, y=y)
 
 
-def variance(y: Any = None) -> Single:
+def variance(y: PerRow = None) -> Single:
     """The mean and the variance, with divisor n. The argument is that of `mean`."""
 
     def plan(seen: Seen) -> Plan:
-        def psi(params: Any, row: Any) -> Any:
+        def psi(params: dict[str, jax.Array], row: ModelRow) -> tuple[jax.Array, ...]:
             error = row.y - params["mean"]
             return error, error**2 - params["variance"]
 
@@ -43,7 +48,7 @@ def variance(y: Any = None) -> Single:
     return _of(plan, y=y)
 
 
-def ratio(numerator: Any = None, denominator: Any = None) -> Single:
+def ratio(numerator: PerRow = None, denominator: PerRow = None) -> Single:
     """The ratio of two means, from `numerator - ratio * denominator`; by default, of a pair."""
 
     def plan(seen: Seen) -> Plan:
@@ -55,20 +60,15 @@ def ratio(numerator: Any = None, denominator: Any = None) -> Single:
     return _of(plan, y=numerator, x=denominator)
 
 
-def correlation(x: Any = None, y: Any = None) -> Single:
+def correlation(x: PerRow = None, y: PerRow = None) -> Single:
     """Pearson's correlation, with the means and variances; by default, of the pair in `data`."""
 
     def plan(seen: Seen) -> Plan:
-        def psi(params: Any, row: Any) -> Any:
+        def psi(params: dict[str, jax.Array], row: ModelRow) -> tuple[jax.Array, ...]:
             dx, dy = row.x - params["mean_x"], row.y - params["mean_y"]
             vx, vy = params["variance_x"], params["variance_y"]
-            return (
-                dx * dy / jnp.sqrt(vx * vy) - params["correlation"],
-                dx,
-                dy,
-                dx**2 - vx,
-                dy**2 - vy,
-            )
+            product = dx * dy / jnp.sqrt(vx * vy)
+            return product - params["correlation"], dx, dy, dx**2 - vx, dy**2 - vy
 
         for name in "xy":
             if not np.ptp(seen[name]):
@@ -81,7 +81,7 @@ def correlation(x: Any = None, y: Any = None) -> Single:
     return _of(plan, x=x, y=y)
 
 
-def bernoulli(y: Any = None) -> Single:
+def bernoulli(y: PerRow = None) -> Single:
     """The probability of a 1, between bounds of 0 and 1. The argument is that of `mean`."""
 
     def plan(seen: Seen) -> Plan:
@@ -92,7 +92,7 @@ def bernoulli(y: Any = None) -> Single:
     return _of(plan, y=y)
 
 
-def mode(y: Any = None, *, bandwidth: float | None = None) -> Single:
+def mode(y: PerRow = None, *, bandwidth: float | None = None) -> Single:
     """The highest point of a normal kernel density estimate.
 
     The interval is for the mode of the density after the same smoothing.
@@ -106,27 +106,24 @@ def mode(y: Any = None, *, bandwidth: float | None = None) -> Single:
         width = _default_bandwidth(seen) if bandwidth is None else number(bandwidth, "bandwidth")
         settings = constants(width)
 
-        def loss(mode: Any, row: Any) -> Any:
+        def loss(mode: jax.Array, row: ModelRow) -> jax.Array:
             (h,) = unpack(settings)
             return -jnp.exp(log_normal_density((row.y - mode) / h)) / h
 
         note = f"The target is the mode of the density smoothed with bandwidth {width:.4g}."
         start = highest_peak(seen["y"], seen.weights, width)
-        return Plan(Model(loss, "loss"), start, "kernel mode", ["mode"], notes=lambda *_: [note])
+        return Plan(Model(loss, "loss"), start, "kernel mode", ["mode"]).with_note(note)
 
     return _of(plan, y=y)
 
 
-def _of(plan: Callable[[Seen], Plan], **specs: Any) -> Single:
+def _of(plan: Callable[[Seen], Plan], **specs: PerRow) -> Single:
     if len({spec is None for spec in specs.values()}) > 1:
         raise InputError("Give both variables, or neither and data=(first, second).")
-    inputs = {
-        name: Input(
-            FromData(k, len(specs)) if spec is None else spec,
-            f"Variable {k + 1}" if len(specs) > 1 else "The variable",
-        )
-        for k, (name, spec) in enumerate(specs.items())
-    }
+    inputs = {}
+    for k, (name, spec) in enumerate(specs.items()):
+        what = f"Variable {k + 1}" if len(specs) > 1 else "The variable"
+        inputs[name] = Input(FromData(k, len(specs)) if spec is None else spec, what)
     return Single(Stage(inputs, plan))
 
 
@@ -137,9 +134,7 @@ def _moments(seen: Seen, name: str) -> tuple[float, float]:
 
 
 def _default_bandwidth(seen: Seen) -> float:
-    # A hair above each quarter, so that rounding in the weights cannot pick the row.
-    quarters = np.array([0.25, 0.75]) + 1e-9
-    low, high = np.quantile(seen["y"], quarters, weights=seen.weights, method="inverted_cdf")
+    low, high = np.quantile(seen["y"], _QUARTERS, weights=seen.weights, method="inverted_cdf")
     if not np.ptp(seen["y"]):
         raise InputError(f"{seen.readers['y'].what} is constant.")
     spread = min(np.sqrt(_moments(seen, "y")[1]), (high - low) / 1.34 or np.inf)

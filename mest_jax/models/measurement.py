@@ -1,25 +1,29 @@
 """Corrections for a variable that is measured with error, as stacks."""
 
 from dataclasses import replace
-from typing import Any
 
+import jax
 import numpy as np
 
 from mest_jax.errors import InputError
 from mest_jax.models.continuous import linear
-from mest_jax.models.inputs import Input, apart, sides
+from mest_jax.models.inputs import Formula, Input, apart, sides
 from mest_jax.models.plan import Plan, Seen, Stage
 from mest_jax.models.regression import Predictor
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import number
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
 from mest_jax.models.starts import least_squares
 from mest_jax.problem.model import Model, equations
+from mest_jax.types import PerRow, PyTree
+
+_LINEARITY = 1e-9  # How far a term may lie from a line, relative to its size.
 
 
 def misclassification(
-    measured: Any,
-    truth: Any = None,
+    measured: PerRow,
+    truth: PerRow = None,
     *,
     sensitivity: float | None = None,
     specificity: float | None = None,
@@ -35,12 +39,12 @@ def misclassification(
             may be chosen by their true status, but not by the test's result.
         sensitivity, specificity: Known values, in place of `truth`.
     """
-    known: dict[str, Any] = {"sensitivity": sensitivity, "specificity": specificity}
-    if any((value is None) == (truth is None) for value in known.values()):
+    given = {"sensitivity": sensitivity, "specificity": specificity}
+    if any((value is None) == (truth is None) for value in given.values()):
         raise InputError("Pass either truth, or both sensitivity= and specificity=.")
-    inputs = {"y": Input(measured, "The measured status")}
+    inputs, known = {"y": Input(measured, "The measured status")}, {}
     if truth is None:
-        known = {k: 1.0 if v == 1 else number(v, k, 0, 1) for k, v in known.items()}
+        known = {k: 1.0 if v == 1 else number(v, k, 0, 1) for k, v in given.items()}
     else:
         inputs["truth"] = Input(truth, "The true status", may_be_missing=True)
 
@@ -64,12 +68,10 @@ def misclassification(
         if (skill := starts["sensitivity"] + starts["specificity"] - 1) <= 0:
             raise InputError("The test is no better than chance: sensitivity + specificity <= 1.")
 
-        def psi(prevalence: Any, row: Any) -> Any:
+        def psi(prevalence: jax.Array, row: ModelRow) -> jax.Array:
             rates = known | dict(row.earlier)
-            expected = prevalence * rates["sensitivity"] + (1 - prevalence) * (
-                1 - rates["specificity"]
-            )
-            return rates["apparent"] - expected
+            true = prevalence * rates["sensitivity"]
+            return rates["apparent"] - (true + (1 - prevalence) * (1 - rates["specificity"]))
 
         note = "The prevalence lies outside 0 to 1: the test's error rates do not fit its results."
         start = (starts["apparent"] + starts["specificity"] - 1) / skill
@@ -80,7 +82,7 @@ def misclassification(
     return Stack({**stages, "prevalence": Stage({}, corrected)}, "misclassification correction")
 
 
-def regression_calibration(outcome: Any, calibration: Any) -> Stack:
+def regression_calibration(outcome: Formula | Single, calibration: Formula) -> Stack:
     """Replace an exposure by its expected value given a proxy, in every row of the outcome model.
 
     The stages are "calibration" and "outcome". The correction is exact for a linear outcome model
@@ -105,9 +107,7 @@ def regression_calibration(outcome: Any, calibration: Any) -> Stack:
         start = least_squares(seen["x"][known], seen["y"][known])
         columns = {"y": np.nan_to_num(seen["y"]), "known": known * 1.0}
         note = f"The calibration rests on {known.sum():,} validation rows."
-        return eta.plan(
-            model, "", start, columns=columns, notes=lambda *_: [note], has_one_root=True
-        )
+        return eta.plan(model, "", start, columns=columns, has_one_root=True).with_note(note)
 
     def substitute(seen: Seen) -> Plan:
         reader = seen.readers["x"]
@@ -117,28 +117,20 @@ def regression_calibration(outcome: Any, calibration: Any) -> Stack:
         assert isinstance(observed, np.ndarray)
         low, high = float(np.nanmin(observed)), float(np.nanmax(observed))
         first, last, inner = (reader.at({exposure: v}) for v in (low, high, 0.7 * low + 0.3 * high))
-        if not np.allclose(inner, 0.7 * first + 0.3 * last, 1e-9, 1e-9 * np.abs(last).max(0)):
+        room = _LINEARITY * np.abs(last).max(0)
+        if not np.allclose(inner, 0.7 * first + 0.3 * last, _LINEARITY, room):
             raise InputError(f"Regression calibration needs terms that are linear in {exposure}.")
         slope, plan = (last - first) / (high - low or 1.0), stage.plan(seen)
 
-        def function(params: Any, row: Any) -> Any:
+        def function(params: PyTree, row: ModelRow) -> PyTree:
             expected = row.earlier.predict("calibration")
             return plan.model(params, row.replacing(x=row.x_base + expected * row.x_slope))
 
-        columns = {
-            **plan.columns,
-            "x": reader.at({}),
-            "x_base": first - low * slope,
-            "x_slope": slope,
-        }
-        is_exact = plan.title in ("linear regression", "Gaussian")
-        note = "The outcome model is not linear, so the correction leaves some bias."
-
-        def notes(*params: Any) -> list[str]:
-            return [*(plan.notes(*params) if plan.notes else []), *[note] * (not is_exact)]
-
+        columns = {"x": reader.at({}), "x_base": first - low * slope, "x_slope": slope}
         model = replace(plan.model, function=function)
-        return replace(plan, model=model, columns=columns, notes=notes)
+        own = replace(plan, model=model, columns={**plan.columns, **columns})
+        note = "The outcome model is not linear, so the correction leaves some bias."
+        return own if plan.title in ("linear regression", "Gaussian") else own.with_note(note)
 
     if "x" not in stage.inputs:
         raise InputError("The outcome model must be a regression.")

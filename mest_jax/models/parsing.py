@@ -9,15 +9,15 @@ import builtins
 import copy
 import keyword
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError, listing, optional
 from mest_jax.models import syntax
 from mest_jax.models.functions import CONSTANTS, FUNCTIONS, NOT_OFFERED, counted
+from mest_jax.models.traced import Operand
 
 _TOKEN = re.compile(rf"{syntax.QUOTED.pattern}|{syntax.WORD}")
 _ARITHMETIC = (ast.Add, ast.Sub, ast.UAdd, ast.USub)
@@ -33,7 +33,7 @@ class Code:
 
     def __init__(self, text: syntax.Text, columns: Container[str], n_rows: int | None) -> None:
         self._text, self._columns, self._n_rows = text, columns, n_rows
-        self.names: dict[str, Any] = {"#counted": counted}
+        self.names: dict[str, Operand] = {"#counted": counted}
         try:
             tree = self._parsed(keywords_are_columns=True)
         except SyntaxError:
@@ -56,11 +56,9 @@ class Code:
 
         def stand_in(match: re.Match[str]) -> str:
             word, rest = match[0], text[match.end() :].lstrip()
-            if word[0] in "'\"" or word in ("True", "False", "None"):
-                return word
-            if syntax.NUMBER.fullmatch(word) or (
-                keyword.iskeyword(word) and not keywords_are_columns
-            ):
+            is_literal = word[0] in "'\"" or word in ("True", "False", "None")
+            is_keyword = keyword.iskeyword(word) and not keywords_are_columns
+            if is_literal or is_keyword or syntax.NUMBER.fullmatch(word):
                 return word
             is_argument = rest[:1] == "=" and rest[:2] != "=="
             is_dotted_function = "." in word and (word in FUNCTIONS or word in NOT_OFFERED)
@@ -87,7 +85,7 @@ class Code:
         heads = [".".join(parts[:k]) for k in range(len(parts) - is_called, is_in_module, -1)]
         return next((head for head in heads if head in self._columns), "")
 
-    def _resolved(self, node: Any, role: str = "value") -> Any:
+    def _resolved(self, node: ast.expr, role: str = "value") -> ast.expr:
         if isinstance(node, ast.Name):
             return ast.Name(self._identifier(node.id, role), node.ctx)
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Q":
@@ -98,14 +96,10 @@ class Code:
             node.arg = f"`{node.arg}"  # As its uses are, in `x.apply(lambda x: ...)`.
         if isinstance(node, ast.keyword) and "." in (node.arg or ""):
             node.arg = str(node.arg).replace(".", "_").lower()  # R's Boundary.knots
-        for name, child in ast.iter_fields(node):
-            own = (
-                "called" if name == "func" else "owner" if type(node) is ast.Attribute else "value"
-            )
-            if isinstance(child, list):
-                setattr(node, name, [self._resolved(x) if x and _is_node(x) else x for x in child])
-            elif _is_node(child):
-                setattr(node, name, self._resolved(child, own))
+        own = "owner" if isinstance(node, ast.Attribute) else "value"
+        node = with_children(
+            node, lambda x, at: self._resolved(x, "called" if at == "func" else own)
+        )
         # NumPy would read True + True as True, and pandas -True as False.
         if isinstance(node, ast.BinOp) and isinstance(node.op, _ARITHMETIC):
             node.left = call("#counted", node.left)
@@ -125,7 +119,7 @@ class Code:
         self.names[identifier := f"{word}()" if role == "called" else word] = value
         return identifier
 
-    def _function(self, word: str) -> Any:
+    def _function(self, word: str) -> Operand:
         """The caller's function or ours. One that the caller merely imported may be unrelated."""
         own = self._text.variables.get(word)
         home = getattr(own, "__module__", None)
@@ -142,7 +136,7 @@ class Code:
             f"one of these: {listing(FUNCTIONS, len(FUNCTIONS))}."
         )
 
-    def _variable(self, word: str) -> Any:
+    def _variable(self, word: str) -> Operand:
         """The value of a name that may not be a column's, or NotImplemented."""
         own = self._text.variables.get(word, NotImplemented)
         if word == "np" or (isinstance(own, ModuleType) and own.__name__ == "jax.numpy"):
@@ -166,22 +160,29 @@ def call(function: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(function, ast.Load()), list(arguments), [])
 
 
-def evaluate(tree: ast.expr, names: dict[str, Any]) -> Any:
+def evaluate(tree: ast.expr, names: dict[str, Operand]) -> Operand:
     return eval(compile(ast.fix_missing_locations(ast.Expression(tree)), "", "eval"), names)
+
+
+def with_children(node: ast.expr, change: Callable[..., ast.AST]) -> ast.expr:
+    """A copy of `node`, with `change(child, field)` for each of its children."""
+    node = copy.copy(node)
+    for field, value in ast.iter_fields(node):
+        if isinstance(value, list):
+            setattr(node, field, [change(x, field) if isinstance(x, ast.AST) else x for x in value])
+        elif isinstance(value, ast.AST):
+            setattr(node, field, change(value, field))
+    return node
 
 
 def _identifiers(tree: ast.AST) -> Iterator[ast.Name]:
     return (node for node in ast.walk(tree) if isinstance(node, ast.Name))
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, ast.AST)
-
-
-def _formulaic() -> dict[str, Any]:
+def _formulaic() -> dict[str, Operand]:
     return optional("formulaic.transforms", "formula").TRANSFORMS
 
 
-def _length(value: Any) -> int:
+def _length(value: Operand) -> int:
     is_sized = isinstance(value, list | tuple) or np.size(getattr(value, "shape", ())) > 0
     return len(value) if is_sized and hasattr(value, "__len__") and not callable(value) else -1

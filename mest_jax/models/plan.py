@@ -1,18 +1,22 @@
 """A model in two steps: the inputs that it wants, and its plan once it has seen them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.inputs import Input
 from mest_jax.models.reader import Reader
+from mest_jax.models.source import Label
 from mest_jax.problem.counts import nearly_whole
 from mest_jax.problem.model import Model
 from mest_jax.problem.sample import Sample
+from mest_jax.types import Function, PyTree
+
+Notes: TypeAlias = Callable[[PyTree, PyTree], list[str]]
 
 
 class Quantity(NamedTuple):
@@ -26,10 +30,10 @@ class Quantity(NamedTuple):
         is_users: Whether the function is the caller's, whose derivative may need checking.
     """
 
-    function: Callable[..., Any]
+    function: Function
     inverse: str = "identity"
     outputs: list[str] | None = None
-    traced: Callable[..., Any] | None = None
+    traced: Function | None = None
     is_users: bool = False
 
 
@@ -51,17 +55,21 @@ class Plan:
     """
 
     model: Model
-    start: Any
+    start: PyTree
     title: str
     names: list[str] | None = None
-    bounds: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    bounds: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     quantities: Mapping[str, Quantity] = field(default_factory=dict)
     slopes: np.ndarray | None = None
-    notes: Callable[[Any, Any], list[str]] | None = None
+    notes: Notes | None = None
     advice: str = ""
     has_one_root: bool = False
-    counterfactual: tuple[str, Mapping[str, Any]] | None = None
+    counterfactual: tuple[str, Mapping[str, int]] | None = None
+
+    def with_note(self, note: str) -> "Plan":
+        notes = self.notes
+        return replace(self, notes=lambda *params: [*(notes(*params) if notes else []), note])
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class Seen:
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
-    def names(self, name: str) -> list[Any]:
+    def names(self, name: str) -> list[Label]:
         return self.readers[name].names
 
     @cached_property

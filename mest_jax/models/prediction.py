@@ -1,7 +1,7 @@
 """What `predict` returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from mest_jax.models.links import INVERSES
 from mest_jax.problem.parameters import read_only
 from mest_jax.report.figures import figure, interval_labels
 from mest_jax.report.summary import Printable, Summary, summary
+from mest_jax.types import PerRow
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _SHOWN = 20
 
@@ -26,7 +30,7 @@ class Prediction(Printable):
     _found: Pointwise
     _inverse: str
     _outputs: list[str] | None
-    _index: Any
+    _index: PerRow
     _title: str
 
     @property
@@ -71,7 +75,7 @@ class Prediction(Printable):
         np.add(values, reach, out=ends[..., 1])
         return self._shaped(INVERSES[self._inverse].value(ends))
 
-    def to_frame(self, level: float = 0.95) -> Any:
+    def to_frame(self, level: float = 0.95) -> "DataFrame":
         """A pandas frame of estimate, se, lower and upper, with the index of the data."""
         pandas = optional("pandas", "formula")
         index = self._index if self._index is not None else range(len(self._found.values))

@@ -7,17 +7,19 @@ for every level or is reduced to contrasts, so that no product spans an earlier 
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, time
-from functools import cache, reduce
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError, optional
 from mest_jax.models.expression import Expression
-from mest_jax.models.source import as_levels
+from mest_jax.models.levels import Levels
+from mest_jax.models.source import Label, as_levels
 from mest_jax.problem.parameters import MAX_PARAMETERS
 
 _BLOCK_SIZE = 2**16
@@ -42,13 +44,13 @@ class _Coding:
 
     factor: Expression
     suffixes: list[str]
-    places: Any = None
-    values: Any = None
+    places: np.ndarray | None = None
+    values: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def of(cls, factor: Expression, is_reduced: bool) -> "_Coding":
         if factor.levels is None:
-            fields = [""] if factor.fields is None else [f"[{field}]" for field in factor.fields]
+            fields = [""] if factor.fields is None else [f"[{name}]" for name in factor.fields]
             return cls(factor, fields[is_reduced:])
         names = _shown(factor.levels.levels)
         if factor.levels.contrasts is None:
@@ -62,14 +64,14 @@ class _Coding:
         order = np.argsort(table == 0, 1, kind="stable")[:, : (table != 0).sum(1).max()]
         return cls(factor, suffixes, order.T.copy(), np.take_along_axis(table, order, 1).T.copy())
 
-    def entries(self, values: np.ndarray) -> list[tuple[Any, np.ndarray]]:
+    def entries(self, values: np.ndarray) -> list[tuple[int | np.ndarray, np.ndarray]]:
         """Pairs of a column and the values in it. For categories the column varies by row."""
         if self.places is not None:
             return [(p[values], v[values]) for p, v in zip(self.places, self.values, strict=True)]
         columns = values.reshape(len(values), -1).T
         return list(enumerate(columns[len(columns) - len(self.suffixes) :]))
 
-    def traced(self, value: Any) -> Any:
+    def traced(self, value: jax.Array) -> jax.Array:
         """One row's entries in all columns."""
         if self.places is None:
             return jnp.ravel(value)[jnp.size(value) - len(self.suffixes) :]
@@ -103,9 +105,8 @@ class Products:
         self.names, self.owners = self._named(set())
         if len(self.owners) < width:
             # A column may be called "Intercept", "a:b" or "log(x)". Backticks tell it apart.
-            self.names, self.owners = self._named(
-                {n for n in self.names if self.names.count(n) > 1}
-            )
+            repeated = {name for name in self.names if self.names.count(name) > 1}
+            self.names, self.owners = self._named(repeated)
 
     def encode(self, values: Mapping[Expression, np.ndarray], n_rows: int) -> np.ndarray:
         width = len(self.names)
@@ -116,25 +117,21 @@ class Products:
                 self._fill(matrix[start : start + step], own)
         return matrix
 
-    def traced(self, values: Mapping[Expression, Any]) -> Any:
+    def traced(self, values: Mapping[Expression, jax.Array]) -> jax.Array:
         """The same for one row."""
-        vectors = [
-            reduce(
-                lambda inner, coding: jnp.outer(
-                    coding.traced(values[coding.factor]), inner
-                ).ravel(),
-                codings,
-                jnp.full(1, term.scale, float),
-            )
-            for term, codings in self._products
-        ]
+        vectors = []
+        for term, codings in self._products:
+            vector = jnp.full(1, term.scale, float)
+            for coding in codings:
+                vector = jnp.outer(coding.traced(values[coding.factor]), vector).ravel()
+            vectors.append(vector)
         return jnp.concatenate(vectors)
 
     def _fill(self, block: np.ndarray, values: Mapping[Expression, np.ndarray]) -> None:
         starts, first = np.arange(len(block)) * block.shape[1], 0
         entries = cache(lambda coding: coding.entries(values[coding.factor]))
         for term, codings in self._products:
-            found: list[tuple[Any, Any]] = [(first, term.scale)]
+            found: list[tuple[int | np.ndarray, float | np.ndarray]] = [(first, term.scale)]
             stride = 1
             for coding in codings:
                 found = [
@@ -163,7 +160,7 @@ class Products:
         return names, owners
 
 
-def _times(first: Any, second: Any) -> Any:
+def _times(first: float | np.ndarray, second: np.ndarray) -> np.ndarray:
     return second if isinstance(first, float) and first == 1 else first * second
 
 
@@ -174,7 +171,7 @@ def _in_backticks(factor: Expression) -> str:
 
 def _scopes(terms: Sequence[Term]) -> Iterator[tuple[Term, _Scope]]:
     """Each term's products. A categorical factor in full spans itself reduced and a constant."""
-    spanned: set[frozenset[Any]] = set()
+    spanned: set[frozenset[tuple[Expression, bool]]] = set()
     for term in terms:
         choices = [
             [((f, True),), ()] if f.spans_intercept else [((f, False),)] for f in term.factors
@@ -200,7 +197,7 @@ def _merged(scopes: list[_Scope]) -> list[_Scope]:
     return result
 
 
-def _shown(levels: list[Any]) -> list[str]:
+def _shown(levels: list[Label]) -> list[str]:
     """Days are named without a time, and other levels by their text if that tells them apart."""
     if all(isinstance(level, datetime) and level.time() == time() for level in levels):
         return [str(level.date()) for level in levels]
@@ -208,7 +205,7 @@ def _shown(levels: list[Any]) -> list[str]:
     return names if len(set(names)) == len(names) else [*map(repr, levels)]
 
 
-def _contrasted(own: Any, names: list[str], is_reduced: bool) -> tuple[list[str], np.ndarray]:
+def _contrasted(own: Levels, names: list[str], is_reduced: bool) -> tuple[list[str], np.ndarray]:
     """The columns' suffixes, and a row for each level."""
     module = optional("formulaic.transforms.contrasts", "formula")
     contrasts = own.contrasts() if isinstance(own.contrasts, type) else own.contrasts
@@ -222,4 +219,4 @@ def _contrasted(own: Any, names: list[str], is_reduced: bool) -> tuple[list[str]
     fields = contrasts.get_coding_column_names(own.levels, is_reduced)
     shown = dict(zip(own.levels, names, strict=True)) if set(fields) <= set(own.levels) else {}
     form = contrasts.get_factor_format(own.levels, is_reduced)
-    return [form.format(name="", field=shown.get(field, field)) for field in fields], table
+    return [form.format(name="", field=shown.get(name, name)) for name in fields], table

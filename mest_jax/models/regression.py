@@ -4,15 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.models.inputs import Input, sides, with_offset
+from mest_jax.models.inputs import Form, Formula, Input, sides, with_offset
 from mest_jax.models.plan import Plan, Quantity, Seen, Stage
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import number
 from mest_jax.models.single import Single
 from mest_jax.models.starts import varying
 from mest_jax.problem.model import Model, loglik, sign_of
+from mest_jax.types import PerRow
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +39,11 @@ class Predictor:
             seen.require("exposure", (seen["exposure"] > 0) | is_void, rule)
         return cls(seen.names("x"), varying(seen["x"]), "offset" in seen, "exposure" in seen)
 
-    def __call__(self, params: Any, row: Any) -> Any:
+    def __call__(self, params: jax.Array, row: ModelRow) -> jax.Array:
         size = len(self.names)
         return self.shifted(row.x @ (params if len(params) == size else params[:size]), row)
 
-    def shifted(self, eta: Any, row: Any) -> Any:
+    def shifted(self, eta: jax.Array, row: ModelRow) -> jax.Array:
         eta = eta + row.offset if self.has_offset else eta
         if not self.has_exposure:
             return eta
@@ -63,12 +66,12 @@ class Predictor:
 
 
 def regression(
-    formula: Any,
+    formula: Formula,
     plan: Callable[[Seen, Predictor], Plan],
-    offset: Any,
-    ridge: Any,
-    response_form: Any = "numbers",
-    **others: Any,
+    offset: PerRow,
+    ridge: float,
+    response_form: Form = "numbers",
+    **others: Input | PerRow,
 ) -> Single:
     """`others` are further per-row arguments, each an `Input`, its spec, or None.
 
@@ -112,7 +115,7 @@ def with_constant(plan: Plan, constant: np.ndarray) -> Plan:
 def _silent_at_zero(plan: Plan, size: str) -> Plan:
     """For rows of no trials or exposure, which stay in a stack because other stages use them."""
 
-    def function(params: Any, row: Any) -> Any:
+    def function(params: jax.Array, row: ModelRow) -> jax.Array:
         is_used = getattr(row, size) > 0
         safe = row.replacing(**{size: jnp.where(is_used, getattr(row, size), 1.0)})
         return jnp.where(is_used, plan.model(params, safe), 0.0)
@@ -123,18 +126,14 @@ def _silent_at_zero(plan: Plan, size: str) -> Plan:
 def _penalised(plan: Plan, strength: float, n_obs: int) -> Plan:
     """Add `strength * sum(beta ** 2) / 2` to the total loss, a share in each row."""
     assert plan.slopes is not None
-    model, notes = plan.model, plan.notes
+    model = plan.model
     shares = np.pad(plan.slopes * strength / n_obs, (0, len(plan.names or ()) - len(plan.slopes)))
 
-    def loss(params: Any, row: Any) -> Any:
+    def loss(params: jax.Array, row: ModelRow) -> jax.Array:
         return sign_of(model.kind) * model(params, row) + (shares * params) @ params / 2
 
     note = (
         f"The slopes have a ridge penalty of {strength:g}. Standard errors show their sampling "
         "variation, and not the bias towards zero."
     )
-    return replace(
-        plan,
-        model=Model(loss, "loss"),
-        notes=lambda *params: [*(notes(*params) if notes else []), note],
-    )
+    return replace(plan, model=Model(loss, "loss")).with_note(note)

@@ -2,26 +2,29 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.models.inputs import Formula
 from mest_jax.models.plan import Plan, Quantity, Seen
 from mest_jax.models.regression import Predictor, regression
+from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import constants, number, unpack
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
 from mest_jax.models.starts import level, location_and_spread, offsets
 from mest_jax.problem.model import Model
+from mest_jax.types import Function, PerRow
 
 
 def huber(
-    formula: Any = None,
+    formula: Formula = None,
     *,
     k: float = 1.345,
     scale: float | None = None,
-    offset: Any = None,
+    offset: PerRow = None,
     ridge: float = 0.0,
 ) -> Single:
     """Huber regression: the loss is quadratic within `k` scales of the fit, and linear beyond.
@@ -38,7 +41,7 @@ def huber(
     settings = constants(k, expected / 2, 1.0 if scale is None else number(scale, "scale"))
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
-        def loss(params: Any, row: Any) -> Any:
+        def loss(params: jax.Array, row: ModelRow) -> jax.Array:
             limit, target, known = unpack(settings)
             spread = jnp.exp(params[-1]) if scale is None else known
             u = (row.y - eta(params, row)) / spread
@@ -54,11 +57,11 @@ def huber(
 
 
 def tukey(
-    formula: Any = None,
+    formula: Formula = None,
     *,
     k: float = 4.685,
     scale: float | None = None,
-    offset: Any = None,
+    offset: PerRow = None,
     ridge: float = 0.0,
 ) -> Stack:
     """Tukey's biweight, which gives no weight to residuals beyond `k` scales.
@@ -69,7 +72,7 @@ def tukey(
     settings = constants(number(k, "k"), 1.0 if scale is None else number(scale, "scale"))
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
-        def loss(beta: Any, row: Any) -> Any:
+        def loss(beta: jax.Array, row: ModelRow) -> jax.Array:
             limit, known = unpack(settings)
             spread = jnp.exp(row.earlier["huber"][-1]) if scale is None else known
             u = (row.y - eta(beta, row)) / (limit * spread)
@@ -84,7 +87,7 @@ def tukey(
 
 
 def quantile(
-    formula: Any = None, tau: float = 0.5, *, offset: Any = None, ridge: float = 0.0
+    formula: Formula = None, tau: float = 0.5, *, offset: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """The quantile `tau` of a column, or quantile regression: the loss is `r (tau - (r < 0))`.
 
@@ -93,7 +96,7 @@ def quantile(
     settings = constants(number(tau, "tau", 0, 1))
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
-        def loss(beta: Any, row: Any) -> Any:
+        def loss(beta: jax.Array, row: ModelRow) -> jax.Array:
             residual = row.y - eta(beta, row)
             return residual * (unpack(settings)[0] - (residual < 0))
 
@@ -106,7 +109,7 @@ def quantile(
 
 
 def expectile(
-    formula: Any = None, tau: float = 0.5, *, offset: Any = None, ridge: float = 0.0
+    formula: Formula = None, tau: float = 0.5, *, offset: PerRow = None, ridge: float = 0.0
 ) -> Single:
     """The expectile `tau` of a column, or its regression: the loss is `|tau - (r < 0)| r^2`.
 
@@ -115,9 +118,10 @@ def expectile(
     settings = constants(1 - number(tau, "tau", 0, 1), tau)
 
     def plan(seen: Seen, eta: Predictor) -> Plan:
-        def loss(beta: Any, row: Any) -> Any:
+        def loss(beta: jax.Array, row: ModelRow) -> jax.Array:
             residual = row.y - eta(beta, row)
-            return jnp.where(residual < 0, *unpack(settings)) * residual**2
+            below, above = unpack(settings)
+            return jnp.where(residual < 0, below, above) * residual**2
 
         start, _ = location_and_spread(seen, seen["y"])
         return _located(eta, loss, f"expectile {tau:g}", start, "expectile")
@@ -126,7 +130,12 @@ def expectile(
 
 
 def _located(
-    eta: Predictor, loss: Any, title: str, start: np.ndarray, name: str, more: Any = None
+    eta: Predictor,
+    loss: Function,
+    title: str,
+    start: np.ndarray,
+    name: str,
+    more: dict[str, float] | None = None,
 ) -> Plan:
     """The plan of a loss whose linear predictor is the quantity `name`."""
     quantities = {name: Quantity(eta), "link": Quantity(eta)}

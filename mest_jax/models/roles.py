@@ -1,9 +1,9 @@
 """What "." stands for in a formula: the columns that have no other role in the fit."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,9 +15,14 @@ from mest_jax.models.source import Column, Labels, Source, read_column, same_val
 from mest_jax.models.terms import Terms
 from mest_jax.problem.selection import DESIGN
 from mest_jax.problem.survey import Domain
+from mest_jax.types import Dataset, PerRow
 
 # In fewer rows, two columns could have the same order by chance.
 _FEWEST_ROWS = 12
+_IN_PROPORTION = 1e-12  # The relative rounding allowed in a multiple of a column.
+
+# Whether some values were made from a column.
+_IsFrom: TypeAlias = Callable[[np.ndarray, np.ndarray], bool]
 
 
 class Roles:
@@ -27,7 +32,9 @@ class Roles:
         notes: For the summary, on the columns that `taken` has kept out.
     """
 
-    def __init__(self, inputs: Iterable[Input], source: Source, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, inputs: Iterable[Input], source: Source, options: Mapping[str, object]
+    ) -> None:
         self._source, self.notes = source, list[str]()
         self._specs = [wanted.spec for wanted in inputs if wanted.form != "matrix"]
         self._design = [options.get(name) for name in DESIGN]
@@ -58,7 +65,7 @@ class Roles:
     def _written(self, terms: syntax.Text) -> Terms:
         return Terms(terms, self._source, self._source.names)
 
-    def _columns_of(self, spec: Any, is_from: Any = None) -> Iterator[str]:
+    def _columns_of(self, spec: Dataset, is_from: _IsFrom | None = None) -> Iterator[str]:
         """Those that `spec` names, or whose values it holds, as `offset=np.log(table.t)` does."""
         holding = partial(self._holding, is_from or _is_monotone)
         spec = spec.subset if isinstance(spec, Domain) else spec
@@ -76,7 +83,7 @@ class Roles:
         elif hasattr(spec, "__len__"):
             yield from holding(spec)
 
-    def _holding(self, is_from: Any, values: Any) -> Iterator[str]:
+    def _holding(self, is_from: _IsFrom, values: PerRow) -> Iterator[str]:
         try:
             given = read_column(values, "An argument")
         except InputError:
@@ -87,7 +94,7 @@ class Roles:
                     yield name
 
 
-def _are_alike(first: Column, second: Column, is_from: Any) -> bool:
+def _are_alike(first: Column, second: Column, is_from: _IsFrom) -> bool:
     """Constants are alike by chance, as weights of 1 and a column of ones are."""
     if same_values(first[:100], second[:100]) and same_values(first, second):
         return bool(np.ptp(first.codes if isinstance(first, Labels) else first) != 0)
@@ -101,7 +108,7 @@ def _are_alike(first: Column, second: Column, is_from: Any) -> bool:
 
 
 def _is_multiple(values: np.ndarray, column: np.ndarray) -> bool:
-    return np.allclose(values * column.sum(), column * values.sum(), 1e-12, 0)
+    return np.allclose(values * column.sum(), column * values.sum(), _IN_PROPORTION, 0)
 
 
 def _is_monotone(values: np.ndarray, column: np.ndarray) -> bool:

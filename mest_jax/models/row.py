@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,10 @@ from mest_jax.models.links import INVERSES
 from mest_jax.models.plan import Plan, Quantity
 from mest_jax.models.reader import TRACED, Reader
 from mest_jax.models.settings import choice
+from mest_jax.models.source import Label
 from mest_jax.problem.data import Data, Ready
 from mest_jax.problem.tree import Flat
+from mest_jax.types import Function, PerRow, PyTree
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Key:
 
     stage: str
     field: str
-    settings: tuple[tuple[str, Any], ...] = ()
+    settings: tuple[tuple[str, Label], ...] = ()
 
     def __repr__(self) -> str:
         return f"row.{self.field}" + f" of stage {self.stage!r}" * bool(self.stage)
@@ -34,8 +36,8 @@ class Key:
 class Reading(NamedTuple):
     """One row as the engine gives it: the caller's own, and a way to read derived columns."""
 
-    own: Any
-    read: Callable[[Hashable], Any]
+    own: PyTree
+    read: Callable[[Hashable], jax.Array]
 
     def __repr__(self) -> str:
         return f"{self.own!r}; a model or formula adds the design row.x and the response row.y"
@@ -54,7 +56,7 @@ class Joined(Ready):
         derive: Callable[[Key], np.ndarray],
         n_rows: int,
         keys: list[Key],
-        indexes: dict[str, Any],
+        indexes: dict[str, PerRow],
         void: np.ndarray | None = None,
     ) -> None:
         self._base, self._derive, self._keys = base, cache(derive), keys
@@ -65,11 +67,11 @@ class Joined(Ready):
         return self._n_rows
 
     @property
-    def indexes(self) -> dict[str, Any]:
+    def indexes(self) -> dict[str, PerRow]:
         return self._indexes
 
     @property
-    def index(self) -> Any:
+    def index(self) -> PerRow:
         """The pandas index of the rows, or None."""
         return next((index for index in self._indexes.values() if index is not None), None)
 
@@ -81,14 +83,14 @@ class Joined(Ready):
             return repr(key) if key.field else key.stage
         return self._own.describe(key, where)
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> PerRow:
         return self._own.lookup(name)
 
     def known_keys(self) -> list[Hashable]:
         own = [] if self._base is None else self._base.known_keys()
         return [*(key for key in own if not isinstance(key, Key)), *self._keys]
 
-    def row(self, read: Callable[[Hashable], Any]) -> Reading:
+    def row(self, read: Callable[[Hashable], jax.Array]) -> Reading:
         return Reading(None if self._base is None else self._base.row(read), read)
 
     def outline(self) -> Flat | list[str]:
@@ -116,12 +118,12 @@ class Planned:
     def reads(self, column: str) -> bool:
         return any(reader.reads(column) for reader in self.readers.values())
 
-    def key(self, field: str, settings: Iterable[tuple[str, Any]]) -> Key:
+    def key(self, field: str, settings: Iterable[tuple[str, Label]]) -> Key:
         """A field's column, under those of the `settings` that affect it."""
         reader = self.readers.get(field)
         return Key(self.name, field, tuple(s for s in settings if reader and reader.reads(s[0])))
 
-    def quantity(self, kind: Any, given: Mapping[str, Any]) -> Quantity:
+    def quantity(self, kind: str | Function | None, given: Mapping[str, PyTree]) -> Quantity:
         if unknown := given.keys() - set(self.fields):
             raise InputError(f"predict takes no {listing(unknown)} for this model.")
         offered = self.plan.quantities
@@ -146,10 +148,10 @@ class ModelRow:
     _reading: Reading
     _stage: Planned
     earlier: "Earlier"
-    _settings: tuple[tuple[str, Any], ...] = ()
-    _replaced: tuple[tuple[str, Any], ...] = ()
+    _settings: tuple[tuple[str, Label], ...] = ()
+    _replaced: tuple[tuple[str, PyTree], ...] = ()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> jax.Array:
         if name.startswith("_") or name not in self._stage.fields:
             raise AttributeError(f"The row has no {name!r}; it is {self!r}.")
         if name in (replaced := dict(self._replaced)):
@@ -160,7 +162,7 @@ class ModelRow:
             return self._stage.readers[name].completed(lambda: self._reading.read(key), own)
         return self._reading.read(key)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: int | str | list[str]) -> PyTree:
         if isinstance(key, int):
             return getattr(self, "xy"[key])
         settings = dict(self._settings)
@@ -170,13 +172,13 @@ class ModelRow:
             return settings[key] if key in settings else own[int(key) if is_number else key]
         return jnp.array([self[name] for name in key]) if settings else self._reading.own[key]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.x, self.y))
 
     def __repr__(self) -> str:
         return f"a row with {listing([f'row.{name}' for name in self._stage.fields])}"
 
-    def at(self, /, **values: Any) -> "ModelRow":
+    def at(self, /, **values: Label | jax.Array) -> "ModelRow":
         """This row with other values in the named columns, and so in every term that reads them.
 
         A value is a constant, as in `row.at(treated=1)`, or is computed, as in
@@ -196,7 +198,9 @@ class ModelRow:
             values[name] = value
         return replace(self, _settings=tuple({**dict(self._settings), **values}.items()))
 
-    def predict(self, params: Any, kind: Any = None, **given: Any) -> Any:
+    def predict(
+        self, params: PyTree, kind: str | Function | None = None, **given: PyTree
+    ) -> PyTree:
         """The model's prediction for this row. `kind` and `given` are as for a result's."""
         quantity = self._stage.quantity(kind, given)
         row = self.replacing(**{k: self[v] if isinstance(v, str) else v for k, v in given.items()})
@@ -204,20 +208,20 @@ class ModelRow:
             return quantity.traced(params, row)
         return INVERSES[quantity.inverse].traced(quantity.function(params, row))
 
-    def replacing(self, **fields: Any) -> "ModelRow":
+    def replacing(self, **fields: PyTree) -> "ModelRow":
         """This row with other values for some of its fields, such as `x`."""
         return replace(self, _replaced=(*self._replaced, *fields.items()))
 
 
-class Earlier(Mapping[str, Any]):
+class Earlier(Mapping[str, PyTree]):
     """The parameters of a stack's earlier stages by name, and their view of the same row."""
 
     def __init__(
-        self, reading: Reading, stages: Mapping[str, Planned], params: Mapping[str, Any]
+        self, reading: Reading, stages: Mapping[str, Planned], params: Mapping[str, PyTree]
     ) -> None:
         self._reading, self._stages, self._params = reading, stages, params
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> PyTree:
         if name not in self._params:
             raise InputError(
                 f"{name!r} is not an earlier stage. Those are: {listing(self._params) or 'none'}."
@@ -237,7 +241,7 @@ class Earlier(Mapping[str, Any]):
         """The row as the stage `name` sees it."""
         return row_for(name, self._stages, {**self._params, name: self[name]}, self._reading)
 
-    def predict(self, name: str, kind: Any = None, /, **values: Any) -> Any:
+    def predict(self, name: str, kind: str | Function | None = None, /, **values: Label) -> PyTree:
         """The stage's prediction for this row, with the named columns set.
 
         A name that is no column of the stage's may be a keyword of `predict`, such as `time=`.
@@ -249,7 +253,7 @@ class Earlier(Mapping[str, Any]):
 
 
 def row_for(
-    name: str, stages: Mapping[str, Planned], params: Mapping[str, Any], reading: Reading
+    name: str, stages: Mapping[str, Planned], params: Mapping[str, PyTree], reading: Reading
 ) -> ModelRow:
     """The row of the stage `name`, which sees the parameters of those before it."""
     before = list(stages)[: list(stages).index(name)]
@@ -257,7 +261,7 @@ def row_for(
     return ModelRow(reading, stages[name], earlier)
 
 
-def takes_earlier(function: Callable[..., Any]) -> bool:
+def takes_earlier(function: Callable[..., PyTree]) -> bool:
     """Whether the caller's function requires a third argument, or has one named `earlier`."""
     signature = inspect.signature(function)
     try:

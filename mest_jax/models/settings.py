@@ -1,14 +1,15 @@
 """A model's settings, such as a quantile's level: their checks, and how they are traced."""
 
-from typing import Any
+from collections.abc import Collection
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.errors import InputError
 
 
-def number(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> float:
+def number(value: object, name: str, low: float = 0.0, high: float = np.inf) -> float:
     """A setting that must lie strictly between `low` and `high`."""
     if not isinstance(value, int | float | np.number) or not low < value < high:
         span = f"above {low:g}" if np.isinf(high) else f"between {low:g} and {high:g}"
@@ -16,7 +17,7 @@ def number(value: Any, name: str, low: float = 0.0, high: float = np.inf) -> flo
     return float(value)
 
 
-def choice(value: Any, name: str, options: Any) -> str:
+def choice(value: object, name: str, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise InputError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return value
@@ -27,5 +28,5 @@ def constants(*values: float) -> np.ndarray:
     return np.array(values, float)
 
 
-def unpack(settings: np.ndarray) -> list[Any]:
+def unpack(settings: np.ndarray) -> list[jax.Array]:
     return list(jnp.asarray(settings))

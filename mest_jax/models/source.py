@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import narwhals as nw
 import numpy as np
@@ -13,6 +13,11 @@ from mest_jax.problem.columns import LARGEST_EXACT, as_array, as_codes, as_numbe
 from mest_jax.problem.data import Data, read_data, row_labels
 from mest_jax.problem.selection import check_alignment
 from mest_jax.problem.tree import Flat
+from mest_jax.types import Dataset, PerRow
+
+# The caller's own name for a category or a column: text, a number, a date.
+Label: TypeAlias = Any
+LAST_DIGIT = 1e-14  # The relative error of a number that was written to 15 digits.
 
 
 @dataclass(frozen=True)
@@ -24,14 +29,14 @@ class Labels:
     """
 
     codes: np.ndarray
-    levels: list[Any]
+    levels: list[Label]
     is_ordered: bool
     are_dates: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Any) -> "Labels":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Labels":
         return replace(self, codes=self.codes[rows])
 
     def without_unused(self) -> "Labels":
@@ -41,7 +46,7 @@ class Labels:
         levels = [self.levels[k] for k in np.flatnonzero(is_used)]
         return replace(self, codes=(np.cumsum(is_used) - 1)[self.codes], levels=levels)
 
-    def codes_among(self, levels: list[Any]) -> tuple[np.ndarray, list[str]]:
+    def codes_among(self, levels: list[Label]) -> tuple[np.ndarray, list[str]]:
         """The codes of these rows among other `levels`, and the labels that are not there."""
         if self.levels == levels:
             return self.codes, []
@@ -50,7 +55,7 @@ class Labels:
         codes = np.array([place.get(level, -1) for level in own], np.int64)[self.codes]
         return codes, [repr(self.levels[k]) for k in np.unique(self.codes[codes < 0])]
 
-    def as_dates(self, like: list[Any], name: str) -> "Labels":
+    def as_dates(self, like: list[Label], name: str) -> "Labels":
         """These labels as dates of the same kind as others."""
         levels = as_levels(self.levels, like)
         if any(type(level) is not type(like[0]) for level in levels):
@@ -64,7 +69,7 @@ Column = np.ndarray | Labels
 class Source:
     """The `data` of a fit or a prediction, which is None if the model holds its own arrays."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Dataset) -> None:
         self.given = given
         if isinstance(given, dict):
             given = {k: np.array(x, object) if _lists_dates(x) else x for k, x in given.items()}
@@ -75,7 +80,7 @@ class Source:
         is_named = isinstance(given, dict) or getattr(getattr(given, "dtype", None), "names", None)
         labels = (form.names if is_named else []) if isinstance(form, Flat) else form
         # A table's labels may be numbers, which a formula can only spell as text.
-        self.labels: dict[str, Any] = {str(label): label for label in labels}
+        self.labels: dict[str, Label] = {str(label): label for label in labels}
         self.names = list(self.labels)
         if len(self.names) < len(labels):
             raise InputError("Two columns have labels that read alike, such as 1 and '1'.")
@@ -101,7 +106,7 @@ class Source:
         given = as_array(self.data.lookup(self.labels.get(name, name)), name)
         return None if given.dtype.kind == "f" else given.ravel().astype(object)
 
-    def array(self, value: Any, name: str) -> Column:
+    def array(self, value: PerRow, name: str) -> Column:
         """An array that was passed beside the data, or as part of them."""
         column = read_column(value, name)
         if isinstance(column, np.ndarray) and not column.ndim:
@@ -112,7 +117,7 @@ class Source:
         self.indexes[name] = row_labels(value)
         return column
 
-    def beside(self, value: Any, name: str) -> Column:
+    def beside(self, value: PerRow, name: str) -> Column:
         """A keyword of `predict`: a column's name, one number for all rows, or an array."""
         if isinstance(value, str):
             return self.column(value)
@@ -121,7 +126,7 @@ class Source:
         return column
 
 
-def broadcast(data: Any, others: Iterable[Any]) -> Any:
+def broadcast(data: Dataset, others: Iterable[PerRow]) -> Dataset:
     """New data with single values, or a single row, repeated to the length of the rest."""
     lengths = [len(other) for other in others if np.ndim(other)]
     frame = nw.from_native(data, eager_only=True, pass_through=True)
@@ -137,7 +142,7 @@ def broadcast(data: Any, others: Iterable[Any]) -> Any:
     return {name: x if np.ndim(x) else [x] * count for name, x in data.items()}
 
 
-def read_column(value: Any, name: str) -> Column:
+def read_column(value: PerRow, name: str) -> Column:
     """Labels if `value` holds text or dates or is categorical, and otherwise float64."""
     native = value.to_native() if isinstance(value, nw.Series) else value
     series = nw.from_native(native, series_only=True, pass_through=True)
@@ -158,7 +163,7 @@ def read_column(value: Any, name: str) -> Column:
         return as_labels(native, name)
 
 
-def as_labels(value: Any, name: str) -> Labels:
+def as_labels(value: PerRow, name: str) -> Labels:
     """Levels follow the order that a categorical type declares, and are otherwise sorted."""
     codes = as_codes(value, name)
     examples = np.zeros(codes.max() + 2, np.int64)
@@ -180,38 +185,38 @@ def as_labels(value: Any, name: str) -> Labels:
     return Labels(np.array([*(place[level] for level in levels), -1])[codes], declared, is_ordered)
 
 
-def _dates(value: Any, name: str) -> Labels:
+def _dates(value: PerRow, name: str) -> Labels:
     """In pandas's types and in order of time, whichever library held them."""
     labels = as_labels(value, name)
     try:
-        return _merged(labels, [*map(_in_pandas, labels.levels)], are_dates=True)
+        return replace(_merged(labels, [*map(_in_pandas, labels.levels)]), are_dates=True)
     except TypeError:
         raise InputError(f"{name} mixes dates with other values, or with time zones.") from None
 
 
-def _is_date(value: Any) -> bool:
+def _is_date(value: object) -> bool:
     kinds = date, time, timedelta, np.datetime64, np.timedelta64
     return isinstance(value, kinds) or type(value).__name__ == "Period"
 
 
-def _lists_dates(value: Any) -> bool:
+def _lists_dates(value: object) -> bool:
     return isinstance(value, list) and any(map(_is_date, value[:1]))
 
 
-def _in_pandas(value: Any) -> Any:
+def _in_pandas(value: Label) -> Label:
     pandas = optional("pandas", "formula")
     if isinstance(value, timedelta | np.timedelta64):
         return pandas.Timedelta(value)
     return pandas.Timestamp(value) if isinstance(value, date | np.datetime64) else value
 
 
-def as_levels(values: list[Any], levels: list[Any]) -> list[Any]:
+def as_levels(values: list[Label], levels: list[Label]) -> list[Label]:
     """`values`, each spelled as `levels` would: text may stand for a date or a number."""
     if not levels or isinstance(levels[0], str):
         return values
     known, by_text = set(levels), {str(level): level for level in levels}
 
-    def spelled(value: Any) -> Any:
+    def spelled(value: Label) -> Label:
         if value in known:
             return levels[levels.index(value)] if isinstance(value, np.generic) else value
         if not (isinstance(levels[0], date) and isinstance(value, str | date | np.datetime64)):
@@ -236,13 +241,13 @@ def tidied(labels: Labels) -> Labels:
     return _merged(labels, [int(x) if x.is_integer() else x for x in rounded])
 
 
-def _merged(labels: Labels, renamed: list[Any], **changes: Any) -> Labels:
+def _merged(labels: Labels, renamed: list[Label]) -> Labels:
     """With other names for the levels, sorted. Some may coincide."""
     if (levels := sorted(set(renamed))) == renamed:
-        return replace(labels, levels=levels, **changes)
+        return replace(labels, levels=levels)
     place = {level: k for k, level in enumerate(levels)}
     codes = np.array([*(place[level] for level in renamed), -1])[labels.codes]
-    return replace(labels, codes=codes, levels=levels, **changes)
+    return replace(labels, codes=codes, levels=levels)
 
 
 def labels_of(column: Column) -> Labels:

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable
 from math import factorial
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.models.settings import choice
-from mest_jax.models.transforms import Basis, Learner, one_column, quantiles, whole_number
+from mest_jax.models.traced import Operand
+from mest_jax.models.transforms import Basis, Counts, Learner, one_column, quantiles, whole_number
+from mest_jax.types import Array
 
 _EXTRAPOLATIONS = ("raise", "extend", "clip", "zero", "na")
 
 
 @Learner
 def bs(
-    x: Any,
+    x: Operand,
     df: int | None = None,
-    knots: Any = None,
+    knots: Operand = None,
     degree: int = 3,
     include_intercept: bool = False,
     lower_bound: float | None = None,
@@ -24,33 +27,33 @@ def bs(
     extrapolation: str = "raise",
     *,
     intercept: bool = False,
-    boundary_knots: Any = None,
-    counts: Any,
+    boundary_knots: Operand = None,
+    counts: Counts,
 ) -> Basis:
     """B-splines, as in R's `splines::bs`. `df` puts the knots at quantiles."""
     degree, first = whole_number(degree, "degree", 0), int(not (include_intercept or intercept))
     count = None if df is None else whole_number(df, "df", degree + 1 - first) - degree - 1 + first
     bounds = (lower_bound, upper_bound) if boundary_knots is None else boundary_knots
     knots = _knots(one_column(x), counts, bounds, knots, count)
-    pieces = _tabulated(_b_splines(knots, degree), knots, degree)[..., first:]
+    pieces = _b_splines(knots, degree)[..., first:]
     function = _evaluator(knots, pieces, extrapolation)
     return Basis(function, range(first, first + pieces.shape[-1]), spans_intercept=not first)
 
 
 @Learner
 def ns(
-    x: Any,
+    x: Operand,
     df: int | None = None,
-    knots: Any = None,
+    knots: Operand = None,
     intercept: bool = False,
-    boundary_knots: Any = (None, None),
+    boundary_knots: Operand = (None, None),
     *,
-    counts: Any,
+    counts: Counts,
 ) -> Basis:
     """Natural cubic splines, as in R's `splines::ns`: B-splines with no curvature at the ends."""
     count = None if df is None else whole_number(df, "df", 1 + intercept) - 1 - intercept
     knots = _knots(one_column(x), counts, boundary_knots, knots, count)
-    pieces = _tabulated(_b_splines(knots, 3), knots, 3)[..., int(not intercept) :]
+    pieces = _b_splines(knots, 3)[..., int(not intercept) :]
     pieces = _straight_beyond(_constrained(pieces, pieces[2, [0, -1]]))
     return Basis(_evaluator(knots, pieces, "extend"), range(1, pieces.shape[-1] + 1))
 
@@ -59,16 +62,16 @@ def _cardinal(is_cyclic: bool) -> Learner:
     """Cubic splines whose coefficients are their values at the knots, as in mgcv."""
 
     def learn(
-        x: Any,
+        x: Operand,
         df: int | None = None,
-        knots: Any = None,
+        knots: Operand = None,
         lower_bound: float | None = None,
         upper_bound: float | None = None,
-        constraints: Any = None,
+        constraints: Operand = None,
         cyclic: bool = is_cyclic,
         extrapolation: str = "extend",
         *,
-        counts: Any,
+        counts: Counts,
     ) -> Basis:
         from scipy.interpolate import CubicSpline
 
@@ -99,12 +102,12 @@ def _cardinal(is_cyclic: bool) -> Learner:
 cr, cc = _cardinal(is_cyclic=False), _cardinal(is_cyclic=True)
 
 
-def _knots(x: np.ndarray, counts: Any, bounds: Any, given: Any, count: int | None) -> np.ndarray:
+def _knots(
+    x: np.ndarray, counts: Counts, bounds: Operand, given: ArrayLike | None, count: int | None
+) -> np.ndarray:
     """All knots in order, the two ends among them. `count` inner ones go at quantiles of `x`."""
-    low, high = (
-        own(x) if b is None else b for b, own in zip(bounds, (np.min, np.max), strict=True)
-    )
-    low, high = sorted((low, high))
+    ends = zip(bounds, (np.min, np.max), strict=True)
+    low, high = sorted(own(x) if bound is None else bound for bound, own in ends)
     if low == high:
         raise ValueError("Its argument has one value only.")
     if count is None:
@@ -127,10 +130,11 @@ def _knots(x: np.ndarray, counts: Any, bounds: Any, given: Any, count: int | Non
     return np.r_[low, inner, high]
 
 
-def _b_splines(knots: np.ndarray, degree: int) -> Any:
+def _b_splines(knots: np.ndarray, degree: int) -> np.ndarray:
     from scipy.interpolate import BSpline
 
-    return BSpline(np.pad(knots, degree, "edge"), np.eye(len(knots) + degree - 1), degree)
+    spline = BSpline(np.pad(knots, degree, "edge"), np.eye(len(knots) + degree - 1), degree)
+    return _tabulated(spline, knots, degree)
 
 
 def _tabulated(spline: Callable[..., np.ndarray], knots: np.ndarray, degree: int) -> np.ndarray:
@@ -153,11 +157,11 @@ def _constrained(pieces: np.ndarray, constraints: np.ndarray) -> np.ndarray:
 
 def _evaluator(
     knots: np.ndarray, pieces: np.ndarray, extrapolation: str, is_cyclic: bool = False
-) -> Callable[[Any, Any], Any]:
+) -> Callable[[ModuleType, Array], Array]:
     choice(extrapolation, "extrapolation", _EXTRAPOLATIONS)
     origins, low, high = np.r_[knots[0], knots], knots[0], knots[-1]
 
-    def evaluate(xp: Any, x: Any) -> Any:
+    def evaluate(xp: ModuleType, x: Array) -> Array:
         is_outside = (x < low) | (x > high)
         if extrapolation == "raise" and xp is np and is_outside.any():
             raise ValueError(
@@ -176,8 +180,7 @@ def _evaluator(
         if extrapolation in ("extend", "clip") or (extrapolation == "raise" and xp is np):
             return total
         # A product, so that the derivative is NaN where the value is.
-        return (
-            total * xp.where(is_outside, 0.0 if extrapolation == "zero" else np.nan, 1.0)[:, None]
-        )
+        beyond = 0.0 if extrapolation == "zero" else np.nan
+        return total * xp.where(is_outside, beyond, 1.0)[:, None]
 
     return evaluate

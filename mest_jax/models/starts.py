@@ -1,8 +1,7 @@
 """Rough coefficients from which a regression starts."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError
 from mest_jax.models.plan import Seen
@@ -11,6 +10,11 @@ from mest_jax.models.plan import Seen
 START_ROWS = 2000
 _BLOCK = 2**14
 _LARGE_COUNT = 20
+TINY = 1e-300  # The least scale, so that a column of zeros can be divided by its own.
+_COLLINEAR = 1e-7  # The relative singular value below which a start ignores a direction.
+_SETTLED = 0.1  # The chi-square between two steps' means at which a Poisson fit is close enough.
+# Overdispersion is beyond doubt this many standard errors above `mu + mu^2 / _LARGE_THETA`.
+_CLEAR_Z, _LARGE_THETA = 5, 1000
 
 
 def varying(x: np.ndarray) -> np.ndarray:
@@ -22,20 +26,20 @@ def varying(x: np.ndarray) -> np.ndarray:
     return result
 
 
-def offsets(seen: Seen) -> Any:
+def offsets(seen: Seen) -> np.ndarray:
     """What the linear predictor adds to `x @ beta` in each row, or 0 for all."""
     total = seen["offset"] if "offset" in seen else np.zeros(())
     with np.errstate(divide="ignore"):
         return total + np.log(seen["exposure"]) if "exposure" in seen else total
 
 
-def least_squares(x: np.ndarray, target: Any) -> np.ndarray:
+def least_squares(x: np.ndarray, target: ArrayLike) -> np.ndarray:
     """Rough coefficients for a start, from some of the rows."""
     step = len(x) // max(START_ROWS, 4 * x.shape[1]) + 1
     x, target = x[::step], np.broadcast_to(target, len(x))[::step]
     scale = np.abs(x).max(0)
     scale[scale == 0] = 1.0
-    return np.linalg.lstsq(x / scale, target, rcond=1e-7)[0] / scale
+    return np.linalg.lstsq(x / scale, target, rcond=_COLLINEAR)[0] / scale
 
 
 def level(x: np.ndarray, value: float) -> np.ndarray:
@@ -73,10 +77,10 @@ def is_overdispersed(seen: Seen) -> bool:
     """Whether a Poisson fit to some rows leaves no doubt that theta is finite and moderate."""
     n_rows, width = seen["x"].shape
     count = max(START_ROWS, 10 * width)
-    rows: Any = slice(None) if n_rows <= count else np.random.default_rng(0).choice(n_rows, count)
+    rows = slice(None) if n_rows <= count else np.random.default_rng(0).choice(n_rows, count)
     x, y, shift = seen["x"][rows], seen["y"][rows], np.broadcast_to(offsets(seen), n_rows)[rows]
     weights = np.ones(len(y)) if seen.weights is None else seen.weights[rows] * n_rows
-    x, mu = x / np.maximum(np.abs(x).max(0), 1e-300), y + 0.5
+    x, mu = x / np.maximum(np.abs(x).max(0), TINY), y + 0.5
     with np.errstate(all="ignore"):
         for _ in range(10):
             weighted, before = x.T * (weights * mu), mu
@@ -84,10 +88,10 @@ def is_overdispersed(seen: Seen) -> bool:
             if not np.isfinite(score).all():
                 return False
             mu = np.exp(x @ np.linalg.lstsq(weighted @ x, score)[0] + shift)
-            if weights @ ((mu - before) ** 2 / before) < 0.1:
+            if weights @ ((mu - before) ** 2 / before) < _SETTLED:
                 excess = weights * ((y - mu) ** 2 - y) / (1 + mu) ** 2
-                # Five standard errors above a variance of mu + mu^2 / 1000.
-                return bool(excess.sum() - 5 * np.linalg.norm(excess) > weights.sum() / 1000)
+                least = excess.sum() - _CLEAR_Z * np.linalg.norm(excess)
+                return bool(least > weights.sum() / _LARGE_THETA)
     return False
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from types import FrameType
-from typing import Any
 
 from mest_jax.errors import InputError
 
@@ -31,7 +30,7 @@ class Text:
     """
 
     text: str
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, object] = field(default_factory=dict)
     module: str = ""
 
 
@@ -51,7 +50,7 @@ def split(text: str, separator: str) -> list[str]:
     return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
 
 
-def is_formula(spec: Any) -> bool:
+def is_formula(spec: object) -> bool:
     return isinstance(spec, str) and len(split(spec, "~")) > 1
 
 

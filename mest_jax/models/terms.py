@@ -4,16 +4,17 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
+import jax
 import numpy as np
 
 from mest_jax.errors import InputError, listing, optional, rows_named
 from mest_jax.models import syntax
-from mest_jax.models.expression import Expression
+from mest_jax.models.expression import Expression, Take
 from mest_jax.models.functions import is_numeral
 from mest_jax.models.products import Products, Term
-from mest_jax.models.source import Column, Labels, Source
+from mest_jax.models.source import Column, Label, Labels, Source
+from mest_jax.models.transforms import Counts
 from mest_jax.problem.parameters import MAX_PARAMETERS
 
 _FEW_LEVELS = 10
@@ -66,7 +67,7 @@ class Terms:
         self.removed = [name for name in named if name not in self.columns]
 
     def learn(
-        self, columns: Mapping[str, Column], positions: np.ndarray, counts: Any
+        self, columns: Mapping[str, Column], positions: np.ndarray, counts: Counts
     ) -> np.ndarray:
         """The matrix of the rows that the fit uses, which stand at `positions` in the data."""
         values = {f: f.learn(columns, len(positions), counts) for f in self._factors}
@@ -101,7 +102,7 @@ class Terms:
         each = (f.parts(columns, n_rows, changed, traced) for f in self._factors)
         return [part for own in each for part in own]
 
-    def completed(self, take: Any, values: Mapping[str, Any]) -> Any:
+    def completed(self, take: Take, values: Mapping[str, jax.Array]) -> jax.Array:
         """As `Expression.completed`."""
         return self._products.traced({f: f.completed(take, values) for f in self._factors})
 
@@ -136,7 +137,7 @@ def _expanded(operators: str, dot: tuple[str, ...], text: str) -> list[tuple[lis
     ]
 
 
-def _check_is_categorical(name: str, column: Column, levels: list[Any]) -> None:
+def _check_is_categorical(name: str, column: Column, levels: list[Label]) -> None:
     spelled = syntax.quoted(name)
     if isinstance(column, Labels) and column.are_dates:
         raise InputError(

@@ -1,13 +1,17 @@
 """One row's traced value, made to pass through an expression that was written for NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+
+# Whatever the caller's expression names or computes: a series, an array, a constant, a `Traced`.
+Operand: TypeAlias = Any
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -17,7 +21,7 @@ class Traced(NDArrayOperatorsMixin):
         levels: If it is a column of labels, those that `array` counts from 0.
     """
 
-    def __init__(self, array: Any, levels: list[Any] | None = None) -> None:
+    def __init__(self, array: Operand, levels: Sequence[Hashable] | None = None) -> None:
         self.array, self.levels = array, levels
 
     def __jax_array__(self) -> jax.Array:
@@ -25,7 +29,7 @@ class Traced(NDArrayOperatorsMixin):
             raise TypeError("It computes with labels.")
         return self.array
 
-    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("It converts the value to a NumPy or pandas object.")
 
     def __bool__(self) -> bool:
@@ -34,17 +38,21 @@ class Traced(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(self.array)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Operand) -> Operand:
         return _applied(lambda array, index: array[index], self, index)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *args: Operand, **options: Operand
+    ) -> Operand:
         function = _in_jax(ufunc.__name__)
         return _applied(getattr(function, method), *args, **options)
 
-    def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:
+    def __array_function__(
+        self, function: Operand, _: object, args: Operand, options: Operand
+    ) -> Operand:
         return _applied(_in_jax(function.__name__), *args, **options)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Operand:
         if name in _PANDAS:
             return partial(_PANDAS[name], self)
         if name.startswith("_"):
@@ -53,7 +61,7 @@ class Traced(NDArrayOperatorsMixin):
         return partial(_applied, found) if callable(found) else found
 
 
-_PANDAS: dict[str, Callable[..., Any]] = {
+_PANDAS: dict[str, Callable[..., Operand]] = {
     "abs": np.abs,
     "apply": lambda x, function: function(x),
     "between": lambda x, left, right: (x >= left) & (x <= right),
@@ -66,28 +74,28 @@ _PANDAS: dict[str, Callable[..., Any]] = {
 }
 
 
-def numbers(values: Any) -> tuple[Any, Any]:
+def kind_of(values: object) -> str:
+    """NumPy's letter for the type of the values, or "" if they have none."""
+    return getattr(getattr(values, "dtype", None), "kind", "")
+
+
+def numbers(values: Operand) -> tuple[ModuleType, Operand]:
     """The module that computes with `values`, and those as an array of floats."""
     if isinstance(values, Traced):
         return jnp, values.__jax_array__().astype(float)
-    if getattr(getattr(values, "dtype", None), "kind", "") in ("m", "M"):
+    if kind_of(values) in ("m", "M"):
         raise TypeError("It needs numbers, and gets dates. Wrap them in as.numeric() for days.")
     return np, np.asarray(values, float)
 
 
-def like(values: Any, result: Any) -> Any:
-    """`result`, which was computed from the `numbers` of `values`, in the same kind."""
-    return Traced(result) if isinstance(values, Traced) else result
-
-
-def _in_jax(name: str) -> Any:
+def _in_jax(name: str) -> Operand:
     for module in (jnp, jax.scipy.special):
         if hasattr(module, name):
             return getattr(module, name)
     raise TypeError(f"JAX has no {name}().")
 
 
-def _applied(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _applied(function: Callable[..., Operand], *args: Operand, **options: Operand) -> Operand:
     args, options = jax.tree.map(
         lambda x: x.__jax_array__() if isinstance(x, Traced) else x, (args, options)
     )

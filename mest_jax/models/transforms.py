@@ -6,20 +6,24 @@ function of the column alone, which works on an array and on a traced value.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import TypeAlias
 
 import numpy as np
 
-from mest_jax.models.traced import like, numbers
+from mest_jax.models.traced import Operand, Traced, numbers
+from mest_jax.types import Array
+
+Counts: TypeAlias = np.ndarray | None
 
 
 @dataclass(frozen=True)
 class Learner:
     """Marks `learn(values, ..., counts=)` as such a function."""
 
-    learn: Callable[..., Any]
+    learn: Callable[..., Operand]
 
-    def __call__(self, values: Any, *args: Any, **options: Any) -> Any:
+    def __call__(self, values: Operand, *args: Operand, **options: Operand) -> Operand:
         return self.learn(values, *args, counts=None, **options)(values)
 
 
@@ -32,17 +36,18 @@ class Basis:
         spans_intercept: Whether they sum to 1, so that the first goes beside an intercept.
     """
 
-    function: Callable[[Any, Any], Any]
+    function: Callable[[ModuleType, Array], Array]
     fields: range | None = None
     spans_intercept: bool = False
 
-    def __call__(self, values: Any) -> Any:
-        return like(values, self.function(*numbers(values)))
+    def __call__(self, values: Operand) -> Operand:
+        result = self.function(*numbers(values))
+        return Traced(result) if isinstance(values, Traced) else result
 
 
 @Learner
 def scale(
-    data: Any, center: Any = True, scale: Any = True, ddof: float = 1, *, counts: Any
+    data: Operand, center: Operand = True, scale: Operand = True, ddof: float = 1, *, counts: Counts
 ) -> Basis:
     """`(x - center) / scale`. True is the mean, and the root of `sum(centred^2) / (n - ddof)`."""
     x = numbers(data)[1]
@@ -57,19 +62,19 @@ def scale(
 
 
 @Learner
-def center(data: Any, *, counts: Any) -> Basis:
+def center(data: Operand, *, counts: Counts) -> Basis:
     return scale.learn(data, scale=False, counts=counts)
 
 
 @Learner
 def standardize(
-    x: Any, center: Any = True, rescale: Any = True, ddof: float = 0, *, counts: Any
+    x: Operand, center: Operand = True, rescale: Operand = True, ddof: float = 0, *, counts: Counts
 ) -> Basis:
     return scale.learn(x, center, rescale, ddof, counts=counts)
 
 
 @Learner
-def poly(x: Any, degree: int = 1, raw: bool = False, *, counts: Any) -> Basis:
+def poly(x: Operand, degree: int = 1, raw: bool = False, *, counts: Counts) -> Basis:
     """Polynomials that are orthonormal over the fit's rows, or with `raw` the powers themselves.
 
     They follow the recurrence `c[k + 1] p[k + 1] = (x - a[k]) p[k] - c[k] p[k - 1]`.
@@ -83,7 +88,7 @@ def poly(x: Any, degree: int = 1, raw: bool = False, *, counts: Any) -> Basis:
     # Far from zero, a[k] would be rounded to fewer digits than the spread of x needs.
     middle, centres, norms = x.mean(), list[float](), [np.sqrt(weights.sum())]
 
-    def polynomials(xp: Any, x: Any) -> Any:
+    def polynomials(xp: ModuleType, x: Array) -> Array:
         x, found = x - middle, [0.0, 1 / norms[0]]
         for k in range(degree):
             if is_first := k == len(centres):
@@ -95,11 +100,11 @@ def poly(x: Any, degree: int = 1, raw: bool = False, *, counts: Any) -> Basis:
         return xp.stack(found[2:], 1)
 
     polynomials(np, x)
-    weights = None
+    weights = np.empty(0)  # The learnt function does not keep the rows.
     return Basis(polynomials, range(1, degree + 1))
 
 
-def quantiles(x: np.ndarray, shares: Any, counts: Any) -> Any:
+def quantiles(x: np.ndarray, shares: float | np.ndarray, counts: Counts) -> np.ndarray:
     """`np.quantile` of `x` with each value repeated `counts` times."""
     if counts is None or not len(x):
         return np.quantile(x, shares)
@@ -110,10 +115,12 @@ def quantiles(x: np.ndarray, shares: Any, counts: Any) -> Any:
     return low + (high - low) * (ranks % 1)
 
 
-def summary(statistic: Callable[..., Any]) -> Learner:
+def summary(statistic: Callable[..., Operand]) -> Learner:
     """A `statistic(x, counts, ...)` that keeps its value in the fit for new data."""
 
-    def learn(x: Any, *args: Any, counts: Any, na_rm: bool = False, **options: Any) -> Any:
+    def learn(
+        x: Operand, *args: Operand, counts: Counts, na_rm: bool = False, **options: Operand
+    ) -> Operand:
         return statistic(one_column(x), counts, *args, **options)
 
     return Summary(learn)
@@ -122,11 +129,11 @@ def summary(statistic: Callable[..., Any]) -> Learner:
 class Summary(Learner):
     """A learner whose result is a constant, and not a function."""
 
-    def __call__(self, values: Any, *args: Any, **options: Any) -> Any:
+    def __call__(self, values: Operand, *args: Operand, **options: Operand) -> Operand:
         return self.learn(values, *args, counts=None, **options)
 
 
-def one_column(values: Any) -> np.ndarray:
+def one_column(values: Operand) -> np.ndarray:
     x = numbers(values)[1]
     if x.ndim != 1:
         raise ValueError("It takes one column.")
@@ -135,7 +142,7 @@ def one_column(values: Any) -> np.ndarray:
     return x
 
 
-def whole_number(value: Any, name: str, least: int) -> int:
+def whole_number(value: Operand, name: str, least: int) -> int:
     if np.ndim(value) or value != int(value) or value < least:
         raise ValueError(f"{name} must be one whole number, {least} or more.")
     return int(value)

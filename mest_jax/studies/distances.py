@@ -11,9 +11,12 @@ import numpy as np
 
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError
-from mest_jax.studies.family import Family
+from mest_jax.studies.family import DrawAt, Family
+from mest_jax.types import Dataset, PyTree
 
 DRAWS = 100_000
+_MISMATCH_Z = 6  # In Monte Carlo errors.
+_UNSEEN = 30  # Up to this many draws' worth of probability may lie where none fell.
 
 
 class Distance(float):
@@ -35,11 +38,11 @@ class Distance(float):
 @float64()
 def kl_divergence(
     model: Any,
-    p: Any,
-    q: Any,
+    p: PyTree,
+    q: PyTree,
     *,
-    support: Any = None,
-    sample: Any = None,
+    support: Dataset = None,
+    sample: DrawAt | None = None,
     draws: int = DRAWS,
     seed: int = 0,
 ) -> Distance:
@@ -64,11 +67,11 @@ def kl_divergence(
 @float64()
 def hellinger(
     model: Any,
-    p: Any,
-    q: Any,
+    p: PyTree,
+    q: PyTree,
     *,
-    support: Any = None,
-    sample: Any = None,
+    support: Dataset = None,
+    sample: DrawAt | None = None,
     draws: int = DRAWS,
     seed: int = 0,
 ) -> Distance:
@@ -87,8 +90,7 @@ class Pair:
         self._is_exact = family.is_exact
         # The integral of q - p is zero only if the density is normalised and matches the sampler.
         excess = self.integral(lambda ratio: np.tanh(ratio / 2))
-        # Up to 30 / draws of probability may lie where no draw fell.
-        if abs(excess) > 6 * excess.se + 30 / family.draws:
+        if abs(excess) > _MISMATCH_Z * excess.se + _UNSEEN / family.draws:
             raise InputError(
                 "The draws do not follow the log-likelihood. Check that sample draws from the "
                 "same model, and that no term of the density that has parameters is left out."
@@ -98,10 +100,9 @@ class Pair:
         """Of `(p + q) integrand(log(q / p))`."""
         values = [integrand(ratios) for ratios in self.ratios]
         total = sum(points.weights @ own for points, own in zip(self.points, values, strict=True))
-        is_certain = self._is_exact or np.isinf(total)
-        return Distance.of(
-            total, 0.0 if is_certain else np.sqrt(sum(v.var() / len(v) for v in values))
-        )
+        if self._is_exact or np.isinf(total):
+            return Distance.of(total, 0.0)
+        return Distance.of(total, np.sqrt(sum(v.var() / len(v) for v in values)))
 
     def squared_hellinger(self) -> Distance:
         def integrand(ratio: np.ndarray) -> np.ndarray:

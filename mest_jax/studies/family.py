@@ -1,7 +1,8 @@
 """A likelihood as a family of distributions, with a finite support or a sampler."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +19,10 @@ from mest_jax.problem.data import read_data
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.selection import read_sample
+from mest_jax.types import Dataset, PyTree
+
+DrawAt: TypeAlias = Callable[[jax.Array, PyTree, int], Dataset]
+_NORMALISED = 1e-9  # How far from 1 the probabilities over a support may sum.
 
 
 class Points(NamedTuple):
@@ -50,7 +55,13 @@ class Family:
     """`support` lists every outcome as data; or `sample(key, params, n)` draws `draws` of them."""
 
     def __init__(
-        self, model: Any, params: Any, support: Any, sample: Any, draws: Any, seed: Any
+        self,
+        model: Any,
+        params: PyTree,
+        support: Dataset,
+        sample: DrawAt | None,
+        draws: int,
+        seed: int,
     ) -> None:
         if not isinstance(model, Model) or model.kind != "loglik":
             raise InputError("This needs a log-density. Wrap the function in mx.loglik.")
@@ -77,12 +88,13 @@ class Family:
         """The same `stream` gives the same random numbers at every `theta`."""
         if self._support is not None:
             weights = np.exp(logs := _log_densities(self._support, theta))
-            if not abs(weights.sum() - 1) <= 1e-9:
+            if not abs(weights.sum() - 1) <= _NORMALISED:
                 raise OutsideDomain(
                     f"At {theta} the probabilities over the support sum to {weights.sum():.10g}. "
                     "List every outcome once, and keep the log-likelihood's constants."
                 )
             return Points(self._support, weights, logs)
+        assert self._sample is not None
         # Each has its data, a copy, weights, a log-density and scores.
         require_room(size or self.draws, 8 * (8 + len(theta)), "sizes" if size else "draws")
         key, size = jax.random.fold_in(jax.random.PRNGKey(self.seed), stream), size or self.draws
@@ -96,7 +108,7 @@ class Family:
             )
         return Points(rows, np.full(size, 1 / size), logs)
 
-    def _rows(self, data: Any, theta: np.ndarray) -> Rows:
+    def _rows(self, data: Dataset, theta: np.ndarray) -> Rows:
         source = read_data(data)
         traced = trace(RowFunction(self._model, self.layout, source))
         sample, columns = read_sample(source, traced.dtypes, missing="pass")

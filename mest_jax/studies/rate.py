@@ -1,11 +1,11 @@
 """The exponent a in `error ~ n^-a`, by simulation."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine.memory import require_room
 from mest_jax.engine.progress import Bar
@@ -25,10 +25,17 @@ from mest_jax.studies.common import (
     sample_sizes,
     slope_weights,
 )
-from mest_jax.studies.sampling import Sampler
+from mest_jax.studies.sampling import Draw, Sampler
 from mest_jax.studies.simulation import root_mean
+from mest_jax.types import PyTree
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MEASURES = {"rmse": "root mean square error", "median": "median error"}
+_FEWEST_REPS = 10
+_MISFIT_P = 0.01  # The p-value below which the errors do not lie on a line.
+_DIFFERENT_Z = 4  # The standard errors by which a parameter's exponent stands out.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +81,7 @@ class Rate(Frozen):
         table = columns_table((f"{n:,}" for n in self.sizes), columns, "n")
         return summary("Rate of convergence", facts, table, self.notes)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The error against n on log scales, with the fitted line."""
         line = np.exp(_line(self.sizes, self.errors, self.exponent)), f"slope {-self.exponent:.3f}"
         spread, labels = self.errors_se / self.errors, ("n", _MEASURES[self.measure])
@@ -84,14 +91,14 @@ class Rate(Frozen):
 @float64()
 def rate(
     model: Any,
-    init: Any,
-    draw: Callable[[Any, int], Any],
+    init: PyTree,
+    draw: Draw,
     *,
-    sizes: Any,
-    truth: Any = None,
+    sizes: ArrayLike,
+    truth: PyTree = None,
     reps: int = 200,
     seed: int = 0,
-    measure: str = "rmse",
+    measure: Literal["rmse", "median"] = "rmse",
     progress: bool | None = None,
     **options: Any,
 ) -> Rate:
@@ -103,7 +110,7 @@ def rate(
         measure: "rmse", or "median" for errors with heavy tails.
         options: Those of `fit`.
     """
-    sizes, reps, seed = sample_sizes(sizes), read_count(reps, "reps", 10), read_seed(seed)
+    sizes, reps, seed = sample_sizes(sizes), read_count(reps, "reps", _FEWEST_REPS), read_seed(seed)
     require_room(reps, BYTES_PER_FIT * len(sizes), "reps")
     require_room(int(sizes[-1]), BYTES_PER_ROW, "sizes")
     if measure not in _MEASURES:
@@ -134,12 +141,10 @@ def rate(
     for n, own in fits.items():
         gaps = np.abs(own.estimates - replicates.read_truth(_at(truth, n), own))
         gaps = gaps[np.isfinite(gaps).all(1)]
-        if len(gaps) < 10:
+        if len(gaps) < _FEWEST_REPS:
             reason = next(own.reasons[status] for status in own.failures)
             raise EstimationError(f"At n = {n:,}, {len(gaps)} replicates have estimates. {reason}")
-        levels.append(
-            [_level(column, measure) for column in (np.linalg.norm(gaps, axis=1), *gaps.T)]
-        )
+        levels.append([_level(gap, measure) for gap in (np.linalg.norm(gaps, axis=1), *gaps.T)])
     errors, errors_se = np.moveaxis(np.array(levels), -1, 0)
     weights = slope_weights(np.log(sizes))
     exponents = np.where(errors.all(0), -weights @ np.log(errors), np.nan)
@@ -151,7 +156,7 @@ def rate(
     return Rate(names, sizes, reps, measure, *overall, *each, *by_size, tuple(notes))
 
 
-def _at(value: Any, n: int) -> Any:
+def _at(value: PyTree, n: int) -> PyTree:
     """`value(n)` if it is a function of one argument. A model's function has two."""
     if not callable(value) or isinstance(value, Model | Recipe):
         return value
@@ -177,19 +182,24 @@ def _line(sizes: np.ndarray, errors: np.ndarray, exponent: float) -> np.ndarray:
 
 
 def _doubts(
-    sizes: Any, errors: Any, errors_se: Any, exponents: Any, se: Any, failures: Any
+    sizes: np.ndarray,
+    errors: np.ndarray,
+    errors_se: np.ndarray,
+    exponents: np.ndarray,
+    se: np.ndarray,
+    failures: np.ndarray,
 ) -> list[str]:
     from scipy.special import chdtrc
 
-    misfit = np.sum(
-        ((np.log(errors) - _line(sizes, errors, exponents[0])) * errors / errors_se) ** 2
-    )
+    residuals = (np.log(errors) - _line(sizes, errors, exponents[0])) * errors / errors_se
+    is_curved = len(sizes) > 2 and chdtrc(len(sizes) - 2, np.sum(residuals**2)) < _MISFIT_P
+    are_mixed = (np.abs(exponents[1:] - exponents[0]) > _DIFFERENT_Z * se[1:]).any()
     doubts = {
         "The error is zero at some size, so there is no exponent.": not errors.all(),
         "The errors do not lie on a line, so the exponent is an average over these sizes and "
-        "not the limit. Try larger ones.": len(sizes) > 2 and chdtrc(len(sizes) - 2, misfit) < 0.01,
+        "not the limit. Try larger ones.": is_curved,
         "The parameters converge at different rates. The overall exponent mixes them, in a way "
-        "that depends on their units.": (np.abs(exponents[1:] - exponents[0]) > 4 * se[1:]).any(),
+        "that depends on their units.": are_mixed,
         "Replicates that failed are left out, which can bias the exponent.": failures.any(),
     }
     return [doubt for doubt, holds in doubts.items() if holds]

@@ -4,12 +4,13 @@ Both move the parameters along a direction h scaled to `h' I h = 1`, so they hav
 I is the mean outer product of the score under the model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine.memory import require_room
 from mest_jax.engine.runtime import float64
@@ -20,8 +21,13 @@ from mest_jax.report.figures import columns_table
 from mest_jax.report.summary import Summary, summary
 from mest_jax.studies.common import Frozen, numbers, sample_sizes, slope_weights
 from mest_jax.studies.distances import DRAWS, Pair
-from mest_jax.studies.family import Family, OutsideDomain, Points
+from mest_jax.studies.family import DrawAt, Family, OutsideDomain, Points
+from mest_jax.types import Dataset, PyTree
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_AddUp: TypeAlias = Callable[[np.ndarray, int], np.ndarray]
 _QMD_LIMIT = 0.05
 _LAN_LIMIT = 0.1
 _BLOCK_ROWS = 2**20
@@ -65,7 +71,7 @@ class QMDCheck(Frozen):
         table = columns_table((f"{eps:g}" for eps in self.eps), columns, "eps")
         return summary("Differentiability in quadratic mean", facts, table, [_CAVEAT])
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         line, labels = (self.predicted, "eps^2 h'Ih / 8"), ("eps", "squared Hellinger distance")
         return study_plots.power_law(self.eps, self.squared_hellinger, 0.0, line, labels, ax)
 
@@ -100,12 +106,12 @@ class LANCheck(Frozen):
 @float64()
 def check_qmd(
     model: Any,
-    params: Any,
+    params: PyTree,
     *,
-    support: Any = None,
-    sample: Any = None,
-    direction: Any = None,
-    eps: Any = (0.1, 0.03, 0.01, 0.003, 0.001),
+    support: Dataset = None,
+    sample: DrawAt | None = None,
+    direction: PyTree = None,
+    eps: ArrayLike = (0.1, 0.03, 0.01, 0.003, 0.001),
     draws: int = DRAWS,
     seed: int = 0,
 ) -> QMDCheck:
@@ -128,10 +134,8 @@ def check_qmd(
                 (p, q), (under_p, under_q) = pair.points, pair.ratios
                 remainder = p.weights @ (np.expm1(under_p / 2) - length * slopes / 2) ** 2
                 remainder += q.weights @ np.isinf(under_q)
-                predicted = length**2 * information / 8
-                rows.append(
-                    (length, pair.squared_hellinger(), predicted, 4 * remainder / length**2)
-                )
+                predicted, relative = length**2 * information / 8, 4 * remainder / length**2
+                rows.append((length, pair.squared_hellinger(), predicted, relative))
         checks.append(QMDCheck(h, *_columns(rows, "Pass smaller eps")))
     return max(checks, key=lambda check: check.remainder[-1])
 
@@ -139,12 +143,12 @@ def check_qmd(
 @float64()
 def check_lan(
     model: Any,
-    params: Any,
+    params: PyTree,
     *,
-    support: Any = None,
-    sample: Any = None,
-    direction: Any = None,
-    sizes: Any = (100, 1000, 10_000),
+    support: Dataset = None,
+    sample: DrawAt | None = None,
+    direction: PyTree = None,
+    sizes: ArrayLike = (100, 1000, 10_000),
     reps: int = 200,
     seed: int = 0,
 ) -> LANCheck:
@@ -175,7 +179,7 @@ def check_lan(
     return max(checks, key=lambda check: check.remainder[-1])
 
 
-def _samples(family: Family, largest: int, reps: int) -> Iterator[tuple[Points, Any]]:
+def _samples(family: Family, largest: int, reps: int) -> Iterator[tuple[Points, _AddUp]]:
     """Blocks of points, with a function that sums their values over each replicate of size n."""
     if family.is_exact:
         points = family.own_points
@@ -193,7 +197,9 @@ def _samples(family: Family, largest: int, reps: int) -> Iterator[tuple[Points, 
         yield points, lambda values, n: values.reshape(each, largest)[:, :n].sum(1)
 
 
-def _directions(family: Family, direction: Any) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+def _directions(
+    family: Family, direction: PyTree
+) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
     """Each h, the score along it at the family's own points, and `h' I h`, which is 1 or 0."""
     points, layout = family.own_points, family.layout
     scores = _scores(points, family.theta)
@@ -212,7 +218,7 @@ def _scores(points: Points, theta: np.ndarray) -> np.ndarray:
     return scores
 
 
-def _columns(rows: list[Any], advice: str) -> list[np.ndarray]:
+def _columns(rows: Sequence[tuple[float, ...]], advice: str) -> list[np.ndarray]:
     if len(rows) < 2:
         raise InputError(
             "Moves from these parameters leave the model, or its density is not normalised there. "
@@ -222,9 +228,6 @@ def _columns(rows: list[Any], advice: str) -> list[np.ndarray]:
 
 
 def _facts(passed: bool, direction: np.ndarray, limit: float) -> dict[str, str]:
-    verdict = (
-        f"passed: the last remainder is under {limit}"
-        if passed
-        else f"failed: the last remainder is over {limit}"
-    )
+    outcome, side = ("passed", "under") if passed else ("failed", "over")
+    verdict = f"{outcome}: the last remainder is {side} {limit}"
     return {"Verdict": verdict, "Direction": np.array2string(direction, precision=4, threshold=12)}

@@ -1,7 +1,7 @@
 """Calling the user's `draw(key, n)` for many replicates, a block at a time."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -13,7 +13,9 @@ from mest_jax.errors import InputError
 from mest_jax.problem.columns import as_array
 from mest_jax.problem.data import is_column, read_data
 from mest_jax.problem.tree import flatten
+from mest_jax.types import Dataset
 
+Draw: TypeAlias = Callable[[jax.Array, int], Dataset]
 _BLOCK_BYTES = 2**25
 _MAX_BLOCK = 1024
 # Enough that a sample which is nearly always the same, such as a rare event's, is seen to vary.
@@ -32,7 +34,7 @@ class Sampler:
         n_rows, n_bytes: Of the first replicate.
     """
 
-    def __init__(self, draw: Callable[[Any, int], Any], n: int, seed: int, options: Any) -> None:
+    def __init__(self, draw: Draw, n: int, seed: int, options: dict[str, object]) -> None:
         if not callable(draw):
             raise InputError(f"draw must be a function (key, n) that returns data, not {draw!r}.")
         for name, value in per_row(options).items():
@@ -49,7 +51,7 @@ class Sampler:
         # Once traced, numbers from any other generator would be shared by all the replicates.
         self._many = self._compiled() if not is_table(first) and _are_equal(first, again) else None
 
-    def one(self, r: Any) -> Any:
+    def one(self, r: int) -> Dataset:
         return self._draw(jax.random.fold_in(self._key, r), self._n)
 
     def blocks(self, reps: int) -> Iterator[Members]:
@@ -62,19 +64,17 @@ class Sampler:
             else:
                 yield read_members(self._many(begin, size, wanted), None, self._options)
 
-    def _compiled(self) -> Callable[[int, int, int], Any] | None:
+    def _compiled(self) -> Callable[[int, int, int], Dataset] | None:
         try:
             draw, shapes = reuse.freshly(lambda key: self._draw(key, self._n), _each, self._key)
         except (TypeError, ValueError, IndexError, AttributeError, NotImplementedError):
             return None  # It works on one key, so it is written with NumPy or its shapes vary.
-        form = jax.tree.structure(shapes)
+        form, device = jax.tree.structure(shapes), default_device()
 
-        device = default_device()
-
-        def drawn(numbers: np.ndarray) -> Any:
+        def drawn(numbers: np.ndarray) -> Dataset:
             return jax.tree.unflatten(form, map(np.asarray, draw(self._key, numbers)))
 
-        def many(begin: int, size: int, wanted: int) -> Any:
+        def many(begin: int, size: int, wanted: int) -> Dataset:
             # The threads draw equal parts, which share one compiled program.
             starts = range(begin, begin + wanted, part := -(-size // workers(device)))
             parts = in_parallel(lambda k: drawn(np.arange(k, k + part)), starts, device)
@@ -82,7 +82,7 @@ class Sampler:
 
         return many
 
-    def _joined(self, samples: list[Any]) -> Members:
+    def _joined(self, samples: list[Dataset]) -> Members:
         by = np.repeat(np.arange(len(samples)), [read_data(sample).n_rows for sample in samples])
         if is_table(samples[0]):
             import narwhals as nw
@@ -94,11 +94,11 @@ class Sampler:
         return read_members(data, by, self._options)
 
 
-def _each(draw: Callable[..., Any], key: jax.Array, numbers: jax.Array) -> Any:
+def _each(draw: Callable[[jax.Array], Dataset], key: jax.Array, numbers: jax.Array) -> Dataset:
     return threefry.each(draw, jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
 
 
-def _arrays(data: Any) -> list[np.ndarray]:
+def _arrays(data: Dataset) -> list[np.ndarray]:
     if is_table(data):
         import narwhals as nw
 
@@ -106,7 +106,7 @@ def _arrays(data: Any) -> list[np.ndarray]:
     return [as_array(leaf, "data") for leaf in flatten(data, "data", is_column).leaves]
 
 
-def _are_equal(one: Any, other: Any) -> bool:
+def _are_equal(one: Dataset, other: Dataset) -> bool:
     return all(
         np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
         for a, b in zip(_arrays(one), _arrays(other), strict=True)

@@ -1,8 +1,8 @@
 """The sampling distribution of an estimator, by simulation."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,23 +15,24 @@ from mest_jax.problem.arguments import read_count, read_seed
 from mest_jax.results.result import Result
 from mest_jax.studies import replicates
 from mest_jax.studies.common import BYTES_PER_FIT, BYTES_PER_ROW
-from mest_jax.studies.sampling import Sampler
+from mest_jax.studies.sampling import Draw, Sampler
 from mest_jax.studies.simulation import Simulation, describe
+from mest_jax.types import PyTree
 
 
 @float64()
 def simulate(
     model: Any,
-    init: Any,
-    draw: Callable[[Any, int], Any],
+    init: PyTree,
+    draw: Draw,
     *,
     n: int,
-    truth: Any = None,
+    truth: PyTree = None,
     reps: int = 1000,
     seed: int = 0,
-    interval: str = "sandwich",
+    interval: Literal["sandwich", "model", "bootstrap"] = "sandwich",
     level: float = 0.95,
-    bootstrap: Mapping[str, Any] | None = None,
+    bootstrap: Mapping[str, object] | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Simulation:
@@ -84,12 +85,9 @@ def simulate(
     return describe(fits, truth, truth_se, size, n, level, label)
 
 
-def _read_bootstrap(options: Any) -> dict[str, Any]:
-    known = {"method", *inspect.signature(Result.bootstrap).parameters} - {
-        "self",
-        "seed",
-        "checkpoint",
-    }
+def _read_bootstrap(options: object) -> dict[str, object]:
+    known = {"method", *inspect.signature(Result.bootstrap).parameters}
+    known -= {"self", "seed", "checkpoint"}
     if options is not None and not (isinstance(options, Mapping) and options.keys() <= known):
         raise InputError(f"bootstrap must be a dict with keys among {listing(sorted(known), 20)}.")
     return dict(options or {})

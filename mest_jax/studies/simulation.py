@@ -1,8 +1,8 @@
 """What `simulate` returns: each figure with its Monte Carlo error."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,12 @@ from mest_jax.report.summary import Summary, summary
 from mest_jax.studies.common import Frozen, FrozenMap
 from mest_jax.studies.replicates import Replicates
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_KOLMOGOROV_MEAN, _KOLMOGOROV_SD = 0.87, 0.26
 _FIGURES = ("bias", "rmse", "spread", "mean_se", "se_ratio", "coverage", "normal_distance")
 _SHOWN = {
     "bias": "bias",
@@ -58,7 +64,7 @@ class Simulation(Frozen):
     coverage: np.ndarray
     normal_distance: np.ndarray
     normal_sd: np.ndarray
-    mc_error: Mapping[str, Any]
+    mc_error: FrozenMap
     failures: Mapping[str, int]
     notes: tuple[str, ...]
 
@@ -74,14 +80,12 @@ class Simulation(Frozen):
     def failure_rate(self) -> float:
         return sum(self.failures.values()) / self.reps
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "DataFrame":
         """A pandas frame by name, with each figure and its Monte Carlo error."""
-        pandas = optional("pandas", "formula")
-
         columns = {"truth": self.truth}
         for name in _FIGURES:
             columns.update({name: getattr(self, name), f"{name}_error": self.mc_error[name]})
-        return pandas.DataFrame(columns, index=list(self.names))
+        return optional("pandas", "formula").DataFrame(columns, index=list(self.names))
 
     def summary(self) -> Summary:
         facts = {
@@ -89,16 +93,18 @@ class Simulation(Frozen):
             "Failure rate": with_error(self.failure_rate, self.mc_error["failure_rate"]),
             "Intervals": f"{100 * self.level:g}%, {self.interval}",
         }
-        columns: dict[str, Any] = {"truth": self.truth}
+        columns: dict[str, np.ndarray | list[str]] = {"truth": self.truth}
         for name, label in _SHOWN.items():
             columns[label] = list(map(with_error, getattr(self, name), self.mc_error[name]))
         key = (
             "Monte Carlo errors are in brackets. Exactly normal estimates would lie about "
-            f"{0.87 / np.sqrt(self.reps):.2g} from normal."
+            f"{_KOLMOGOROV_MEAN / np.sqrt(self.reps):.2g} from normal."
         )
         return summary("Simulation", facts, columns_table(self.names, columns), [key, *self.notes])
 
-    def plot(self, name: str | int = 0, ax: Any = None) -> Any:
+    def plot(
+        self, name: str | int = 0, ax: "Sequence[Axes] | np.ndarray | None" = None
+    ) -> "Figure":
         """A histogram and Q-Q plot against the limiting normal. Returns the figure."""
         places = {key: j for j, own in enumerate(self.names) for key in (j, own)}
         if name not in places:
@@ -111,32 +117,38 @@ class Simulation(Frozen):
 
 
 def describe(
-    fits: Replicates, truth: Any, truth_se: Any, large: int | None, n: int, level: float, label: str
+    fits: Replicates,
+    truth: np.ndarray,
+    truth_se: np.ndarray,
+    large: int | None,
+    n: int,
+    level: float,
+    label: str,
 ) -> Simulation:
     """`large` is the size of the sample that gave `truth`, if one did."""
     columns = zip(fits.estimates.T, fits.se.T, fits.intervals.swapaxes(0, 1), truth, strict=True)
     each = [_figures(*column) for column in columns]
     values, errors = ({k: np.array([one[k][i] for one in each]) for k in each[0]} for i in (0, 1))
     errors["bias"] = np.hypot(errors["bias"], np.nan_to_num(truth_se))
-    mc_error: dict[str, Any] = {name: read_only(errors[name]) for name in _FIGURES}
-    mc_error["failure_rate"] = _share(np.isin(fits.status, list(fits.failures)))[1]
-    figures: dict[str, Any] = {
-        k: getattr(fits, k) for k in ("estimates", "se", "intervals", "status")
-    }
-    figures.update(values, truth=truth)
+    mc_error = {name: read_only(errors[name]) for name in _FIGURES}
+    _, failure_error = _share(np.isin(fits.status, list(fits.failures)))
     return Simulation(
         names=fits.names,
         n=n,
         level=level,
         interval=label,
-        **figures,
-        mc_error=FrozenMap(mc_error),
+        truth=truth,
+        **{name: getattr(fits, name) for name in ("estimates", "se", "intervals", "status")},
+        **values,
+        mc_error=FrozenMap({**mc_error, "failure_rate": failure_error}),
         failures=FrozenMap(fits.failures),
         notes=tuple(_notes(fits, truth_se, large)),
     )
 
 
-def _figures(estimates: Any, se: Any, ends: Any, truth: float) -> dict[str, tuple[float, float]]:
+def _figures(
+    estimates: np.ndarray, se: np.ndarray, ends: np.ndarray, truth: float
+) -> dict[str, tuple[float, float]]:
     """One parameter's figures and their errors, the latter by the delta method."""
     from scipy.special import ndtr
 
@@ -168,7 +180,8 @@ def _figures(estimates: Any, se: Any, ends: Any, truth: float) -> dict[str, tupl
         gaps = np.abs(shares - np.tile(normal, 2))
         at = shares[gaps.argmax()]
         # The error of a share where the gap is widest, or that of Kolmogorov's statistic.
-        figures["normal_distance"] = gaps.max(), np.sqrt(max(at * (1 - at), 0.26**2) / count)
+        error = np.sqrt(max(at * (1 - at), _KOLMOGOROV_SD**2) / count)
+        figures["normal_distance"] = gaps.max(), error
     return figures
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine.runtime import float64, in_parallel
 from mest_jax.errors import InputError
@@ -20,7 +21,13 @@ from mest_jax.solvers.method import Method
 from mest_jax.solvers.optax_optimiser import Optax
 from mest_jax.studies.common import Frozen, numbers
 from mest_jax.studies.course import Course
+from mest_jax.types import Dataset, PyTree
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from optax import GradientTransformation
+
+_Optimiser: TypeAlias = Callable[[ArrayLike], "GradientTransformation"]
 _BATCH = 8
 
 
@@ -56,26 +63,24 @@ class Sweep(Frozen):
         table = columns_table((f"{step:.4g}" for step in self.steps), columns, "step")
         return summary("Step sizes", facts, table, [])
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The measured and predicted rate against the step."""
         return study_plots.sweep(self.steps, self.rate, self.predicted_rate, self._marks(), ax)
 
     def _marks(self) -> dict[str, float]:
-        marks = {
-            "gamma0": self.convergence.gamma0,
-            "2 / lambda_max": 2 / self.convergence.lambda_max,
-        }
+        own = self.convergence
+        marks = {"gamma0": own.gamma0, "2 / lambda_max": 2 / own.lambda_max}
         return marks if np.isfinite(self.predicted_rate).any() else {}
 
 
 @float64()
 def sweep_steps(
     model: Any,
-    init: Any = None,
-    data: Any = None,
-    steps: Any = None,
+    init: PyTree = None,
+    data: Dataset = None,
+    steps: ArrayLike | None = None,
     *,
-    optimiser: Callable[[Any], Any] | None = None,
+    optimiser: _Optimiser | None = None,
     tol: float = 1e-10,
     max_steps: int = 2000,
     **options: Any,
@@ -95,9 +100,9 @@ def sweep_steps(
     method, rest = _method(course, optimiser, steps[0])
     predicted = np.array([np.nan if optimiser else constants.rate(step) for step in steps])
 
-    def sweep(begin: int) -> list[tuple[Any, ...]]:
+    def sweep(begin: int) -> list[tuple[str, int, float, float]]:
         own = np.resize(steps[begin : begin + _BATCH], _BATCH)
-        start, others = _repeated((course.start, rest), _BATCH)
+        start, others = jax.tree.map(lambda leaf: np.stack([leaf] * _BATCH), (course.start, rest))
         runs = course.descend(method, (own, others) if optimiser else own, start, max_steps)
         parts = [(course.errors(run.theta), run.value, run.stop) for run in runs]
         errors, values, stops = map(np.concatenate, zip(*parts, strict=True))
@@ -114,11 +119,7 @@ def sweep_steps(
     return Sweep(steps, statuses, iterations, error, rate, predicted, constants)
 
 
-def _repeated(tree: Any, count: int) -> Any:
-    return jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf)[None], count, axis=0), tree)
-
-
-def _method(course: Course, optimiser: Any, example: float) -> tuple[Method, Any]:
+def _method(course: Course, optimiser: _Optimiser | None, example: float) -> tuple[Method, PyTree]:
     """A method that keeps its step in its memory, and the rest of that memory."""
     if optimiser is None:
         return GradientDescent(1.0).init(course.start, course.start)[0], ()
@@ -129,10 +130,10 @@ def _method(course: Course, optimiser: Any, example: float) -> tuple[Method, Any
         )
     import optax
 
-    def init(theta: Any) -> Any:
+    def init(theta: PyTree) -> PyTree:
         return jnp.asarray(example), optimiser(example).init(theta)
 
-    def update(gradient: Any, memory: Any, theta: Any, **extras: Any) -> Any:
+    def update(gradient: PyTree, memory: PyTree, theta: PyTree, **extras: PyTree) -> PyTree:
         step, rest = memory
         chosen = optax.with_extra_args_support(optimiser(step))
         move, rest = chosen.update(gradient, rest, theta, **extras)
