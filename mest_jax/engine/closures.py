@@ -1,12 +1,11 @@
 """Data that a function takes from its closure, where no covariance or resampling reaches them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from mest_jax.engine import lookups
-from mest_jax.engine.graph import among
+from mest_jax.engine.graph import Value, Var, among
 from mest_jax.engine.program import Program, Traced
 from mest_jax.errors import InputError
 
@@ -14,6 +13,8 @@ from mest_jax.errors import InputError
 _LONGEST_PLAUSIBLE_CONSTANT = 256
 # A shorter one is more likely a few weights or thresholds than a sample.
 _SMALLEST_SAMPLE = 16
+_SYMMETRY_TOL = 1e-6  # As a share of a grid's range.
+_GRID_LOG_GAP_CHANGE = 0.5
 _MATCHING = {"eq", "ne", *lookups.PRIMITIVES}
 TWO_SAMPLES = (
     "If it is a second sample, its sampling error would be left out. Put both samples in data, "
@@ -33,7 +34,7 @@ def check_reads_its_row(traced: Traced, columns: Sequence[np.ndarray], n_rows: i
     for variable, value in zip(graph.inputs, traced.consts, strict=False):
         if value.shape[:1] != (n_rows,) or n_rows == traced.program.size:
             continue
-        uses = {op.name for op in graph.ops if any(v is variable for v in op.inputs)}
+        uses = {op.name for op in graph.ops if variable in op.inputs}
         is_data = n_rows > _LONGEST_PLAUSIBLE_CONSTANT or any(
             np.array_equal(value, column) for column in columns
         )
@@ -60,13 +61,12 @@ def check_has_one_sample(traced: Traced) -> None:
             )
 
 
-def summed_over(program: Program, consts: Sequence[Any]) -> list[int]:
+def summed_over(program: Program, consts: Sequence[Value]) -> list[int]:
     """The lengths of the constants that each row is summed over or ranked in, but for grids."""
     arrays = [np.asarray(consts[k], float) for k in program.derived(_summed_in_pairs)]
-    arrays += [
-        x for k in program.derived(_searched) if _is_sorted_sample(x := np.ravel(consts[k]) * 1.0)
-    ]
-    return [len(x) for x in arrays if np.ptp(x + x[::-1]) > 1e-6 * np.ptp(x)]
+    searched = (np.ravel(consts[k]) * 1.0 for k in program.derived(_searched))
+    arrays += filter(_is_sorted_sample, searched)
+    return [len(x) for x in arrays if np.ptp(x + x[::-1]) > _SYMMETRY_TOL * np.ptp(x)]
 
 
 def _is_sorted_sample(values: np.ndarray) -> bool:
@@ -74,15 +74,14 @@ def _is_sorted_sample(values: np.ndarray) -> bool:
     gaps = np.diff(np.unique(values))
     if len(gaps) < _SMALLEST_SAMPLE or (np.diff(values) < 0).any():
         return False
-    return np.median(np.abs(np.diff(np.log(gaps)))) > 0.5
+    return np.median(np.abs(np.diff(np.log(gaps)))) > _GRID_LOG_GAP_CHANGE
 
 
 def _searched(program: Program) -> list[int]:
     """The constants that a loop or opaque call reads, as in `searchsorted` and `interp`."""
-    graph = program.graph
-    calls = (e for e in graph.ops if e.name in ("scan", "while", "call_hi_primitive"))
-    taken = {id(v) for op in calls for v in op.inputs}
-    return [k for k, v in enumerate(graph.inputs[: program.n_consts]) if id(v) in taken]
+    graph, calls = program.graph, ("scan", "while", "call_hi_primitive")
+    taken = {v for op in graph.ops if op.name in calls for v in op.inputs}
+    return [k for k, v in enumerate(graph.inputs[: program.n_consts]) if v in taken]
 
 
 def _summed_in_pairs(program: Program) -> dict[int, bool]:
@@ -94,7 +93,7 @@ def _summed_in_pairs(program: Program) -> dict[int, bool]:
         length = (*constant.shape, 0)[0]
         if length < _SMALLEST_SAMPLE or constant.dtype.kind not in "iuf":
             continue
-        alone, paired = {constant}, set[Any]()
+        alone, paired = {constant}, set[Var]()
         for op in graph.ops:
             name, own = op.name, among(op.inputs, by_row)
             is_long = [length in v.shape for v in op.outputs] == [True]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from mest_jax.engine import integers
-from mest_jax.engine.graph import Graph, Op
+from mest_jax.engine.graph import Graph
 from mest_jax.engine.integers import Span
 from mest_jax.engine.row_function import BOOL, FLOAT, INT, ColumnType, RowFunction
 from mest_jax.errors import InputError
@@ -20,6 +20,7 @@ from mest_jax.problem.columns import LARGEST_EXACT
 _REAL, _WHOLE, _UNSIGNED = (ColumnType(t, t) for t in (FLOAT, INT, np.dtype(np.uint64)))
 _ZERO_ONE, _TRUTH = ColumnType(BOOL, INT), ColumnType(BOOL, BOOL)
 _TRACING_ERRORS = (TypeError, ValueError, LookupError, AttributeError)
+_FIRST_ROWS = 256
 
 Types = dict[Hashable, ColumnType]
 
@@ -55,10 +56,9 @@ def _with_fewest_integers(
 ) -> tuple[Graph, Types]:
     def retype(changes: Types) -> bool:
         nonlocal graph, types
-        if changes.items() <= types.items():
-            return True
         with suppress(*_TRACING_ERRORS):
-            graph, types = function.trace({**types, **changes}.__getitem__)
+            if not changes.items() <= types.items():
+                graph, types = function.trace({**types, **changes}.__getitem__)
             return True
         return False
 
@@ -81,17 +81,12 @@ def _with_fewest_integers(
 def _needed_exactly(graph: Graph, columns: dict[Hashable, np.ndarray]) -> Types:
     """Integer columns too large for float64, or whose remainders would show its rounding."""
     whole = {key: column for key, column in columns.items() if column.dtype.kind in "iu"}
-    if not whole:
-        return {}
     if not any(c.itemsize == 8 and Span.of(c).size >= LARGEST_EXACT for c in whole.values()):
         variables = dict(zip(columns, graph.inputs[1:], strict=True))
-        divided = graph.needed_for(v for op in graph.ops if _takes_remainder(op) for v in op.inputs)
+        dividing = (op for op in graph.ops if "rem" in {own.name for own in (op, *op.nested())})
+        divided = graph.needed_for(v for op in dividing for v in op.inputs)
         whole = {key: column for key, column in whole.items() if variables[key] in divided}
     return {key: _discrete_type(column, _ZERO_ONE) for key, column in whole.items()}
-
-
-def _takes_remainder(op: Op) -> bool:
-    return any(own.name == "rem" for own in (op, *op.nested()))
 
 
 def _refuse_masks(function: RowFunction, types: Types) -> None:
@@ -121,4 +116,4 @@ def _is_binary(column: np.ndarray) -> bool:
 
 def _holds(test: Callable[[np.ndarray], np.ndarray], column: np.ndarray) -> bool:
     """Whether every entry passes. Most columns that do not fail in their first rows."""
-    return bool(test(column[:256]).all() and test(column).all())
+    return bool(test(column[:_FIRST_ROWS]).all() and test(column).all())

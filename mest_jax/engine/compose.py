@@ -1,30 +1,32 @@
 """Programs made from other programs."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs
+from mest_jax.engine.graph import Value
 from mest_jax.engine.program import Program
+
+# Some constants, or a row's columns; or their shapes.
+Group = Sequence[Value]
 
 
 def with_means(program: Program, values: Program) -> Program:
     """Equations in `(theta, means)`: the program's own, then `values(theta) - means`."""
 
-    def function(consts: Any, more_consts: Any, joint: Any, row: Any, more_row: Any) -> jax.Array:
+    def function(consts: Group, more: Group, joint: Value, row: Group, more_row: Group) -> Value:
         theta, means = joint[: program.size], joint[program.size :]
         own = of_theta(program, consts, row)
         psi = (derivative(program)(own) if program.is_objective else own)(theta)
-        extra = of_theta(values, more_consts, more_row)(theta[: values.size])
+        extra = of_theta(values, more, more_row)(theta[: values.size])
         return jnp.concatenate([psi, extra - means])
 
     consts = [program.const_shapes, values.const_shapes]
-    return build(
-        function, consts, program.size + values.outputs, [program.row_shapes, values.row_shapes]
-    )
+    rows = [program.row_shapes, values.row_shapes]
+    return build(function, consts, program.size + values.outputs, rows)
 
 
 def with_multipliers(moments: Program) -> Program:
@@ -34,28 +36,29 @@ def with_multipliers(moments: Program) -> Program:
     `(root @ dg/dtheta)' r = 0` and `root @ (g - centre) - r = 0`.
     """
 
-    def function(consts: Any, weighting: Any, joint: Any, row: Any) -> jax.Array:
+    def function(consts: Group, weighting: Group, joint: jax.Array, row: Group) -> jax.Array:
         (root, centre), g = weighting, of_theta(moments, consts, row)
         theta, multipliers = joint[: moments.size], joint[moments.size :]
         gradient = derivative(moments)(lambda t: (multipliers @ root) @ g(t))(theta)
         return jnp.concatenate([gradient, root @ (g(theta) - centre) - multipliers])
 
     count = moments.outputs
-    consts = [moments.const_shapes, [np.zeros((count, count)), np.zeros(count)]]
+    consts: list[Group] = [moments.const_shapes, [np.zeros((count, count)), np.zeros(count)]]
     return build(function, consts, moments.size + count, [moments.row_shapes])
 
 
-def build(function: Callable[..., Any], consts: list[Any], size: int, rows: list[Any]) -> Program:
-    """The program of `function(*consts, theta, *rows)`; all but theta are sequences of arrays."""
+def build(
+    function: Callable[..., jax.Array], consts: Sequence[Group], size: int, rows: Sequence[Group]
+) -> Program:
+    """The program of `function(*consts, theta, *rows)`."""
     traced = jaxprs.trace(function, *consts, np.zeros(size), *rows)
-    graph, _ = traced.pruned(len(traced.inputs))
-    return Program(graph, sum(map(len, consts)))
+    return Program(traced.pruned(len(traced.inputs))[0], sum(map(len, consts)))
 
 
-def of_theta(program: Program, consts: Any, row: Any) -> Callable[[Any], Any]:
+def of_theta(program: Program, consts: Group, row: Group) -> Callable[[Value], jax.Array]:
     """The program on one row, as a function of the parameters."""
     return lambda theta: program.graph.run([*consts, theta, *row])[0]
 
 
-def derivative(program: Program) -> Callable[..., Any]:
+def derivative(program: Program) -> Callable[..., Callable[..., jax.Array]]:
     return jax.jacfwd if program.careful else jax.grad

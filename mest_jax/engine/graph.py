@@ -13,6 +13,8 @@ from xxhash import xxh3_128
 # What a variable holds in a run: an array, a tracer, or an analysis's own stand-in for one.
 Value: TypeAlias = Any
 Rule: TypeAlias = Callable[["Op", list[Value]], list[Value]]
+# One of an operation's settings, as JAX has it.
+Setting: TypeAlias = Any
 # From a body to the function that replaces it, and the shapes of that function's arguments.
 Retracer: TypeAlias = Callable[["Graph"], tuple[Callable[..., list[Value]], list[Value]]]
 
@@ -43,6 +45,14 @@ class Var:
     def is_literal(self) -> bool:
         return self.value is not None
 
+    @property
+    def is_float(self) -> bool:
+        return jax.dtypes.issubdtype(self.dtype, np.floating)
+
+    @property
+    def is_inexact(self) -> bool:
+        return jax.dtypes.issubdtype(self.dtype, np.inexact)
+
 
 class Op:
     """One operation, under JAX's name for it.
@@ -53,17 +63,17 @@ class Op:
     """
 
     name = UNREAD
-    params: Mapping[str, Any] = {}
+    params: Mapping[str, Setting] = {}
     bodies: Sequence["Graph"] = ()
     has_effects = False
     inputs: list[Var]
     outputs: list[Var]
 
-    def bind(self, operands: Sequence[Value], **changes: Any) -> list[Value]:
+    def bind(self, operands: Sequence[Value], **changes: Setting) -> list[Value]:
         """Apply it to new operands, with some settings changed."""
         raise NotImplementedError
 
-    def retraced(self, retracer: Retracer) -> dict[str, Any]:
+    def retraced(self, retracer: Retracer) -> dict[str, Setting]:
         """The changes for `bind` that replace the bodies of a loop, a branch or a scatter."""
         return {}
 
@@ -97,16 +107,14 @@ class Op:
         return bool(self.bodies) or self.name == UNREAD
 
     def nested(self) -> Iterator["Op"]:
-        for body in self.bodies:
-            yield from body.all_ops
+        return (op for body in self.bodies for op in body.all_ops)
 
     def bind_within(self, operands: Sequence[Value], rule: Rule) -> list[Value]:
         """`bind`, running the bodies of a loop or a branch by `rule`."""
 
         def retracer(body: Graph) -> tuple[Callable[..., list[Value]], list[Value]]:
-            return lambda *args: cast_like(body.run(args, rule), body.outputs), shapes_of(
-                body.inputs
-            )
+            shapes = shapes_of(body.inputs)
+            return lambda *args: cast_like(body.run(args, rule), body.outputs), shapes
 
         return self.bind(operands, **(self.retraced(retracer) if self.name in CONTROL_FLOW else {}))
 
@@ -190,10 +198,8 @@ class Graph:
         def name(v: Var) -> Hashable:
             return (v.shape, v.dtype, v.is_weak, digest([v.value])) if v.is_literal else numbers[v]
 
-        parts: list[Hashable] = [
-            len(self.captured),
-            *((v.shape, v.dtype, v.is_weak) for v in numbers),
-        ]
+        parts: list[Hashable] = [len(self.captured)]
+        parts += ((v.shape, v.dtype, v.is_weak) for v in numbers)
         for position, op in enumerate(self.ops):
             parts += op.signature(), *map(name, op.inputs)
             numbers.update((v, (position, k)) for k, v in enumerate(op.outputs))

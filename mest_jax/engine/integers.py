@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 
 from mest_jax.engine import jaxprs
 from mest_jax.engine.flow import Flow
-from mest_jax.engine.graph import REARRANGING, Graph, Op, Value, shapes_of
+from mest_jax.engine.graph import REARRANGING, Graph, Op, Value, Var, shapes_of
 from mest_jax.errors import InputError
 
 _KEEP_TRUTH = {
@@ -35,15 +35,15 @@ def has_bitwise_not(graph: Graph) -> bool:
     return any(map(_is_bitwise_not, graph.all_ops))
 
 
-def with_logical_not(graph: Graph) -> Any:
+def with_logical_not(graph: Graph) -> Graph:
     """The same graph, in which `~` swaps the 0 and 1 of its boolean inputs, and gives no -1."""
     flow, inputs = _Truths(), shapes_of(graph.inputs)
     flow.run(graph, [_Truth.FROM_A_COLUMN if s.dtype == bool else _Truth.UNKNOWN for s in inputs])
 
     def rule(op: Op, operands: list[Value]) -> list[Value]:
-        if flow.negated.get(id(op)) == _Truth.FROM_A_COLUMN:
+        if flow.negated.get(op) == _Truth.FROM_A_COLUMN:
             return [operands[0] ^ 1]
-        if not any(map(_is_bitwise_not, op.nested())):
+        if not any(map(has_bitwise_not, op.bodies)):
             return op.bind(operands)
         if op.name in ("jit", "remat2") and (call := op.as_call(operands)):
             return Graph.run(*call, rule)
@@ -53,19 +53,16 @@ def with_logical_not(graph: Graph) -> Any:
 
 
 class _Truths(Flow[_Truth]):
-    """Attributes:
-    negated: By the id of each bitwise `not`, what is known of its operand.
-    """
+    """`negated` has what is known of the operand of each bitwise `not`."""
 
     def __init__(self) -> None:
-        self.negated: dict[int, _Truth] = {}
+        self.negated: dict[Op, _Truth] = {}
 
-    def constant(self, value: Any) -> _Truth:
-        if isinstance(value, jax.core.Tracer) or not jnp.issubdtype(
-            jnp.result_type(value), np.integer
-        ):
-            return _Truth.ZERO_ONE if jnp.result_type(value) == np.bool_ else _Truth.UNKNOWN
-        return _Truth.ZERO_ONE if np.isin(value, (0, 1)).all() else _Truth.UNKNOWN
+    def constant(self, value: Value) -> _Truth:
+        dtype = jnp.result_type(value)
+        is_known = jnp.issubdtype(dtype, np.integer) and not isinstance(value, jax.core.Tracer)
+        is_binary = dtype == np.bool_ or (is_known and np.isin(value, (0, 1)).all())
+        return _Truth.ZERO_ONE if is_binary else _Truth.UNKNOWN
 
     def join(self, first: _Truth, second: _Truth) -> _Truth:
         return max(first, second)
@@ -75,7 +72,7 @@ class _Truths(Flow[_Truth]):
             return outputs
         name, fact = op.name, _Truth.UNKNOWN
         if _is_bitwise_not(op):
-            self.negated[id(op)] = max(facts[0], self.negated.get(id(op), facts[0]))
+            self.negated[op] = max(facts[0], self.negated.get(op, facts[0]))
             fact = facts[0] if facts[0] == _Truth.FROM_A_COLUMN else fact
         elif name in _KEEP_TRUTH or name == "select_n":
             fact = max(facts[name == "select_n" :])
@@ -99,7 +96,7 @@ class Span(NamedTuple):
     is_data: bool = False
 
     @staticmethod
-    def of(values: Any, is_data: bool = False) -> "Span":
+    def of(values: np.ndarray, is_data: bool = False) -> "Span":
         low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
         return Span(int(np.nan_to_num(low)), int(np.nan_to_num(high)), is_data)
 
@@ -113,10 +110,10 @@ def check_overflow(graph: Graph, spans: Sequence[Span]) -> None:
     _check(graph.outputs, _Spans().run(graph, spans))
 
 
-def _check(atoms: Sequence[Any], spans: Sequence[Span]) -> None:
-    for atom, span in zip(atoms, spans, strict=True):
-        if span.is_data and atom.dtype in _WIDE:
-            limits = np.iinfo(atom.dtype)
+def _check(variables: Sequence[Var], spans: Sequence[Span]) -> None:
+    for v, span in zip(variables, spans, strict=True):
+        if span.is_data and v.dtype in _WIDE:
+            limits = np.iinfo(v.dtype)
             if span.low < limits.min or span.high > limits.max:
                 raise InputError(
                     "The function adds, multiplies or takes powers of whole numbers from the data, "
@@ -126,13 +123,10 @@ def _check(atoms: Sequence[Any], spans: Sequence[Span]) -> None:
 
 
 class _Spans(Flow[Span]):
-    def constant(self, value: Any) -> Span:
-        is_known = not isinstance(value, jax.core.Tracer) and np.size(value)
-        return (
-            Span.of(np.atleast_1d(value))
-            if is_known and jnp.result_type(value) in _WIDE
-            else Span()
-        )
+    def constant(self, value: Value) -> Span:
+        if isinstance(value, jax.core.Tracer) or not np.size(value):
+            return Span()
+        return Span.of(np.atleast_1d(value)) if jnp.result_type(value) in _WIDE else Span()
 
     def join(self, first: Span, second: Span) -> Span:
         return first  # A loop counts as one turn, or its counter would have no bound.
@@ -179,10 +173,9 @@ def _ends(op: Op, facts: list[Span]) -> list[int]:
         "rem": [-min(first.size, last.size) * (first.low < 0), min(first.size, last.size)],
         "div": [end // max(last.low, 1) for end in (0, *first[:2])],
     }
-    if name in ("gather", "dynamic_slice"):
-        return [*first[:2]]
     if name == "convert_element_type" and op.inputs[0].dtype in _WIDE:
         # Between signed and unsigned, wrapping is what was asked for.
         limits = np.iinfo(op.outputs[0].dtype)
         return [min(max(end, limits.min), limits.max) for end in first[:2]]
-    return own.get(name) or [end for fact in facts for end in fact[:2]]
+    sources = facts[:1] if name in ("gather", "dynamic_slice") else facts
+    return own.get(name) or [end for fact in sources for end in fact[:2]]

@@ -1,9 +1,10 @@
 """Interval arithmetic with open and closed ends, entry by entry."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class Interval(NamedTuple):
@@ -16,14 +17,14 @@ class Interval(NamedTuple):
     skips_zero: np.ndarray
 
     @staticmethod
-    def of(*fields: Any) -> "Interval":
+    def of(*fields: ArrayLike) -> "Interval":
         """From fields that broadcast together. An end that is not a number says nothing."""
         low, high, *flags = np.broadcast_arrays(*fields)
         low, high = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
         return Interval(low, high, *flags)
 
     @staticmethod
-    def between(low: Any, high: Any) -> "Interval":
+    def between(low: ArrayLike, high: ArrayLike) -> "Interval":
         """With its finite ends included."""
         return Interval.of(low, high, np.isinf(low), np.isinf(high), False)
 
@@ -35,7 +36,7 @@ class Interval(NamedTuple):
     def is_anything(self) -> bool:
         return bool((np.isneginf(self.low) & np.isposinf(self.high) & ~self.skips_zero).all())
 
-    def holds(self, values: Any) -> np.ndarray:
+    def holds(self, values: np.ndarray | float) -> np.ndarray:
         is_above = (values > self.low) | ((values == self.low) & ~self.is_low_open)
         is_below = (values < self.high) | ((values == self.high) & ~self.is_high_open)
         return np.asarray(is_above & is_below & ~(self.skips_zero & (values == 0)))
@@ -44,11 +45,11 @@ class Interval(NamedTuple):
         """With its entries rearranged."""
         return Interval(*map(function, self))
 
-    def at(self, index: Any) -> "Interval":
+    def at(self, index: int | slice | np.ndarray) -> "Interval":
         return self.map(lambda field: field[index])
 
 
-def increasing(function: Callable[[Any], Any], x: Interval) -> Interval:
+def increasing(function: Callable[..., np.ndarray], x: Interval) -> Interval:
     skips = x.skips_zero & (function(np.float64(0)) == 0)
     return Interval.of(function(x.low), function(x.high), x.is_low_open, x.is_high_open, skips)
 
@@ -64,7 +65,9 @@ def add(x: Interval, y: Interval) -> Interval:
 
 
 def multiply(x: Interval, y: Interval) -> Interval:
-    def corner(a: Any, is_a_open: Any, b: Any, is_b_open: Any) -> Interval:
+    def corner(
+        a: np.ndarray, is_a_open: np.ndarray, b: np.ndarray, is_b_open: np.ndarray
+    ) -> Interval:
         value = np.where((a == 0) | (b == 0), 0.0, a * b)
         is_open = (is_a_open | is_b_open) & ((a != 0) | is_a_open) & ((b != 0) | is_b_open)
         return Interval.of(value, value, is_open, is_open, False)
@@ -117,17 +120,14 @@ def power(x: Interval, exponent: int) -> Interval:
     return increasing(lambda v: v**exponent, x if exponent % 2 else absolute(x))
 
 
-def reduced(combine: Callable[..., Interval], x: Interval, axes: Any) -> Interval:
+def reduced(combine: Callable[..., Interval], x: Interval, axes: Sequence[int]) -> Interval:
     """Over some axes, by combining halves."""
     count = int(np.prod([x.low.shape[axis] for axis in axes]))
     x = x.map(lambda field: np.moveaxis(field, axes, range(len(axes))))
     x = x.map(lambda field: field.reshape(count, *field.shape[len(axes) :]))
     while (half := len(x.low) // 2) > 0:
-        pairs, odd = (
-            combine(x.at(slice(half)), x.at(slice(half, 2 * half))),
-            x.at(np.s_[2 * half :]),
-        )
-        x = joined(pairs, odd)
+        pairs = combine(x.at(slice(half)), x.at(slice(half, 2 * half)))
+        x = joined(pairs, x.at(np.s_[2 * half :]))
     return x.at(0)
 
 
@@ -144,7 +144,7 @@ def joined(*parts: Interval) -> Interval:
     return Interval(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _ends(x: Interval) -> list[tuple[Any, Any]]:
+def _ends(x: Interval) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(x.low, x.is_low_open), (x.high, x.is_high_open)]
 
 

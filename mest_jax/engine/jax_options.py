@@ -5,11 +5,10 @@ The others, such as the default device, logging and the compile cache, stay the 
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from typing import Any
 
 import jax
 
-_VALUES: dict[str, Any] = {
+_VALUES: dict[str, object] = {
     # Arithmetic.
     "jax_accurate_erf_inv": True,
     "jax_accurate_logistic": False,
@@ -29,7 +28,7 @@ _VALUES: dict[str, Any] = {
     "jax_random_normal_mode": "low",
     "jax_random_seed_offset": 0,
     "jax_threefry_partitionable": True,
-    # The form of a jaxpr, which the engine reads.
+    # The form of a graph, which the engine reads.
     "eager_constant_folding": False,
     "jax_custom_jvp3": False,
     "jax_custom_vjp3": False,
@@ -58,11 +57,11 @@ _VALUES: dict[str, Any] = {
     "jax_transfer_guard_host_to_device": "allow",
 }
 # Many options have no public way to be set for one thread, and each version has only some of them.
-_KNOWN: dict[str, Any] = getattr(jax.config, "_value_holders", {})
+_KNOWN = getattr(jax.config, "_value_holders", {})
 _OPTIONS = [(_KNOWN[name], value) for name, value in _VALUES.items() if name in _KNOWN]
 
 
-def overrides() -> Iterator[AbstractContextManager[Any]]:
+def overrides() -> Iterator[AbstractContextManager[object]]:
     """A context for each setting that the caller has changed; usually there are none."""
     for option, value in _OPTIONS:
         if option.value not in (value, None):

@@ -28,14 +28,17 @@ _Internal: TypeAlias = Any
 # The settings that the analyses read.
 _SETTINGS = {
     "broadcast_in_dim": {"broadcast_dimensions"},
+    "closed_call": {"call_jaxpr"},
     "concatenate": {"dimension"},
     "cond": {"branches"},
+    "convert_element_type": {"new_dtype"},
     "custom_jvp_call": {"call_jaxpr"},
     "custom_linear_solve": {"const_lengths", "jaxprs"},
-    "dot_general": {"dimension_numbers", "precision"},
+    "dot_general": {"dimension_numbers", "precision", "preferred_element_type"},
     "dynamic_slice": {"slice_sizes"},
     "gather": {"dimension_numbers", "fill_value", "mode"},
     "integer_pow": {"y"},
+    "iota": {"dtype"},
     "jit": {"jaxpr", "name"},
     "remat2": {"jaxpr"},
     "reshape": {"dimensions"},

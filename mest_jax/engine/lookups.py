@@ -1,12 +1,11 @@
 """Reads past the end of an array, which JAX silently clamps to the last entry."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine.graph import Graph, Op, Value, bind
+from mest_jax.engine.graph import Graph, Op, Value, Var, among, bind
 
 PRIMITIVES = {"gather", "dynamic_slice"}
 ADVICE = (
@@ -16,7 +15,7 @@ ADVICE = (
 )
 
 
-def reads_out_of_range(graph: Graph, inputs: Sequence[Any], n_data: int = 0) -> jax.Array:
+def reads_out_of_range(graph: Graph, inputs: Sequence[Value], n_data: int = 0) -> jax.Array:
     """Whether the output depends on such a read. The last `n_data` inputs are data.
 
     A read that `where` discards does no harm, so spoil the reads and see what changes.
@@ -24,7 +23,7 @@ def reads_out_of_range(graph: Graph, inputs: Sequence[Any], n_data: int = 0) -> 
     wraps = _wrap_arounds(graph, graph.inputs[len(inputs) - n_data :])
 
     def spoiled(op: Op, operands: list[Value]) -> list[Value]:
-        if id(op) in wraps:
+        if op in wraps:
             return [operands[1]]
         outputs = op.bind_within(operands, spoiled)
         if op.name not in PRIMITIVES or not jnp.issubdtype(outputs[0].dtype, jnp.number):
@@ -38,14 +37,14 @@ def reads_out_of_range(graph: Graph, inputs: Sequence[Any], n_data: int = 0) -> 
         else:
             spans = zip(operands[1:], operands[0].shape, op.params["slice_sizes"], strict=True)
             inside = jnp.all(jnp.array([(k >= 0) & (k + size <= n) for k, n, size in spans]))
-        is_float = jnp.issubdtype(outputs[0].dtype, jnp.floating)
-        return [jnp.where(inside, outputs[0], jnp.nan if is_float else outputs[0] - 1)]
+        wrong = jnp.nan if op.outputs[0].is_float else outputs[0] - 1
+        return [jnp.where(inside, outputs[0], wrong)]
 
     plain, strict = (graph.run(inputs, rule)[0] for rule in (bind, spoiled))
     return ~jnp.all(jnp.isclose(plain, strict, equal_nan=True))
 
 
-def _is_provided_for(gather: Any) -> bool:
+def _is_provided_for(gather: Op) -> bool:
     """Whether the caller said what to read out of range, by `mode="clip"` or a fill value."""
     mode, modes = gather.params["mode"], jax.lax.GatherScatterMode
     if mode == modes.CLIP:
@@ -56,16 +55,16 @@ def _is_provided_for(gather: Any) -> bool:
     return bool(mode == modes.FILL_OR_DROP and not is_default and fill == fill)
 
 
-def _wrap_arounds(graph: Graph, data: Sequence[Any]) -> set[int]:
-    """The equations that count a negative label from the end. In data, -1 means missing."""
+def _wrap_arounds(graph: Graph, data: Sequence[Var]) -> set[Op]:
+    """The operations that count a negative label from the end. In data, -1 means missing."""
     labels, shifted, wraps = set(data), set(), set()
     for op in graph.ops:
-        name, inputs = op.name, [v for v in op.inputs if not v.is_literal]
-        if name in ("convert_element_type", "slice", "squeeze") and labels.intersection(inputs):
+        if op.name in ("convert_element_type", "slice", "squeeze") and among(op.inputs, labels):
             labels.update(op.outputs)
-        elif name == "add" and labels.intersection(inputs):
+        elif op.name == "add" and among(op.inputs, labels):
             shifted.update(op.outputs)
-        elif name == "select_n" and len(inputs) == 3 and inputs[2] in shifted:
-            is_label = inputs[1] in labels and jnp.issubdtype(inputs[1].dtype, jnp.integer)
-            wraps.update([id(op)] * is_label)
+        elif op.name == "select_n" and len(op.inputs) == 3 and op.inputs[2] in shifted:
+            test, label, _ = op.inputs
+            if label in labels and jnp.issubdtype(label.dtype, jnp.integer) and not test.is_literal:
+                wraps.add(op)
     return wraps

@@ -3,19 +3,21 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from mest_jax.errors import InputError
 
+Item = TypeVar("Item")
+
 
 class _Failure(NamedTuple):
     error: Exception
 
 
-def gather(item: Any) -> list[Any]:
+def gather(item: Item) -> list[Item]:
     """Every process's `item`, in the order of the processes. Raises what any of them raised."""
     items = _exchange(item)
     for process, other in enumerate(items):
@@ -31,7 +33,7 @@ def count_before(count: int) -> int:
     return sum(gather(count)[: jax.process_index()])
 
 
-def require_same(what: str, item: Any) -> None:
+def require_same(what: str, item: object) -> None:
     if any(other != item for other in gather(item)):
         raise InputError(f"The processes differ in {what}. They must all make the same call.")
 
@@ -50,7 +52,7 @@ def failing_together(is_needed: bool) -> Iterator[None]:
         gather(None)
 
 
-def _exchange(item: Any) -> list[Any]:
+def _exchange(item: Item) -> list[Item]:
     from jax.experimental.multihost_utils import process_allgather
 
     message = np.frombuffer(pickle.dumps(item), np.uint8)

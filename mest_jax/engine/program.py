@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,10 @@ from mest_jax.engine.runtime import OVER_ROWS, QUICK_TO_COMPILE
 from mest_jax.engine.switches import Switches
 from mest_jax.engine.totals import Total
 from mest_jax.errors import InputError
+from mest_jax.types import PyTree
+
+# Whatever a builder makes of a program, which only its caller knows.
+Derived: TypeAlias = Any
 
 _CACHED_PROGRAMS = 64
 
@@ -44,10 +48,10 @@ class Program:
         self.const_shapes = shapes_of(graph.inputs[:n_consts])
         self.size: int = theta.shape[0]
         self.outputs = graph.outputs[0].size
-        self.is_objective = not self.graph.outputs[0].shape
-        self.primitives = {op.name for op in self.graph.all_ops}
+        self.is_objective = not graph.outputs[0].shape
+        self.primitives = {op.name for op in graph.all_ops}
         self.careful = "while" in self.primitives
-        self._compiled: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, Derived] = {}
 
     @cached_property
     def carefully(self) -> "Program":
@@ -86,7 +90,7 @@ class Program:
         )
         return max([1, *widths])
 
-    def derived(self, build: Callable[..., Any], *static: Hashable) -> Any:
+    def derived(self, build: Callable[..., Derived], *static: Hashable) -> Derived:
         """`build(self, *static)`, kept for as long as this program is."""
         key = (build, *static)
         if key not in self._compiled:
@@ -94,36 +98,33 @@ class Program:
         return self._compiled[key]
 
     def compiled(
-        self, function: Callable[..., Any], *static: Hashable, is_brief: bool = False
-    ) -> Callable[..., Any]:
+        self, function: Callable[..., PyTree], *static: Hashable, is_brief: bool = False
+    ) -> Callable[..., PyTree]:
         """`jit` of `function(self, *static, ...)`, kept for as long as this program is.
 
         If a call `is_brief`, optimising it would take longer than a thousand calls save.
         """
-        key = (function, *static, is_brief)
-        if key not in self._compiled:
-            bound: Callable[..., Any] = partial(function, self, *static)
-            if self.primitives & lapack.PRIMITIVES:
-                bound = lapack.one_matrix_at_a_time(bound)
-            options = QUICK_TO_COMPILE if is_brief else OVER_ROWS
-            self._compiled.setdefault(key, jax.jit(bound, compiler_options=options))
-        return self._compiled[key]
+        return self.derived(Program._jit, function, is_brief, *static)
+
+    def _jit(self, function: Callable[..., PyTree], is_brief: bool, *static: Hashable) -> Derived:
+        bound: Callable[..., PyTree] = partial(function, self, *static)
+        if self.primitives & lapack.PRIMITIVES:
+            bound = lapack.one_matrix_at_a_time(bound)
+        return jax.jit(bound, compiler_options=QUICK_TO_COMPILE if is_brief else OVER_ROWS)
 
 
 class Traced(NamedTuple):
     """A program with the values that its closure held, and the columns that it reads."""
 
     program: Program
-    consts: list[Any]
+    consts: list[Value]
     dtypes: dict[Hashable, np.dtype]
 
     def outline(self) -> str:
         """The operations and their literal operands, as text that any process would agree on."""
+        ops = self.program.graph.all_ops
         return repr(
-            [
-                (op.name, [(v.shape, str(v.dtype), v.value) for v in op.inputs])
-                for op in self.program.graph.all_ops
-            ]
+            [(op.name, [(v.shape, str(v.dtype), v.value) for v in op.inputs]) for op in ops]
         )
 
 
@@ -143,7 +144,9 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def freeze(function: Callable[[Any], jax.Array], example: np.ndarray) -> Callable[[Any], jax.Array]:
+def freeze(
+    function: Callable[[Value], jax.Array], example: np.ndarray
+) -> Callable[[Value], jax.Array]:
     """A function of one vector as it is now: in float64, and deaf to later changes of globals."""
     with fresh_trace(partial(jaxprs.trace_with_shapes, function, example)) as (graph, _):
         consts = _snapshots(graph)
@@ -185,7 +188,7 @@ def _rewritten(traced: Graph) -> tuple[Program, list[bool]]:
 def _fingerprint_of_rules(graph: Graph) -> Hashable:
     """Custom derivative rules show only in the text of a derivative."""
 
-    def function(*inputs: Any) -> jax.Array:
+    def function(*inputs: jax.Array) -> jax.Array:
         return jnp.sum(rewrite.simplify(graph, graph.consts, inputs)[0])
 
     inputs = shapes_of(graph.inputs)

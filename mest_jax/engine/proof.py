@@ -6,14 +6,13 @@ wrong derivative. Its name is passed on to every value that it touches.
 
 from collections.abc import Container, Iterable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import special
 from mest_jax.engine.flow import Flow
-from mest_jax.engine.graph import REARRANGING, Graph, Op, Var
+from mest_jax.engine.graph import REARRANGING, Graph, Op, Value, Var
 
 OWN_RULE = "a custom derivative rule"
 TO_INTEGER = "astype(int)"
@@ -93,10 +92,10 @@ class _Fact(NamedTuple):
     is_peak: bool = False
 
 
-def unproved(graph: Graph, sources: Iterable[Any], known: Container[int] = ()) -> tuple[str, ...]:
+def unproved(graph: Graph, sources: Iterable[Var], known: Container[Op] = ()) -> tuple[str, ...]:
     """The operations between the variables `sources` and the output that may not be smooth.
 
-    `known` holds the ids of equations whose breaks are dealt with elsewhere.
+    `known` holds the operations whose breaks are dealt with elsewhere.
     """
     varying = set(sources)
     facts = [_Fact(_Degree.AFFINE if v in varying else _Degree.CONSTANT) for v in graph.inputs]
@@ -110,10 +109,10 @@ def may_step(operations: Iterable[str]) -> bool:
 
 
 class _Proof(Flow[_Fact]):
-    def __init__(self, known: Container[int]) -> None:
+    def __init__(self, known: Container[Op]) -> None:
         self._known, self._places = known, list[str]()
 
-    def constant(self, value: Any) -> _Fact:
+    def constant(self, value: Value) -> _Fact:
         if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
             return _Fact()
         return _Fact(sign=_Sign(int(value >= 0) + int(value >= _CLEAR_OF_ZERO)))
@@ -147,18 +146,18 @@ class _Proof(Flow[_Fact]):
             # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
             doubts = frozenset([] if facts[0].is_peak else [name])
             return [_Fact(_Degree.OTHER if doubts else _Degree.CONSTANT, sign, doubts)]
-        if id(op) not in self._known and not _is_smooth(op, facts):
+        if op not in self._known and not _is_smooth(op, facts):
             doubts |= {self._named(name)}
         is_scaling = len(moving) == 1 and (name != "div" or facts[1].degree < _Degree.AFFINE)
         is_linear = name in _LINEAR or (name in _PRODUCTS and is_scaling)
         degree = max(fact.degree for fact in moving) if is_linear else _Degree.OTHER
-        is_peak = name == "reduce_max" or (
-            name in (*_MOVING, "max") and all(fact.is_peak for fact in moving)
+        keeps_peak = name in (*_MOVING, "max") and all(fact.is_peak for fact in moving)
+        fact = _Fact(degree, sign, doubts, name == "reduce_max" or keeps_peak)
+        level, is_level = (
+            _Fact(_Degree.PIECEWISE_CONSTANT, sign, doubts),
+            name in PIECEWISE_CONSTANT,
         )
-        fact = _Fact(degree, sign, doubts, is_peak)
-        level = fact._replace(degree=_Degree.PIECEWISE_CONSTANT, is_peak=False)
-        is_level = name in PIECEWISE_CONSTANT
-        return [fact if _is_inexact(v) and not is_level else level for v in op.outputs]
+        return [fact if v.is_inexact and not is_level else level for v in op.outputs]
 
     def _named(self, name: str) -> str:
         name, place = _NAMES.get(name, name), next(filter(None, self._places), None)
@@ -168,7 +167,7 @@ class _Proof(Flow[_Fact]):
 def _is_smooth(op: Op, facts: list[_Fact]) -> bool:
     name, first = op.name, facts[0]
     if name == "convert_element_type":
-        return _is_inexact(op.outputs[0])
+        return op.outputs[0].is_inexact
     if name in _ROOTS:
         # An affine argument crosses zero, which ends the domain, and does not merely touch it.
         return first.degree < _Degree.OTHER or first.sign == _Sign.POSITIVE or _is_whole_power(op)
@@ -178,13 +177,12 @@ def _is_smooth(op: Op, facts: list[_Fact]) -> bool:
 
 
 def has_smooth_rule(op: Op) -> bool:
-    """Whether the equation calls a smooth function of JAX's or ours that has its own derivative."""
-    if op.name == "custom_jvp_call":
-        (body,) = op.bodies
-        function = body.function.removeprefix("_").removesuffix("_impl")
-        is_jaxs = function in _SMOOTH_RULES and not op.calls_user_code
-        return is_jaxs or body.source.startswith(special.__file__)
-    return False
+    """Whether it calls a smooth function of JAX's or ours that has its own derivative."""
+    if op.name != "custom_jvp_call":
+        return False
+    (body,) = op.bodies
+    is_listed = body.function.removeprefix("_").removesuffix("_impl") in _SMOOTH_RULES
+    return (is_listed and not body.is_users) or body.source.startswith(special.__file__)
 
 
 def _is_whole_power(op: Op) -> bool:
@@ -194,23 +192,15 @@ def _is_whole_power(op: Op) -> bool:
 
 def _sign_of(op: Op, facts: list[_Fact]) -> _Sign:
     name, signs = op.name, [fact.sign for fact in facts]
-    if not op.outputs or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating):
+    if not op.outputs or not op.outputs[0].is_float:
         return _Sign.ANY
     if name in _ALWAYS_POSITIVE:
         return _Sign.POSITIVE
-    is_square = name == "mul" and op.inputs[0] is op.inputs[1]
-    if (
-        is_square
-        or name in ("abs", "square")
-        or (name == "integer_pow" and op.params["y"] % 2 == 0)
-    ):
+    is_square = name == "square" or (name == "mul" and op.inputs[0] is op.inputs[1])
+    if is_square or name == "abs" or (name == "integer_pow" and op.params["y"] % 2 == 0):
         return max(signs[0], _Sign.NOT_NEGATIVE)
     if name == "add" and any(v.is_literal for v in op.inputs) and min(signs) > _Sign.ANY:
         return signs[op.inputs[1].is_literal]
     if name in (*_SUMS, *_PRODUCTS, *REARRANGING, "convert_element_type"):
         return min(signs)
     return signs[0] if name in (*_ROOTS, "integer_pow") else _Sign.ANY
-
-
-def _is_inexact(atom: Var) -> bool:
-    return bool(jnp.issubdtype(atom.dtype, jnp.inexact))

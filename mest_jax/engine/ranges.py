@@ -7,22 +7,20 @@ give anything.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import numpy as np
 
 from mest_jax.engine import intervals
-from mest_jax.engine.graph import REARRANGING, Graph, Op, Value, Var
+from mest_jax.engine.graph import REARRANGING, Graph, Op, Setting, Value, Var
 from mest_jax.engine.intervals import Interval, above, increasing, negative
 
 _MAX_PRODUCTS = 2**20
-_erf = np.vectorize(math.erf, otypes=[float])
-_INCREASING: dict[str, Callable[[Any], Any]] = {
+_INCREASING: dict[str, Callable[..., np.ndarray]] = {
     "asinh": np.arcsinh,
     "atan": np.arctan,
     "cbrt": np.cbrt,
-    "erf": _erf,
+    "erf": np.vectorize(math.erf, otypes=[float]),
     "exp": np.exp,
     "exp2": np.exp2,
     "expm1": np.expm1,
@@ -64,7 +62,7 @@ _MOVES = {
 }
 
 
-def range_of(graph: Graph, inputs: Sequence[Any]) -> Interval:
+def range_of(graph: Graph, inputs: Sequence[Value]) -> Interval:
     """Of the first output. Each input is an array, or an `Interval` if it varies."""
     return _as_interval(graph.run(inputs, _apply)[0])
 
@@ -92,9 +90,9 @@ def unknown(like: Var | jax.ShapeDtypeStruct) -> Interval:
 
 
 def _arithmetic(op: Op, operands: list[Value]) -> Interval | None:
-    name, params, atoms = op.name, op.params, (*op.inputs, *op.outputs)
-    kinds = [getattr(v.dtype, "kind", "") for v in atoms]
-    if not op.outputs or kinds[-1] != "f" or not all(k and k in "biuf" for k in kinds):
+    name, params = op.name, op.params
+    kinds = [getattr(v.dtype, "kind", "") for v in (*op.inputs, *op.outputs)]
+    if not op.outputs or kinds[-1] != "f" or not set(kinds) <= set("biuf"):
         return None
     first, *rest = arguments = [*map(_as_interval, operands)]
     if name == "mul" and op.inputs[0] is op.inputs[1]:
@@ -106,7 +104,7 @@ def _arithmetic(op: Op, operands: list[Value]) -> Interval | None:
     if name in _CUMULATIVE and not params["reverse"]:
         return intervals.accumulated(_RULES[_CUMULATIVE[name]], first, params["axis"])
     if name == "dot_general":
-        return _dot(first, rest[0], *params["dimension_numbers"])
+        return _dot(first, rest[0], params["dimension_numbers"])
     if name == "integer_pow":
         return intervals.power(first, params["y"])
     if name == "pow":
@@ -121,17 +119,15 @@ def _power(base: Interval, exponent: Interval) -> Interval | None:
     return _RULES["exp"](intervals.multiply(exponent, _RULES["log"](base)))
 
 
-def _dot(x: Interval, y: Interval, summed: Any, batch: Any) -> Interval | None:
+def _dot(x: Interval, y: Interval, dimensions: Setting) -> Interval | None:
     """For an operand that is a vector."""
-    sizes = x.low.size, y.low.size
+    (summed, batch), sizes = dimensions, (x.low.size, y.low.size)
     if x.is_anything or y.is_anything or batch[0] or not 0 < max(sizes) <= _MAX_PRODUCTS:
         return None
     if min(x.low.ndim, y.low.ndim) != 1 or not summed[0]:
         return None
-    x, y = (
-        z.map(partial(np.moveaxis, source=axes, destination=-1))
-        for z, axes in zip((x, y), summed, strict=True)
-    )
+    x = x.map(lambda field: np.moveaxis(field, summed[0], -1))
+    y = y.map(lambda field: np.moveaxis(field, summed[1], -1))
     return intervals.reduced(intervals.add, intervals.multiply(x, y), (-1,))
 
 
@@ -148,10 +144,8 @@ def _moved(op: Op, operands: list[Value], held: slice) -> list[Interval]:
         np.arange(start, start + part.low.size, dtype=float).reshape(part.low.shape)
         for start, part in zip(starts, parts, strict=False)
     ]
-    if op.params.get("fill_value") is not None:
-        found = op.bind(operands, fill_value=np.nan)
-    else:
-        found = _bind(op, operands)
+    has_fill = op.params.get("fill_value") is not None
+    found = op.bind(operands, fill_value=np.nan) if has_fill else _bind(op, operands)
     if not all(np.isfinite(places).all() for places in found):
         return anything
     return [pool.at(np.asarray(places).astype(np.int64)) for places in found]
@@ -172,7 +166,7 @@ def _bind(op: Op, operands: list[Value]) -> list[Value]:
     return op.bind(operands)
 
 
-def _as_interval(value: Any) -> Interval:
+def _as_interval(value: Value) -> Interval:
     if isinstance(value, Interval):
         return value
     value = np.asarray(value, float)

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any
 
 import jax
 
 from mest_jax.engine import jaxprs, rewrite, threefry
 from mest_jax.engine.fresh import fresh_trace
-from mest_jax.engine.graph import Graph
+from mest_jax.engine.graph import Graph, Value
+from mest_jax.types import PyTree
 
 _CACHED_FUNCTIONS = 64
 
@@ -21,10 +21,10 @@ class _Computation:
     graph: Graph = field(compare=False)
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`jax.jit` for a function that is made afresh. Each call traces, but seldom compiles."""
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> PyTree:
         graph, shapes = jaxprs.trace_with_shapes(function, *args)
         outputs = compiled(graph, operator.call)(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
@@ -33,16 +33,15 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def freshly(
-    function: Callable[..., Any], extend: Callable[..., Any], *args: Any
-) -> tuple[Callable[..., Any], Any]:
+    function: Callable[..., PyTree], extend: Callable[..., PyTree], *args: PyTree
+) -> tuple[Callable[..., PyTree], PyTree]:
     """`compiled` for a caller's function as it is now, and the shapes of its outputs."""
-
     with fresh_trace(partial(jaxprs.trace_with_shapes, function, *args)) as (graph, shapes):
         return compiled(graph, extend), shapes
 
 
-def compiled(graph: Graph, extend: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` of `extend(function, *args)`, where `function` runs the graph `graph`.
+def compiled(graph: Graph, extend: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`jit` of `extend(function, *args)`, where `function` runs the graph.
 
     `extend` may map the function but not differentiate it, because a fingerprint leaves out
     custom derivative rules. Constants keep the values that they have now.
@@ -52,16 +51,13 @@ def compiled(graph: Graph, extend: Callable[..., Any]) -> Callable[..., Any]:
     # A kept graph would also keep the caller's arrays inside it alive.
     is_private = has_callback or any(True for _ in graph.nested_constants())
     build = _build.__wrapped__ if is_private else _build
-    own = replace(graph, consts=consts)
-    return partial(build(_Computation(graph.fingerprint, own), extend), consts)
+    computation = _Computation(graph.fingerprint, replace(graph, consts=consts))
+    return partial(build(computation, extend), consts)
 
 
 @lru_cache(_CACHED_FUNCTIONS)
-def _build(computation: _Computation, extend: Callable[..., Any]) -> Any:
-    def run(consts: Any, *args: Any) -> Any:
-        def function(*inputs: Any) -> list[Any]:
-            return computation.graph.run(inputs, threefry.rule, consts=consts)
-
-        return extend(function, *args)
+def _build(computation: _Computation, extend: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    def run(consts: list[Value], *args: PyTree) -> PyTree:
+        return extend(lambda *x: computation.graph.run(x, threefry.rule, consts=consts), *args)
 
     return jax.jit(run, compiler_options=threefry.COMPILER_OPTIONS)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import errors
 
 from mest_jax.engine import jaxprs
 from mest_jax.engine.graph import Graph
@@ -16,6 +17,7 @@ from mest_jax.problem.data import Data
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import Flat, flatten, flatten_values, in_order_of
+from mest_jax.types import Names, PyTree
 
 FLOAT, INT, BOOL = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.bool_)
 
@@ -69,23 +71,27 @@ class RowFunction:
 
     def refusal(self, error: Exception) -> InputError:
         """What to raise for an error in tracing."""
-        return InputError(explain(error) or self._explain_shapes(error))
+        if advice := explain(error):
+            return InputError(advice)
+        params = jax.tree.map(_shape_in_words, self.layout.unflatten(np.zeros(self.layout.size)))
+        row = self.data.row(lambda key: _shape_in_words(self.data.column(key)[0]))
+        return InputError(
+            f"The function failed on one row, with {type(error).__name__}: {error}\n"
+            f"It is called as f(params, row), where params is {params} and row is {row}."
+        )
 
-    def output_layout(self, names: Any) -> Layout:
+    def output_layout(self, names: Names | None) -> Layout:
         """The tree that a function of kind "values" returned when it was last traced."""
         return Layout(*self._outputs[-1], names)
 
-    def _checked(self, output: Any, params: Any) -> jax.Array:
-        if self.model.kind == "values":
+    def _checked(self, output: PyTree, params: PyTree) -> jax.Array:
+        kind = self.model.kind
+        if kind == "values":
             tree, values = flatten_values(output)
             self._outputs.append((tree._replace(leaves=[]), [leaf.shape for leaf in tree.leaves]))
             return values
-        if (
-            self.model.kind != "moments"
-            and isinstance(output, dict)
-            and isinstance(params, dict)
-            and output.keys() != params.keys()
-        ):
+        are_dicts = isinstance(output, dict) and isinstance(params, dict)
+        if kind != "moments" and are_dicts and output.keys() != params.keys():
             raise InputError(
                 f"The function returned the keys {list(output)}, but init has {list(params)}."
             )
@@ -96,57 +102,45 @@ class RowFunction:
             raise InputError("The function returned nothing. Is its return statement missing?")
         if any(part.dtype.kind == "c" for part in parts):
             raise InputError("The function returned complex numbers; it must return real ones.")
-        whole_data = (
-            " It should use only the row that it is given, not the whole data set."
-            if size % self.data.n_rows == 0
-            else ""
-        )
-        if self.model.kind == "moments" and size < self.layout.size:
+        hint = " It should use only the row that it is given, not the whole data set."
+        whole_data = "" if size % self.data.n_rows else hint
+        if kind == "moments" and size < self.layout.size:
             raise InputError(f"{size} moments cannot identify {self.layout.size} parameters.")
-        if self.model.kind in ("equations", "moments"):
-            if self.model.kind == "equations" and size != self.layout.size:
-                raise InputError(
-                    f"The function returned {size} equations for {self.layout.size} parameters; "
-                    f"there must be as many of each. With more, use mx.moments.{whole_data}"
-                )
+        if kind == "equations" and size != self.layout.size:
+            raise InputError(
+                f"The function returned {size} equations for {self.layout.size} parameters; "
+                f"there must be as many of each. With more, use mx.moments.{whole_data}"
+            )
+        if kind in ("equations", "moments"):
             return jnp.concatenate([part.astype(FLOAT).ravel() for part in parts])
         if size != 1:
             raise InputError(
-                f"The function returned {size} values, but a {self.model.kind} is one scalar "
+                f"The function returned {size} values, but a {kind} is one scalar "
                 f"for one row.{whole_data} For estimating equations, wrap it in mx.equations."
             )
         value = jax.lax.reshape(jax.lax.convert_element_type(parts[0], FLOAT), ())
-        return -value if self.model.kind == "loglik" else value
+        return -value if kind == "loglik" else value
 
-    def _explain_shapes(self, error: Exception) -> str:
-        def shape(array: np.ndarray) -> str:
-            return f"array{np.shape(array)}" if np.ndim(array) else "number"
 
-        params = jax.tree.map(shape, self.layout.unflatten(np.zeros(self.layout.size)))
-        row = self.data.row(lambda key: shape(self.data.column(key)[0]))
-        return (
-            f"The function failed on one row, with {type(error).__name__}: {error}\n"
-            f"It is called as f(params, row), where params is {params} and row is {row}."
-        )
+def _shape_in_words(array: np.ndarray) -> str:
+    return f"array{np.shape(array)}" if np.ndim(array) else "number"
 
 
 def explain(error: Exception) -> str | None:
     """How to rewrite a function that JAX cannot trace, if `error` is of that kind."""
-    if isinstance(error, jax.errors.TracerBoolConversionError):
+    if isinstance(error, errors.TracerBoolConversionError):
         return (
             "The function uses Python's `if`, `and`, `or`, `max` or `min` on a parameter or a "
             "data value. Write jnp.where(condition, a, b), `&`, `|` or jnp.maximum instead."
         )
-    if isinstance(error, jax.errors.TracerArrayConversionError):
+    if isinstance(error, errors.TracerArrayConversionError):
         return (
             "The function passes a parameter or a data value to NumPy or SciPy. Use jax.numpy "
             "and jax.scipy instead (jnp.exp for np.exp), and index with jnp.asarray(table)[i]."
         )
-    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+    if isinstance(error, errors.NonConcreteBooleanIndexError):
         return "The function indexes with a boolean mask. Write jnp.where(mask, x, 0) instead."
-    if isinstance(
-        error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError
-    ):
+    if isinstance(error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError):
         return (
             "The function turns a parameter or a data value into a Python number, as float(), "
             "int(), range(), the math module and list indexing do. Use jax.numpy instead."

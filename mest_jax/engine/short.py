@@ -5,7 +5,6 @@ both slowly, and fuses neither with the arithmetic around it.
 """
 
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,25 +19,21 @@ def unrolling(program: Program) -> Rule:
     """A rule for the program's graph. Sums are unrolled only over exponentials, as in a softmax:
     XLA would repeat a cheaper one inside each of the kernels that use it.
     """
-    ops = program.graph.ops
-    exponentials = {op.outputs[0] for op in ops if op.name == "exp"}
+    exponentials = {op.outputs[0] for op in program.graph.ops if op.name == "exp"}
 
     def rule(op: Op, operands: list[Value]) -> list[Value]:
         name, shape = op.name, op.inputs[0].shape if op.inputs else ()
-        if len(shape) != 1 or not 1 < sum(shape) <= _LONGEST:
+        if len(shape) != 1 or not 1 < shape[0] <= _LONGEST:
             return op.bind(operands)
         is_normaliser = name == "reduce_sum" and among(op.inputs, exponentials)
         if (is_normaliser or name == "reduce_max") and op.params["axes"]:
-            return [reduce(jax.lax.add if is_normaliser else jax.lax.max, _entries(operands[0]))]
+            combine = jax.lax.add if is_normaliser else jax.lax.max
+            return [reduce(combine, jnp.unstack(jnp.asarray(operands[0])))]
         if name == "dynamic_slice" and op.params["slice_sizes"] == (1,):
-            chosen, *others = _entries(operands[0])
+            chosen, *others = jnp.unstack(jnp.asarray(operands[0]))
             for k, entry in enumerate(others, 1):
                 chosen = jnp.where(operands[1] >= k, entry, chosen)
             return [chosen[None]]
         return op.bind(operands)
 
     return rule
-
-
-def _entries(vector: Any) -> list[Any]:
-    return list(jnp.unstack(jnp.asarray(vector)))

@@ -1,7 +1,6 @@
 """Running a computation that was traced in float64 in float32 instead."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,10 @@ import numpy as np
 
 from mest_jax.engine import jaxprs
 from mest_jax.engine.graph import DTYPE_PARAMS, Graph, Op, Value, shapes_of
+from mest_jax.types import PyTree
 
 
-def in_float32(function: Callable[..., Any], *args: Any) -> Any:
+def in_float32(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`function(*args)`, not to be differentiated further. Its results are widened again."""
     narrow, shapes = jaxprs.by_rule(function, _rule, *args)
     return jax.tree.map(lambda value, shape: jnp.asarray(value, shape.dtype), narrow, shapes)
@@ -22,12 +22,9 @@ def _rule(op: Op, operands: list[Value]) -> list[Value]:
         return Graph.run(*call, _rule)
     if op.is_black_box or op.name == "bitcast_convert_type":
         pairs = zip(operands, op.inputs, strict=True)
-        return op.bind([jnp.asarray(value, atom.dtype) for value, atom in pairs])
-    changes: dict[str, Any] = {
-        key: np.dtype(np.float32)
-        for key in DTYPE_PARAMS
-        if op.params.get(key) is not None and op.params[key] == np.float64
-    }
+        return op.bind([jnp.asarray(value, v.dtype) for value, v in pairs])
+    wide = [key for key in DTYPE_PARAMS if op.params.get(key) == np.float64]
+    changes: dict[str, object] = dict.fromkeys(wide, np.dtype(np.float32))
     if op.name == "dot_general":
         # A GPU would otherwise round the factors to TF32, which has three digits.
         changes["precision"] = (jax.lax.Precision.HIGHEST,) * 2
@@ -39,5 +36,5 @@ def _narrowing(body: Graph) -> tuple[Callable[..., list[Value]], list[Value]]:
     return lambda *args: [*map(_narrowed, body.run(args, _rule))], shapes
 
 
-def _narrowed(value: Any) -> Any:
+def _narrowed(value: Value) -> Value:
     return jnp.asarray(value, np.float32) if jnp.result_type(value) == np.float64 else value

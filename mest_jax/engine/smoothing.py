@@ -11,16 +11,17 @@ was spelled. J is measured at two fixed reference points, and is not differentia
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import compose
-from mest_jax.engine.kinks import Break, Surface
+from mest_jax.engine.compose import Group, build
+from mest_jax.engine.kinks import Break, Surface, sides_of
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
+from mest_jax.types import Array
 
 # "barrier" has tails long enough to guide Newton's method at any bandwidth: it traces the central
 # path of an interior-point method. "normal" estimates a density. "logistic" is not a smoothing:
@@ -39,11 +40,11 @@ class Tuning(NamedTuple):
             times the spread of its u under the rows of `moves`, where that exceeds 1.
     """
 
-    bandwidths: Any
-    strengths: Any
-    widening: Any
-    moves: Any
-    references: Any
+    bandwidths: np.ndarray
+    strengths: np.ndarray
+    widening: np.ndarray
+    moves: np.ndarray
+    references: np.ndarray
 
 
 def smoothed(rows: Rows, surfaces: tuple[Surface, ...], kernel: Kernel, tuning: Tuning) -> Rows:
@@ -54,10 +55,10 @@ def smoothed(rows: Rows, surfaces: tuple[Surface, ...], kernel: Kernel, tuning: 
 class _Sides:
     """One row's function at one point, and what it would be across each surface."""
 
-    def __init__(self, program: Program, surfaces: tuple[Surface, ...], inputs: list[Any]) -> None:
+    def __init__(self, program: Program, surfaces: tuple[Surface, ...], inputs: Group) -> None:
         self._forced = partial(program.switches.forced, inputs)
         self._is_objective = program.is_objective
-        sides = np.array([surface.sides for surface in surfaces], float)
+        sides = sides_of(surfaces)
         leaders = np.array([surface.leader for surface in surfaces])
         is_wall = np.array([surface.is_wall for surface in surfaces])
         senses = sides[np.arange(len(sides)), leaders]
@@ -68,7 +69,7 @@ class _Sides:
         # Where u is exactly 0, switches on one surface may disagree unless they are told.
         self.value = self._forced(self.sign @ (sides * ~is_wall[:, None]) + self._inside)
 
-    def change(self, k: Any) -> Any:
+    def change(self, k: int | Array) -> jax.Array:
         """f* - f for surface k."""
         own = self._sides[k]
         change = self._forced(jnp.where(own == 0, self._inside, -self.sign[k] * own)) - self.value
@@ -81,18 +82,17 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
     is_kink = np.array([surface.kind == Break.KINK for surface in surfaces])
     has_steps = not program.is_objective or not is_kink[others].all()
 
-    def function(consts: list[Any], tuning: list[Any], theta: Any, row: list[Any]) -> Any:
+    def function(consts: Group, tuning: Group, theta: jax.Array, row: Group) -> jax.Array:
+        def at(t: jax.Array) -> _Sides:
+            return _Sides(program, surfaces, [*consts, t, *row])
+
         bandwidths, strengths, widening, moves, references = tuning
         if kernel == "normal":
-            slopes = jax.jacfwd(lambda t: _Sides(program, surfaces, [*consts, t, *row]).u)(
-                references[0]
-            )
+            slopes = jax.jacfwd(lambda t: at(t).u)(references[0])
             bandwidths *= jnp.maximum(1, widening * jnp.linalg.norm(slopes @ moves.T, axis=1))
-        here, *elsewhere = (
-            _Sides(program, surfaces, [*consts, t, *row]) for t in (theta, *references)
-        )
+        here, *elsewhere = map(at, (theta, *references))
 
-        def term(k: Any) -> Any:
+        def term(k: int | Array) -> jax.Array:
             change, a = here.change(k), here.sign[k] * here.u[k] / bandwidths[k]
             if has_steps:
                 # A row that stays on the step wherever the parameters go counts as written.
@@ -115,14 +115,12 @@ def _build(program: Program, surfaces: tuple[Surface, ...], kernel: Kernel) -> P
 
     each, size = np.zeros(len(surfaces)), program.size
     tuning = [each, each, each, np.zeros((size, size)), np.zeros((2, size))]
-    return compose.build(
-        function, [program.const_shapes, tuning], program.size, [program.row_shapes]
-    )
+    return build(function, [program.const_shapes, tuning], size, [program.row_shapes])
 
 
-def _chained(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _chained(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
     """A function of one number whose derivatives are each formed once, not once per direction."""
-    wrapped: Any = jax.custom_jvp(function)
+    wrapped = jax.custom_jvp(function)
 
     def slope(a: jax.Array) -> jax.Array:
         return jax.jvp(function, (a,), (jnp.ones_like(a),))[1]

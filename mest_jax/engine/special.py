@@ -2,13 +2,16 @@
 
 import math
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from numpy.polynomial import Polynomial
 
-_FAR_TAIL = -30.0
+_Arrays = tuple[jax.Array, ...]
+_Pair = tuple[jax.Array, jax.Array]
+
+# Beyond these, the logarithm of the normal distribution function comes from a series.
+_FAR_TAIL, _UPPER_TAIL = -30.0, 3
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _RECURRENCE_STEPS = 10
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
@@ -21,13 +24,13 @@ def logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @logaddexp.defjvp
-def _logaddexp_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _logaddexp_rule(operands: _Arrays, tangents: _Arrays) -> _Pair:
     share_a, share_b = _shares(*operands)
     return logaddexp(*operands), share_a * tangents[0] + share_b * tangents[1]
 
 
 @jax.custom_jvp
-def _shares(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _shares(a: jax.Array, b: jax.Array) -> _Pair:
     """expit(a - b) and expit(b - a), each to full relative precision, from one exponential."""
     small = _smaller_over_larger(a, b)
     large = 1 / (1 + small)
@@ -35,7 +38,7 @@ def _shares(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @_shares.defjvp
-def _shares_rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
+def _shares_rule(operands: _Arrays, tangents: _Arrays) -> tuple[_Pair, _Pair]:
     up, down = _shares(*operands)
     slope = up * down * (tangents[0] - tangents[1])
     return (up, down), (slope, -slope)
@@ -48,16 +51,16 @@ def log_ndtr(x: jax.Array) -> jax.Array:
     # One logarithm serves all three ranges; it is most of the cost.
     log = jnp.log(jnp.where(is_far, _ROOT_TWO_PI * hazard, probability))
     near_one = -tail * _polynomial([1 / k for k in range(6, 0, -1)], tail)
-    return jnp.where(is_far, -x * x / 2 - log, jnp.where(x > 3, near_one, log))
+    return jnp.where(is_far, -x * x / 2 - log, jnp.where(x > _UPPER_TAIL, near_one, log))
 
 
 @log_ndtr.defjvp
-def _log_ndtr_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _log_ndtr_rule(operands: _Arrays, tangents: _Arrays) -> _Pair:
     return log_ndtr(*operands), _hazard(*operands)[0] * tangents[0]
 
 
 @jax.custom_jvp
-def _hazard(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _hazard(x: jax.Array) -> _Pair:
     """`phi(x) / Phi(x)`, and that plus x. Far out, the second comes from its asymptotic series."""
     is_far = x < _FAR_TAIL
     near, far, tail = jnp.where(is_far, 0.0, x), -1 / jnp.where(is_far, x, _FAR_TAIL), _tail(x)
@@ -67,7 +70,7 @@ def _hazard(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @_hazard.defjvp
-def _hazard_rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
+def _hazard_rule(operands: _Arrays, tangents: _Arrays) -> tuple[_Pair, _Pair]:
     hazard, excess = _hazard(*operands)
     # Where x is infinite the hazard is 0, and so is its slope.
     slope = -jnp.where(hazard == 0, 0.0, hazard * excess)
@@ -80,7 +83,7 @@ def lgamma(x: jax.Array) -> jax.Array:
 
 
 @lgamma.defjvp
-def _lgamma_rule(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _lgamma_rule(operands: _Arrays, tangents: _Arrays) -> _Pair:
     return lgamma(*operands), polygamma(0, *operands) * tangents[0]
 
 
@@ -102,7 +105,7 @@ def polygamma(order: int, x: jax.Array) -> jax.Array:
 
 
 @polygamma.defjvp
-def _polygamma_rule(order: int, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _polygamma_rule(order: int, operands: _Arrays, tangents: _Arrays) -> _Pair:
     return polygamma(order, *operands), polygamma(order + 1, *operands) * tangents[0]
 
 
@@ -127,5 +130,5 @@ def _tail(x: jax.Array) -> jax.Array:
     return jax.lax.erfc(jnp.abs(x) / math.sqrt(2)) / 2
 
 
-def _polynomial(coefficients: list[float], x: jax.Array) -> Any:
+def _polynomial(coefficients: list[float], x: jax.Array) -> jax.Array:
     return reduce(lambda total, coefficient: total * x + coefficient, coefficients)  # type: ignore[arg-type,return-value]

@@ -5,17 +5,14 @@ is a switch: an argument u, and a state that is naturally `u > 0`. Forcing a sta
 side's formula on the other side, which is how kinks are both recognised and smoothed.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 
 from mest_jax.engine import proof, rewrite
 from mest_jax.engine.graph import Graph, Op, Value, among
-
-# For a switch's position, its natural state and its argument: the state to use.
-Chooser = Callable[[slice, jax.Array], jax.Array]
 
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _PAIRWISE = {"max": 1, "min": -1, "reduce_max": 1, "reduce_min": -1}
@@ -37,23 +34,22 @@ class Switches:
         if proof.OWN_RULE in unproved and any(map(_hides_a_switch, graph.ops)):
             graph = rewrite.opened(graph, position, _hides_a_switch)
         self._graph, theta = graph, graph.inputs[position]
-        self._ops: set[int] = set()
-        self.count = 0
-        varying = {theta}
+        self._ops: set[Op] = set()
+        self.count, varying = 0, {theta}
         differentiated = graph.needed_for(graph.outputs, ("stop_gradient", "is_finite"))
         for op in graph.ops if unproved else ():
             name = op.name
             if not among(op.inputs, varying):
                 continue
             if name not in proof.PIECEWISE_CONSTANT:
-                varying.update(v for v in op.outputs if jnp.issubdtype(v.dtype, jnp.inexact))
-            if name not in _SWITCHES or not jnp.issubdtype(op.inputs[0].dtype, jnp.floating):
+                varying.update(v for v in op.outputs if v.is_inexact)
+            if name not in _SWITCHES or not op.inputs[0].is_float:
                 continue
-            size, inputs = (v.size for v in (op.outputs[0], op.inputs[0]))
+            size, inputs = op.outputs[0].size, op.inputs[0].size
             # `logsumexp` subtracts a maximum that it then adds back, and hides it from autodiff.
             is_hidden = name in _PAIRWISE and op.outputs[0] not in differentiated
             if not is_hidden and inputs <= _LONGEST_REDUCTION * size:
-                self._ops.add(id(op))
+                self._ops.add(op)
                 reduces = name.startswith("reduce_")
                 self.count += inputs - size if reduces else size * (1 + (name == "clamp"))
         others = proof.unproved(graph, [theta], self._ops) if unproved else ()
@@ -64,24 +60,26 @@ class Switches:
         """Whether one of the others is known to step."""
         return proof.may_step(self.others)
 
-    def run(self, inputs: Sequence[Any], choose: Chooser | None = None) -> tuple[Any, Any, Any]:
+    def run(self, inputs: Sequence[Value], sides: jax.Array | None = None) -> tuple[jax.Array, ...]:
         """The function's output, and each switch's argument and state."""
         arguments: list[jax.Array] = []
         states: list[jax.Array] = []
 
-        def switch(argument: jax.Array, natural: Any = None) -> jax.Array:
-            start = sum(a.size for a in arguments)
+        def switch(argument: jax.Array, natural: jax.Array | None = None) -> jax.Array:
             state = (argument > 0 if natural is None else natural).ravel()
-            state = state if choose is None else choose(slice(start, start + state.size), state)
+            if sides is not None:
+                start = sum(a.size for a in arguments)
+                own = sides[start : start + state.size]
+                state = jnp.where(own == 0, state, own > 0)
             arguments.append(jnp.nan_to_num(argument, nan=_FAR, posinf=_FAR, neginf=-_FAR).ravel())
             states.append(state)
             return state.reshape(argument.shape)
 
-        def larger(a: Any, b: Any, sense: int) -> jax.Array:
+        def larger(a: jax.Array, b: jax.Array, sense: int) -> jax.Array:
             return jnp.where(switch(sense * (a - b), sense * a > sense * b), a, b)
 
         def rule(op: Op, operands: list[Value]) -> list[Value]:
-            if id(op) not in self._ops:
+            if op not in self._ops:
                 return op.bind(operands)
             name, x = op.name, jnp.broadcast_arrays(*operands)
             if name in _COMPARISONS:
@@ -95,17 +93,14 @@ class Switches:
                 axes = op.params["axes"]
                 moved = jnp.moveaxis(x[0], axes, range(len(axes)))
                 x = list(moved.reshape(-1, *moved.shape[len(axes) :]))
-            result = x[0]
-            for other in x[1:]:
-                result = larger(result, other, _PAIRWISE[name])
-            return [result]
+            return [reduce(partial(larger, sense=_PAIRWISE[name]), x)]
 
         (output,) = self._graph.run(inputs, rule)
         return output, jnp.concatenate(arguments), jnp.concatenate(states)
 
-    def forced(self, inputs: Sequence[Any], sides: jax.Array) -> Any:
+    def forced(self, inputs: Sequence[Value], sides: jax.Array) -> jax.Array:
         """The output with each switch on where `sides` is positive and off where negative."""
-        return self.run(inputs, lambda at, own: jnp.where(sides[at] == 0, own, sides[at] > 0))[0]
+        return self.run(inputs, sides)[0]
 
 
 def _hides_a_switch(op: Op) -> bool:

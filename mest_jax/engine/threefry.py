@@ -3,10 +3,8 @@
 On a CPU, JAX runs the rounds as a loop over whole arrays, which is several times slower.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +12,7 @@ import numpy as np
 
 from mest_jax.engine.graph import Graph, Op, Value
 from mest_jax.engine.runtime import OVER_ROWS
+from mest_jax.types import PyTree
 
 IMPLEMENTATION = "threefry2x32"
 # XLA would share each short loop among threads, which costs more than it saves.
@@ -33,12 +32,12 @@ def once(key: jax.Array, drawn: jax.Array) -> jax.Array:
     return jax.lax.cond(always, lambda x: x, jnp.zeros_like, drawn)
 
 
-def fold_in(key: jax.Array, number: Any) -> jax.Array:
+def fold_in(key: jax.Array, number: int | jax.Array) -> jax.Array:
     """`jax.random.fold_in`."""
     return _as_keys(once(key, _hashed(key, jnp.asarray(number).astype(np.uint32))))
 
 
-def each(one: Callable[[Any], Any], keys: jax.Array) -> jax.Array:
+def each(one: Callable[[jax.Array], PyTree], keys: jax.Array) -> PyTree:
     """`vmap(one)(keys)`. A CPU does best with one key's numbers in its cache at a time."""
     return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
 
@@ -51,7 +50,7 @@ def rule(op: Op, operands: list[Value]) -> list[Value]:
     if name not in ("random_bits", "random_split") or not _is_usual(op, operands[0]):
         return op.bind(operands)
     key, wanted = operands[0], op.outputs[0]
-    drawn = once(key, words(key, math.prod(wanted.shape))).reshape(wanted.shape)
+    drawn = once(key, words(key, wanted.size)).reshape(wanted.shape)
     if name == "random_split":
         return [_as_keys(drawn)]
     return [drawn if wanted.dtype == np.uint64 else (drawn >> 32 ^ drawn).astype(wanted.dtype)]

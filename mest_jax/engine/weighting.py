@@ -6,14 +6,16 @@ needs no parameters of its own. Moments are whitened by their step's root, so th
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import compose
+from mest_jax.engine.compose import Group, build, derivative, of_theta
+from mest_jax.engine.graph import Value
 from mest_jax.engine.program import Program
+from mest_jax.types import Array
 
 
 class Form(NamedTuple):
@@ -40,22 +42,22 @@ class Form(NamedTuple):
 class Unknowns(NamedTuple):
     """The last step's, the first's of two, and the means of the moments and of `own` below."""
 
-    theta: Any
-    multipliers: Any
-    first_theta: Any
-    first_multipliers: Any
-    centre: Any
-    offset: Any
+    theta: Array
+    multipliers: Array
+    first_theta: Array
+    first_multipliers: Array
+    centre: Array
+    offset: Array
 
 
 class Constants(NamedTuple):
     """Each step's root, and the part of its S that no row owns; and where S was taken."""
 
-    root: Any
-    remainder: Any
-    first_root: Any
-    first_remainder: Any
-    anchor: Any
+    root: Array
+    remainder: Array
+    first_root: Array
+    first_remainder: Array
+    anchor: Array
 
 
 class Columns(NamedTuple):
@@ -67,10 +69,10 @@ class Columns(NamedTuple):
         total, slope: The cluster's moments at the anchor, and the gradient of `l @ total`.
     """
 
-    factor: Any
-    weight: Any
-    total: Any
-    slope: Any
+    factor: Array
+    weight: Array
+    total: Array
+    slope: Array
 
 
 def with_weighting(moments: Program, form: Form) -> Program:
@@ -80,16 +82,16 @@ def with_weighting(moments: Program, form: Form) -> Program:
     their values and slopes there exact.
     """
     size, count = moments.size, moments.outputs
-    derivative = compose.derivative(moments)
+    sizes = form.sizes(size, count)
 
-    def function(consts: Any, given: Constants, joint: Any, row: Any, more: Columns) -> jax.Array:
-        g = compose.of_theta(moments, consts, row)
-        at = Unknowns(*jnp.split(joint, np.cumsum(form.sizes(size, count))[:-1]))
+    def function(consts: Group, given: Constants, joint: Value, row: Group, more: Columns) -> Value:
+        g = of_theta(moments, consts, row)
+        at = Unknowns._make(jnp.split(joint, np.cumsum(sizes)[:-1]))
 
-        def gradient(root: Any, theta: Any, multipliers: Any) -> jax.Array:
-            return derivative(lambda t: (multipliers @ root) @ g(t))(theta)
+        def gradient(root: Array, theta: Array, multipliers: Array) -> jax.Array:
+            return derivative(moments)(lambda t: (multipliers @ root) @ g(t))(theta)
 
-        def first_step(theta: Any, multipliers: Any) -> list[jax.Array]:
+        def first_step(theta: Array, multipliers: Array) -> list[jax.Array]:
             product = given.first_remainder @ multipliers
             product += _FIRST[form.first](more.factor, multipliers)
             root = given.first_root
@@ -118,11 +120,10 @@ def with_weighting(moments: Program, form: Form) -> Program:
     given = Constants(square, square, square, square, np.zeros(size))
     clustered = np.zeros(count * form.is_clustered), np.zeros(size * form.is_clustered)
     more = Columns(np.zeros(count * has_factor), np.zeros(()), *clustered)
-    total = sum(form.sizes(size, count))
-    return compose.build(function, [moments.const_shapes, given], total, [moments.row_shapes, more])
+    return build(function, [moments.const_shapes, given], sum(sizes), [moments.row_shapes, more])
 
 
-_FIRST: dict[str, Callable[[Any, Any], Any]] = {
+_FIRST: dict[str, Callable[[Array, Array], Array | float]] = {
     "given": lambda factor, multipliers: 0.0,
     "instruments": lambda factor, multipliers: factor * (factor @ multipliers),
     "squares": lambda factor, multipliers: factor**2 * multipliers,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ _FAR = 1e6
 _GROWTH = 8
 _MAX_SEARCHES = 24
 _SLACK = 1.02
+_LEAST_RATE = 1e-300  # Zero has no logarithm.
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +106,7 @@ class Constants:
     ) -> float:
         """The steps that descent takes at its limiting `rate`; infinite if it moves away."""
         rate, gain = self.rate(step), self._log_gain(tol, distance)
-        return math.ceil(gain / -math.log(max(rate, 1e-300))) if rate < 1 else math.inf
+        return math.ceil(gain / -math.log(max(rate, _LEAST_RATE))) if rate < 1 else math.inf
 
     def newton_steps(self, tol: float = 1e-8, distance: float | None = None) -> int:
         """The most steps of Newton's method on f, by `next error <= phi3 / lambda * error^2`."""
@@ -116,10 +116,10 @@ class Constants:
             error, count = self.phi3 / self.lambda_min * error * error, count + 1
         return count
 
-    def _step(self, step: Any) -> float:
+    def _step(self, step: float | None) -> float:
         return self.default_step if step is None else positive(step, "step")
 
-    def _distance(self, distance: Any) -> float:
+    def _distance(self, distance: float | None) -> float:
         if distance is None:
             return min(self.start_distance, self.zeta0)
         if positive(distance, "distance") > self.zeta0:
@@ -128,7 +128,7 @@ class Constants:
             )
         return float(distance)
 
-    def _log_gain(self, tol: Any, distance: Any) -> float:
+    def _log_gain(self, tol: float, distance: float | None) -> float:
         return math.log(max(self._distance(distance) / positive(tol, "tol"), 1.0))
 
 
@@ -154,8 +154,8 @@ def constants(fitted: Fitted) -> Constants:
     at_estimate = landscape.third(0.0)
     phi3 = _over_own_region(lipschitz, at_estimate, lambda_min, float(scale))
     h_max = max(lambda_max, landscape.second(lambda_min / (2 * phi3))) if phi3 else lambda_max
-    figures: Any = map(float, (lambda_min, lambda_max, phi3, at_estimate, h_max, distance))
-    return Constants(*(*figures, is_objective, has_switches))
+    figures = float(lambda_min), float(lambda_max), float(phi3), at_estimate, float(h_max)
+    return Constants(*figures, distance, is_objective, has_switches)
 
 
 def _over_own_region(

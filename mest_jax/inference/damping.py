@@ -11,20 +11,25 @@ which has no kink and stays above 4 d / 5. That is no change if N is 0, or if |h
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+
+from mest_jax.types import Array
 
 _KNEE = 0.5
 _BEND = 0.2
 # Negative shares up to this sum are rounding error, and eigenvalues this close are one.
 _NEGLIGIBLE = 1e-5
+_SYMMETRY_TOL = 1e-12
+
+Eigenvalue = TypeVar("Eigenvalue")
 
 
-class Mode(NamedTuple):
+class Mode(NamedTuple, Generic[Eigenvalue]):
     """An eigenvalue of M, with bases of its subspace such that `left @ right` is the identity."""
 
-    value: Any
+    value: Eigenvalue
     left: np.ndarray
     right: np.ndarray
 
@@ -33,7 +38,9 @@ class Mode(NamedTuple):
         return np.sum(self.left @ shares * self.right.T, axis=(1, 2)) / len(self.left)
 
 
-def damped(share: np.ndarray, some: np.ndarray, others: Callable[[Mode], float]) -> np.ndarray:
+def damped(
+    share: np.ndarray, some: np.ndarray, others: Callable[[Mode[complex]], float]
+) -> np.ndarray:
     """M with its eigenvalues damped.
 
     Args:
@@ -57,7 +64,9 @@ def damped(share: np.ndarray, some: np.ndarray, others: Callable[[Mode], float])
     return result.real
 
 
-def split(matrix: np.ndarray, is_chosen: Callable[[Any], bool]) -> tuple[Mode, Mode]:
+def split(
+    matrix: np.ndarray, is_chosen: Callable[[complex], bool]
+) -> tuple[Mode[Array], Mode[Array]]:
     """The subspace of the chosen eigenvalues and that of the rest, each with its block as value.
 
     A sorted Schur form separates them even if the matrix cannot be diagonalised.
@@ -76,9 +85,9 @@ def split(matrix: np.ndarray, is_chosen: Callable[[Any], bool]) -> tuple[Mode, M
     )
 
 
-def _modes(share: np.ndarray) -> Iterator[Mode]:
+def _modes(share: np.ndarray) -> Iterator[Mode[complex]]:
     """Those whose real part is beyond the knee."""
-    if np.abs(share - share.T).max() <= 1e-12:
+    if np.abs(share - share.T).max() <= _SYMMETRY_TOL:
         values, axes = np.linalg.eigh(share)
         for k in np.flatnonzero(np.abs(values) > _KNEE):
             yield Mode(values[k], axes.T[[k]], axes[:, [k]])
@@ -91,9 +100,9 @@ def _modes(share: np.ndarray) -> Iterator[Mode]:
         value = values[group].mean()
         is_real = abs(value.imag) < _NEGLIGIBLE
 
-        def is_member(z: Any, group: np.ndarray = group) -> bool:
+        def is_member(z: complex, group: np.ndarray = group) -> bool:
             return bool(group[np.abs(values - z).argmin()])
 
         mode, _ = split(share if is_real else share + 0j, is_member)
         if len(mode.left):
-            yield mode._replace(value=value.real if is_real else value)
+            yield Mode(value.real if is_real else value, mode.left, mode.right)

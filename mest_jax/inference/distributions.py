@@ -1,13 +1,14 @@
 """Tail probabilities of the test statistics."""
 
-from typing import Any
-
 import numpy as np
 
 _SMALLEST_WEIGHT = 1e-4
+# The mixture runs past its mean by this many decay lengths, and by up to this many terms for x.
+_DECAY_LENGTHS, _MOST_TERMS_FOR_X = 80, 1500
+_TERMS_FOR_FFT = 3000
 
 
-def chi_square_tail(x: float, k: Any, df: float = np.inf) -> Any:
+def chi_square_tail(x: float, k: float | np.ndarray, df: float = np.inf) -> float | np.ndarray:
     """P(chi2_k > x); with a variance estimated on `df` degrees of freedom, P(k F > x)."""
     from scipy.special import chdtrc, fdtrc
 
@@ -27,13 +28,13 @@ def weighted_chi_square_tail(x: float, weights: np.ndarray, df: float = np.inf) 
 
     weights = np.maximum(weights, _SMALLEST_WEIGHT * weights.max())
     chances = weights.min() / weights
-    reach = np.sum(1 / chances - 1) + 80 / chances.min() + min(x / weights.min(), 1500)
-    counts = np.arange(int(reach))
+    reach = np.sum(1 / chances - 1) + _DECAY_LENGTHS / chances.min()
+    counts = np.arange(int(reach + min(x / weights.min(), _MOST_TERMS_FOR_X)))
     coefficients = gammaln(counts + 0.5) - gammaln(counts + 1) - gammaln(0.5)
     mixture = np.ones(1)
     for chance in chances:
         masses = np.exp(coefficients + xlog1py(counts, -chance) + np.log(chance) / 2)
-        convolve = np.convolve if len(counts) < 3000 else fftconvolve
+        convolve = np.convolve if len(counts) < _TERMS_FOR_FFT else fftconvolve
         mixture = np.maximum(convolve(mixture, masses)[: len(counts)], 0.0)
     degrees = len(weights) + 2 * counts
-    return float(min(mixture @ chi_square_tail(x / weights.min(), degrees, df), 1.0))
+    return min(float(mixture @ chi_square_tail(x / weights.min(), degrees, df)), 1.0)

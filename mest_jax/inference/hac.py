@@ -9,6 +9,9 @@ from mest_jax.errors import InputError, listing
 # The constant in each kernel's optimal bandwidth.
 _CONSTANTS = {"bartlett": 1.1447, "parzen": 2.6614, "quadratic-spectral": 1.3221}
 _ALIASES = {"qs": "quadratic-spectral", "quadratic_spectral": "quadratic-spectral"}
+_LEAST_BANDWIDTH = 1e-6
+_LEAST_WEIGHT = 1e-300  # So that an average has a total to divide by.
+_SERIES_BELOW = 1e-2  # Near 0, the quadratic spectral kernel's own formula cancels.
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,9 @@ def automatic_bandwidth(kernel: str, series: np.ndarray) -> float:
         slope = np.nan_to_num(np.vecdot(past, present) / np.vecdot(past, past))
         variance = np.vecdot(present, present) - slope * np.vecdot(past, present)
         weights = variance**2 / (1 - slope) ** 4
-        ratio = np.average(4 * slope**2 / (1 - slope) ** 4, weights=weights + 1e-300)
+        ratio = np.average(4 * slope**2 / (1 - slope) ** 4, weights=weights + _LEAST_WEIGHT)
         bandwidth = _CONSTANTS[kernel] * (n * ratio) ** (1 / 5)
-    return float(np.clip(np.nan_to_num(bandwidth, nan=1.0), 1e-6, n))
+    return float(np.clip(np.nan_to_num(bandwidth, nan=1.0), _LEAST_BANDWIDTH, n))
 
 
 def long_run(series: np.ndarray, kernel: str, bandwidth: float) -> np.ndarray:
@@ -80,4 +83,5 @@ def _weights(kernel: str, x: np.ndarray) -> np.ndarray:
     if kernel == "parzen":
         return np.where(x <= 0.5, 1 - 6 * x**2 * (1 - x), 2 * (1 - x) ** 3)
     u = 6 * np.pi * x / 5
-    return np.where(u < 1e-2, 1 - u**2 / 10 + u**4 / 280, 3 * (np.sin(u) / u - np.cos(u)) / u**2)
+    series = 1 - u**2 / 10 + u**4 / 280
+    return np.where(u < _SERIES_BELOW, series, 3 * (np.sin(u) / u - np.cos(u)) / u**2)

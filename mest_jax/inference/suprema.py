@@ -7,7 +7,6 @@ the gradient of the quantity sought. Every value met is attained, so the results
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,11 @@ _WALKERS = 16
 _STRIDES = 1.5 * 0.85 ** np.arange(24)
 _TURNS = 12
 _ROWS_FOR_THREADS = 4096
+_HESSIAN_ROUNDING = 1e-12
+# This much of the old direction remains, in case the new one is zero.
+_TRACE = 1e-300
+
+_Guidance = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,16 @@ class Landscape:
     def third(self, radius: float) -> float:
         """The largest operator norm of the third derivatives; infinite if one is not finite."""
 
-        def guide(v: np.ndarray, _: Any, third: np.ndarray, fourth: np.ndarray) -> Any:
+        def guide(v: np.ndarray, _: np.ndarray, third: np.ndarray, fourth: np.ndarray) -> _Guidance:
             sign = np.where(np.vecdot(third, v) < 0, -1.0, 1.0)[:, None]
             # Keeping part of the old direction stops the iteration from cycling.
             return third, sign * _unit(third) + v / 2, sign * fourth
 
-        return self._climb(radius, guide)
+        return max(self._climb(radius, guide))
 
     def second(self, radius: float) -> float:
         """The largest norm of the Hessian."""
-        return self._climb(radius, lambda v, hessian, third, _: (hessian, hessian, third))
+        return max(self._climb(radius, lambda v, hessian, third, _: (hessian, hessian, third)))
 
     def secant(self, radius: float) -> float:
         """The largest `|H(x) - H(centre)| / |x - centre|`, which also sees the Hessian jump."""
@@ -57,16 +61,13 @@ class Landscape:
             for _ in range(_TURNS):
                 here = self._along(centres, v)[0]
                 change = self._along(points, v)[0] - here
-                change[np.abs(change) <= 1e-12 * np.abs(here).max()] = 0
+                change[np.abs(change) <= _HESSIAN_ROUNDING * np.abs(here).max()] = 0
                 slopes = np.linalg.norm(change, axis=1) / np.linalg.norm(points - centres, axis=1)
-                largest, v = max(largest, _worst(slopes)), _unit(change + 1e-300 * v)
+                largest, v = max(largest, _worst(slopes)), _unit(change + _TRACE * v)
         return largest
 
-    def _climb(self, radius: float, guide: Callable[..., Any]) -> float:
+    def _climb(self, radius: float, guide: Callable[..., _Guidance]) -> Iterator[float]:
         """`guide` gives a vector whose norm is sought, the next direction, and the way up."""
-        return max(self._walk(radius, guide))
-
-    def _walk(self, radius: float, guide: Callable[..., Any]) -> Iterator[float]:
         v = self._directions()
         offsets = v * np.resize([1.0, 1.0, 0.5, -1.0], _WALKERS)[:, None]
         offsets[-1] = 0
@@ -76,7 +77,7 @@ class Landscape:
             yield _worst(np.linalg.norm(sought, axis=1))
             if not np.isfinite(sought).all() or not (sought.any() or uphill.any()):
                 return
-            v, offsets = _unit(turned + 1e-300 * v), offsets + stride * _unit(uphill)
+            v, offsets = _unit(turned + _TRACE * v), offsets + stride * _unit(uphill)
             offsets /= np.maximum(np.linalg.norm(offsets, axis=1, keepdims=True), 1)
 
     def _directions(self) -> np.ndarray:

@@ -1,20 +1,23 @@
 """One array or series of the caller's, read as numbers or as labels."""
 
 import numbers
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
 
 import jax
 import numpy as np
 
 from mest_jax.errors import InputError
 from mest_jax.problem.mapped import require_readable
+from mest_jax.types import PerRow
 
 # Beyond this, float64 rounds whole numbers, and so would merge identifiers.
 LARGEST_EXACT = 2**53
+# Codes that span up to this many times their number are renumbered by a table, without a sort.
+_DENSE_SPAN = 8
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
+def as_array(value: PerRow, name: str) -> np.ndarray:
     """A NumPy view or copy of `value`, in which anything missing is NaN or None."""
     if isinstance(value, jax.core.Tracer):
         raise InputError(f"{name} is being traced; fit cannot run under jit, vmap or grad.")
@@ -41,7 +44,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
     return np.asarray(value)
 
 
-def as_numbers(value: Any, name: str, may_round: bool = False) -> np.ndarray:
+def as_numbers(value: PerRow, name: str, may_round: bool = False) -> np.ndarray:
     """`value` as a boolean, integer or floating array; NaN marks what is missing."""
     array = as_array(value, name)
     if array.dtype.kind in "biuf":
@@ -64,7 +67,7 @@ def as_numbers(value: Any, name: str, may_round: bool = False) -> np.ndarray:
     )
 
 
-def as_codes(value: Any, name: str) -> np.ndarray:
+def as_codes(value: PerRow, name: str) -> np.ndarray:
     """Labels of any type as integers that follow their sorted order; -1 where missing."""
     if hasattr(value, "factorize") and value.dtype.kind == "O" and value.notna().any():
         # pandas finds the distinct labels far faster than a loop over them does.
@@ -91,7 +94,7 @@ def as_codes(value: Any, name: str) -> np.ndarray:
 def compact(codes: np.ndarray) -> np.ndarray:
     """Integers renumbered from 0 in order, without gaps."""
     low = codes.min()
-    if int(codes.max()) - int(low) > 8 * len(codes):
+    if int(codes.max()) - int(low) > _DENSE_SPAN * len(codes):
         return np.unique(codes, return_inverse=True)[1]
     codes = (codes - low).astype(np.int64, copy=False)
     is_used = np.zeros(codes.max() + 1, bool)
@@ -114,7 +117,7 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     return whole
 
 
-def _codes_of_text(value: Any) -> np.ndarray | None:
+def _codes_of_text(value: PerRow) -> np.ndarray | None:
     """For a Polars or Arrow column, which is slow to turn into Python strings."""
     if isinstance(value, np.ndarray | jax.Array | list | tuple):
         return None
@@ -135,7 +138,7 @@ def _codes_of_text(value: Any) -> np.ndarray | None:
     return np.array(codes.fill_null(-1).to_numpy())
 
 
-def _from_sequence(values: Any, name: str) -> np.ndarray:
+def _from_sequence(values: Sequence[object], name: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError as error:

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+_SINGLE_ROUNDING, _DOUBLE_ROUNDING = 2.5e-7, 1e-15
+_MOST_SINGLE_ROOM = 0.01
+
 
 def nearly_whole(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The nearest whole numbers, and which values are those but for rounding error, or missing.
@@ -13,7 +16,7 @@ def nearly_whole(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return values, is_exact
     sizes = np.abs(np.nan_to_num(values))
     # Amounts that are all tiny are not all zero.
-    room = 2.5e-7 * np.maximum(sizes, min(sizes.max(), 1.0))
-    room = np.maximum(room.clip(0, 0.01), 1e-15 * sizes)
+    room = _SINGLE_ROUNDING * np.maximum(sizes, min(sizes.max(), 1.0))
+    room = np.maximum(room.clip(0, _MOST_SINGLE_ROOM), _DOUBLE_ROUNDING * sizes)
     with np.errstate(invalid="ignore"):
         return rounded + 0.0, ~(np.abs(values - rounded) > room)

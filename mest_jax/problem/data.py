@@ -1,8 +1,8 @@
 """The caller's data: its columns on demand, and the `row` that the function receives."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -10,8 +10,12 @@ import numpy as np
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.tree import Flat, flatten, is_list_of_numbers
+from mest_jax.types import Dataset, PerRow, PyTree
 
-Reader = Callable[[Hashable], Any]
+# From a column's key to what stands for it in a row.
+Reader = Callable[[Hashable], PyTree]
+# A pandas index, or None.
+RowLabels: TypeAlias = Any
 
 
 class Data(Protocol):
@@ -21,7 +25,7 @@ class Data(Protocol):
     def n_rows(self) -> int: ...
 
     @property
-    def indexes(self) -> dict[str, Any]:
+    def indexes(self) -> dict[str, RowLabels]:
         """The pandas index of each part that has one."""
 
     def column(self, key: Hashable) -> np.ndarray:
@@ -30,13 +34,13 @@ class Data(Protocol):
     def describe(self, key: Hashable, where: np.ndarray | None = None) -> str:
         """The column's name in a message; `where` marks the entries of a row at fault."""
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> PerRow:
         """The unconverted column that the caller named."""
 
     def known_keys(self) -> list[Hashable]:
         """The keys that every row holds, whatever the function reads."""
 
-    def row(self, read: Reader) -> Any:
+    def row(self, read: Reader) -> PyTree:
         """One row, whose entries come from `read(key)`."""
 
     def outline(self) -> Flat | list[str]:
@@ -47,7 +51,7 @@ class Ready(Data):
     """The base of data that a ready-made model has prepared, which `fit` takes as they are."""
 
 
-def read_data(data: Any) -> Data:
+def read_data(data: Dataset) -> Data:
     """Wrap an array, a pytree of arrays or a table."""
     if data is None:
         raise InputError("There are no data. The order is fit(model, init, data).")
@@ -55,9 +59,8 @@ def read_data(data: Any) -> Data:
         return data
     if isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
-    source: Data
     if isinstance(data, np.ndarray | jax.Array | tuple | list | dict):
-        source = Arrays(data)
+        source: Data = Arrays(data)
     else:
         import narwhals as nw
 
@@ -73,7 +76,7 @@ def read_data(data: Any) -> Data:
     return source
 
 
-def row_labels(value: Any) -> Any:
+def row_labels(value: object) -> RowLabels:
     """The index of a pandas object, or None."""
     index = getattr(value, "index", None)
     return index if hasattr(index, "equals") else None
@@ -82,7 +85,7 @@ def row_labels(value: Any) -> Any:
 class Arrays:
     """An array, or a pytree of arrays with one leading length."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Dataset) -> None:
         self._tree = flatten(data, "data", is_column)
         named = dict(zip(self._tree.names, self._tree.leaves, strict=True))
         self.indexes = {name: row_labels(leaf) for name, leaf in named.items()}
@@ -91,7 +94,7 @@ class Arrays:
             found = listing([f"{name} has {length}" for name, length in lengths.items()])
             raise InputError(f"The arrays in data must have the same number of rows: {found}.")
         self.n_rows = next(iter(lengths.values()), 0)
-        self._columns: dict[Any, np.ndarray] = {}
+        self._columns: dict[Hashable, np.ndarray] = {}
         self._unreadable: dict[int, _Unreadable] = {}
         for key, leaf in enumerate(self._tree.leaves):
             try:
@@ -104,13 +107,14 @@ class Arrays:
     def column(self, key: Hashable) -> np.ndarray:
         return self._columns[key]
 
-    def describe(self, key: Any, where: np.ndarray | None = None) -> str:
+    def describe(self, key: Hashable, where: np.ndarray | None = None) -> str:
+        assert isinstance(key, int)
         name = self._tree.names[key]
         if where is None or where.ndim != 1:
             return name
         return f"{name} (column {listing(np.flatnonzero(where))})"
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> PerRow:
         if name not in self._tree.names:
             raise _no_such_column(name, self._tree.names)
         return self._tree.leaves[self._tree.names.index(name)]
@@ -118,7 +122,7 @@ class Arrays:
     def known_keys(self) -> list[Hashable]:
         return list(self._columns)
 
-    def row(self, read: Reader) -> Any:
+    def row(self, read: Reader) -> PyTree:
         keys = range(len(self._tree.leaves))
         return self._tree.rebuild(self._unreadable.get(key) or read(key) for key in keys)
 
@@ -129,14 +133,14 @@ class Arrays:
 class Table:
     """A pandas, Polars or Arrow table. A key is a column name or a tuple of them."""
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Dataset) -> None:
         self._frame = frame
         self._names = list(frame.columns)
         self._columns: dict[Hashable, np.ndarray] = {}
         self.n_rows = len(frame)
         self.indexes = {"data": row_labels(frame.to_native())}
 
-    def column(self, key: Any) -> np.ndarray:
+    def column(self, key: Hashable) -> np.ndarray:
         if key not in self._columns:
             self._columns[key] = (
                 np.column_stack([self.column(name) for name in key])
@@ -151,7 +155,7 @@ class Table:
         names = key if where is None else [key[j] for j in np.flatnonzero(where)]
         return f"Column {listing([repr(name) for name in names])}"
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: Hashable) -> PerRow:
         if name not in self._names:
             raise _no_such_column(name, self._names)
         return self._frame.get_column(name)
@@ -159,7 +163,7 @@ class Table:
     def known_keys(self) -> list[Hashable]:
         return []
 
-    def row(self, read: Reader) -> Any:
+    def row(self, read: Reader) -> PyTree:
         return Row(read, self._names)
 
     def outline(self) -> list[str]:
@@ -174,12 +178,12 @@ class Copied:
     keys: list[Hashable]
     columns: Sequence[np.ndarray] = ()
     n_rows: int = 0
-    indexes: dict[str, Any] = field(default_factory=dict)
+    indexes: dict[str, RowLabels] = field(default_factory=dict)
 
     def with_columns(self, columns: Sequence[np.ndarray]) -> "Copied":
         return replace(self, columns=columns, n_rows=len(columns[0]) if columns else 0)
 
-    def column(self, key: Any) -> np.ndarray:
+    def column(self, key: Hashable) -> np.ndarray:
         for known, column in zip(self.keys, self.columns, strict=True):
             if known == key:
                 return column
@@ -189,16 +193,18 @@ class Copied:
             return np.column_stack([self.column(name) for name in key])
         raise self._not_copied(key)
 
-    def describe(self, key: Any, where: np.ndarray | None = None) -> str:
-        return self.form.names[key] if isinstance(self.form, Flat) else f"Column {key!r}"
+    def describe(self, key: Hashable, where: np.ndarray | None = None) -> str:
+        if isinstance(self.form, Flat) and isinstance(key, int):
+            return self.form.names[key]
+        return f"Column {key!r}"
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> PerRow:
         return self.column(name)
 
     def known_keys(self) -> list[Hashable]:
         return self.keys if isinstance(self.form, Flat) else []
 
-    def row(self, read: Reader) -> Any:
+    def row(self, read: Reader) -> PyTree:
         if not isinstance(self.form, Flat):
             return Row(read, self.form)
         keys = range(len(self.form.names))
@@ -209,7 +215,7 @@ class Copied:
     def outline(self) -> Flat | list[str]:
         return self.form
 
-    def _not_copied(self, key: Any) -> InputError:
+    def _not_copied(self, key: Hashable) -> InputError:
         return InputError(f"{self.describe(key)} was not read by the model. Pass data= again.")
 
 
@@ -222,7 +228,7 @@ class Row:
         self._read = read
         self._names = names
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: str | Iterable[str]) -> PyTree:
         return self._read(key if np.isscalar(key) else tuple(key))
 
     def __contains__(self, name: object) -> bool:
@@ -242,7 +248,7 @@ class _Unreadable:
     def __init__(self, error: InputError) -> None:
         self._message = str(error)
 
-    def refuse(self, *_: Any) -> NoReturn:
+    def refuse(self, *_: object) -> NoReturn:
         raise InputError(self._message)
 
     __eq__ = __ne__ = __getitem__ = __index__ = refuse
@@ -252,13 +258,13 @@ class _Unreadable:
         return f"<{self._message}>"
 
 
-def is_column(node: Any) -> bool:
+def is_column(node: object) -> bool:
     if type(node) is tuple:
         return bool(node) and all(item is None or np.isscalar(item) for item in node)
     return is_list_of_numbers(node)
 
 
-def _length(leaf: Any, name: str) -> int:
+def _length(leaf: PerRow, name: str) -> int:
     shape = getattr(leaf, "shape", None)
     if shape is not None and len(shape):
         return int(shape[0])
@@ -270,5 +276,5 @@ def _length(leaf: Any, name: str) -> int:
     return len(leaf)
 
 
-def _no_such_column(name: Any, names: list[str]) -> InputError:
+def _no_such_column(name: Hashable, names: list[str]) -> InputError:
     return InputError(f"The data have no column {name!r}. They have {listing(names, 20)}.")

@@ -3,18 +3,17 @@
 import errno
 import mmap
 import re
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError
 
 
-def is_mapped(array: Any) -> bool:
+def is_mapped(array: object) -> bool:
     return isinstance(_base(array), mmap.mmap)
 
 
-def require_readable(array: Any, name: str) -> None:
+def require_readable(array: object, name: str) -> None:
     """Call this just before each read of an array that the caller may have mapped."""
     base = _base(array)
     mapping = base.obj if isinstance(base, memoryview) else base
@@ -25,7 +24,7 @@ def require_readable(array: Any, name: str) -> None:
         )
 
 
-def _base(array: Any) -> Any:
+def _base(array: object) -> object:
     while isinstance(array, np.ndarray):
         array = array.base
     return array

@@ -5,22 +5,23 @@ clusters. The columns that the fit read are compared in full. Rows that tie in t
 have changed places, which the pandas index and an excerpt of the other columns show.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
-from mest_jax.problem.data import Copied, Data, Ready, is_column, read_data, row_labels
+from mest_jax.problem.data import Copied, Data, Ready, RowLabels, is_column, read_data, row_labels
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.selection import MAX_WAYS
 from mest_jax.problem.tree import Flat, flatten
+from mest_jax.types import Dataset, PerRow
 
 _EXCERPT_ROWS = 512
+_WEIGHT_RTOL = 1e-12
 _LABELS = ("cluster", "strata")
 _ADVICE = "Pass the fit's rows in the fit's order, with any new values in columns of their own."
 
@@ -34,12 +35,14 @@ class Origin:
         named: The options that named columns, such as `weights="w"`.
     """
 
-    excerpt: Any = field(default_factory=dict)
-    index: Any = None
+    excerpt: Dataset = field(default_factory=dict)
+    index: RowLabels = None
     named: Mapping[str, list[str]] = field(default_factory=dict)
 
     @staticmethod
-    def of(data: Any, options: Mapping[str, Any], read: Container[Any] = ()) -> "Origin":
+    def of(
+        data: Dataset, options: Mapping[str, PerRow], read: Container[Hashable] = ()
+    ) -> "Origin":
         """`read` holds the places of the arrays that the fit has copied."""
         if data is None or isinstance(data, Ready):
             return Origin()
@@ -50,7 +53,7 @@ class Origin:
                 named[option] = [name for name in names if isinstance(name, str)]
         return Origin(*_excerpt(data, read), named)
 
-    def check(self, data: Any, copied: Copied, sample: Sample) -> None:
+    def check(self, data: Dataset, copied: Copied, sample: Sample) -> None:
         """Refuse `data` unless they agree with the fit's, of which `copied` holds `sample`."""
         source, count = read_data(data), sample.n_rows + sample.n_left_out
         if source.n_rows != count:
@@ -84,15 +87,15 @@ class Origin:
                 f"reordered. {_ADVICE}"
             )
 
-    def _is_moved(self, index: Any) -> bool:
+    def _is_moved(self, index: RowLabels) -> bool:
         if index is None or self.index is None or index.equals(self.index):
             return False
         # An index that was reset says nothing of the order.
         is_reset = np.array_equal(index, np.arange(len(index)))
         return not is_reset and bool(self.index.isin(index).all())
 
-    def _check_design(self, source: Data, names: Container[Any], sample: Sample) -> None:
-        design: dict[str, Any] = {
+    def _check_design(self, source: Data, names: Container[Hashable], sample: Sample) -> None:
+        design: dict[str, Sequence[np.ndarray | None]] = {
             "weights": [sample.weights],
             "freq_weights": [sample.counts],
             "cluster": sample.ways,
@@ -113,7 +116,7 @@ class Origin:
                     )
 
 
-def _excerpt(data: Any, read: Container[Any] = ()) -> tuple[Any, Any]:
+def _excerpt(data: Dataset, read: Container[Hashable] = ()) -> tuple[Dataset, RowLabels]:
     """Some rows, and the pandas index if there is one."""
     if isinstance(data, np.ndarray) and data.dtype.names:
         data = {name: data[name] for name in data.dtype.names}
@@ -126,7 +129,7 @@ def _excerpt(data: Any, read: Container[Any] = ()) -> tuple[Any, Any]:
     return {name: part for name, part in parts.items() if part is not None}, index
 
 
-def _some_rows(column: Any) -> Any:
+def _some_rows(column: Dataset) -> Dataset:
     """A copy of them; None if it is no kind of column."""
     if isinstance(column, jax.Array):
         # The fit has fetched it already. An array of random keys has no NumPy form.
@@ -143,33 +146,29 @@ def _some_rows(column: Any) -> Any:
     return [column[k] for k in rows] if isinstance(column, list | tuple | range) else column[rows]
 
 
-def _columns(excerpt: Any) -> dict[Any, Any]:
+def _columns(excerpt: Dataset) -> dict[str, PerRow]:
     return excerpt if isinstance(excerpt, dict) else {c.name: c for c in excerpt.iter_columns()}
 
 
-def _values(column: Any) -> list[Any]:
+def _values(column: PerRow) -> list[object]:
     """As Python's own values, with None for whatever is missing."""
     return [x if x == x else None for x in as_array(column, "data").ravel().tolist()]
 
 
-def _by_name(copied: Copied) -> Iterator[tuple[Any, np.ndarray]]:
+def _by_name(copied: Copied) -> Iterator[tuple[Hashable, np.ndarray]]:
     """The caller's columns among those that a fit copied, leaving out any that it derived."""
     for key, column in zip(copied.keys, copied.columns, strict=True):
         if isinstance(key, tuple):
             yield from zip(key, column.T, strict=True)
         elif np.isscalar(key):
-            yield copied.form.names[key] if isinstance(copied.form, Flat) else key, column  # type: ignore[call-overload]
+            yield copied.describe(key) if isinstance(copied.form, Flat) else key, column
 
 
-def _same_column(source: Data, name: Any, own: np.ndarray, sample: Sample) -> np.ndarray:
+def _same_column(source: Data, name: str, own: np.ndarray, sample: Sample) -> np.ndarray:
     """All rows of a column, which must agree with the fit's copy in those that it used."""
-    column = as_numbers(source.lookup(name), f"Column {name!r}", may_round=True).reshape(
-        source.n_rows, -1
-    )
-    given, own = (
-        column[sample.positions] if sample.n_left_out else column,
-        own.reshape(len(own), -1),
-    )
+    column = as_numbers(source.lookup(name), f"Column {name!r}", may_round=True)
+    column, own = column.reshape(source.n_rows, -1), own.reshape(len(own), -1)
+    given = column[sample.positions] if sample.n_left_out else column
     differs = np.ones(len(own), bool)
     if given.shape == own.shape:
         differs = ((given != own) & ((given == given) | (own == own))).any(1)
@@ -182,7 +181,7 @@ def _same_column(source: Data, name: Any, own: np.ndarray, sample: Sample) -> np
 
 
 def _found_by_value(
-    source: Data, names: Iterable[Any], copied: Copied, sample: Sample
+    source: Data, names: Iterable[str], copied: Copied, sample: Sample
 ) -> list[np.ndarray]:
     """The columns of `source` that equal, row for row, one of the fit's that varies."""
 
@@ -201,7 +200,7 @@ def _found_by_value(
 
 
 def _are_in_proportion(given: np.ndarray, own: np.ndarray) -> bool:
-    return np.allclose(given.astype(float) / given.max(), own / own.max(), 1e-12, 0)
+    return np.allclose(given.astype(float) / given.max(), own / own.max(), _WEIGHT_RTOL, 0)
 
 
 def _are_same_labels(given: np.ndarray, own: np.ndarray) -> bool:

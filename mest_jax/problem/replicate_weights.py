@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.data import Data
+from mest_jax.types import Dataset
 
 _SCALES = (
     "For R replicates it is (R - 1) / R for a jackknife, 1 / R for BRR, 1 / (R (1 - rho)^2) for "
@@ -19,6 +20,9 @@ _SCALES = (
 # by chance, up to what has probability exp(-_SURPRISE).
 _SLACK, _SURPRISE = 0.05, 12
 _CHECKED_ROWS = 4096
+_RANK_TOL = 1e-10  # The square of that of R's survey package.
+_LOW_SHARE = 0.25  # Of the range of a row's weights.
+_BALANCE_TOL, _DISTINCT_DECIMALS, _MOST_BY_LUCK = 1e-4, 9, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,24 +49,23 @@ class ReplicateWeights:
 
     @cached_property
     def rank(self) -> int:
-        """To the tolerance of R's survey package, 1e-5."""
         matrix = self.matrix
         products = matrix @ matrix.T
         lengths = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1.0))
-        return int((np.linalg.eigvalsh(products / np.outer(lengths, lengths)) > 1e-10).sum())
+        return int((np.linalg.eigvalsh(products / np.outer(lengths, lengths)) > _RANK_TOL).sum())
 
     @cached_property
     def units(self) -> np.ndarray:
         """The clusters that they stand for: rows whose weight is low in the same replicates."""
         matrix = self.matrix
-        is_low = matrix < 0.75 * matrix.min(0) + 0.25 * matrix.max(0)
+        is_low = matrix < (1 - _LOW_SHARE) * matrix.min(0) + _LOW_SHARE * matrix.max(0)
         return np.unique(np.packbits(is_low, axis=0), axis=1, return_inverse=True)[1].ravel()
 
     def take(self, rows: np.ndarray | slice) -> "ReplicateWeights":
         return replace(self, columns=self.columns[rows])
 
 
-def read_table(value: Any, data: Data) -> np.ndarray:
+def read_table(value: Dataset, data: Data) -> np.ndarray:
     """Rows by replicates, from a table, a matrix or its name, or the names of its columns."""
     if isinstance(value, str):
         value = data.lookup(value)
@@ -80,20 +83,18 @@ def read_table(value: Any, data: Data) -> np.ndarray:
     return table
 
 
-def column_names(value: Any) -> list[str] | None:
+def column_names(value: Dataset) -> list[str] | None:
     """The strings in a list, a tuple, an array or a pandas index; None for anything else."""
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
-        return [*value] if len(value) and all(isinstance(v, str) for v in value) else None
-    return None
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return [*value] if is_list and len(value) and all(isinstance(v, str) for v in value) else None
 
 
 def of_rows(
-    table: np.ndarray, scale: Any, positions: np.ndarray, weights: np.ndarray | None
+    table: np.ndarray, scale: ArrayLike | None, positions: np.ndarray, weights: np.ndarray | None
 ) -> ReplicateWeights:
     """A checked copy of the rows at `positions`, whose own `weights` the replicates replace."""
     matrix = np.array(table[positions].T, float, order="C")
-    faults = {"negative": matrix.min(0) < 0, "infinite": np.isinf(matrix.max(0))}
-    for fault, rows in faults.items():
+    for fault, rows in ("negative", matrix.min(0) < 0), ("infinite", np.isinf(matrix.max(0))):
         if rows.any():
             raise InputError(f"replicate_weights is {fault} in {rows_named(positions[rows])}.")
     scales = _read_scales(scale, len(matrix))
@@ -110,7 +111,7 @@ def check_none_is_empty(table: np.ndarray) -> None:
         )
 
 
-def _read_scales(scale: Any, count: int) -> np.ndarray:
+def _read_scales(scale: ArrayLike | None, count: int) -> np.ndarray:
     if scale is None:
         raise InputError(
             f"replicate_weights needs replicate_scale=, the factor on each squared deviation. "
@@ -153,10 +154,10 @@ def _by_chance(factors: np.ndarray) -> float:
     products = deviations @ deviations.T / (n_rows * count * (count - 1))
     # Half-samples and jackknives are balanced, which leaves nothing to chance: in every row the
     # mean is the same multiple of the midrange, or of the median. A few can agree by luck.
-    is_telling = count > 3 and len(np.unique(means.round(9))) > 3
+    is_telling = min(count, len(np.unique(means.round(_DISTINCT_DECIMALS)))) > _MOST_BY_LUCK
     for centre in (factors.min(0) + factors.max(0)) / 2, np.median(factors, axis=0):
         ratios = centre[means > 0] / means[means > 0]
-        if is_telling and ratios.std() < 1e-4 * ratios.mean():
+        if is_telling and ratios.std() < _BALANCE_TOL * ratios.mean():
             return 0.0
     size, largest = np.linalg.norm(products), np.linalg.eigvalsh(products)[-1]
     return float(np.trace(products) + 2 * np.sqrt(_SURPRISE) * size + 2 * _SURPRISE * largest)

@@ -1,13 +1,13 @@
 """What a survey's variance needs beyond the rows used: how many units it drew, and of how many."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError, rows_named
 from mest_jax.problem.columns import compact
 from mest_jax.problem.sample import Sample
+from mest_jax.types import PerRow
 
 _ROUNDING = 1e-9
 
@@ -22,7 +22,7 @@ class Domain:
     """
 
     sizes: np.ndarray | None
-    subset: Any = None
+    subset: PerRow = None
 
 
 def units_drawn(

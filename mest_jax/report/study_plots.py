@@ -1,42 +1,60 @@
 """The plots of solver, sampling and likelihood studies."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from mest_jax.errors import InputError, optional
 from mest_jax.report.axes import axes, plain
+from mest_jax.types import Array
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
 
 _GREY = "0.35"
-_MAX_POINTS = 2000
+_MAX_POINTS, _MAX_MARKERS, _MAX_LATTICE_BARS = 2000, 60, 150
+# The errors that are shown, as multiples of the first.
+_LEAST_ERROR, _MOST_ERROR = 1e-13, 1e3
+_TIE = 1e-6  # In standard deviations.
 
 
-def panels(ax: Any) -> Sequence[Any]:
+class _Run(Protocol):
+    @property
+    def errors(self) -> Array: ...
+    @property
+    def seconds(self) -> Array: ...
+    @property
+    def bound(self) -> Array: ...
+
+
+def panels(ax: Sequence[Axes] | None) -> Sequence[Axes]:
     """The caller's pair of axes, or those of a new figure."""
     if ax is None:
         pyplot = optional("matplotlib.pyplot", "plot")
         return pyplot.subplots(1, 2, figsize=(9.6, 3.8), layout="constrained")[1]
-    if np.shape(ax) != (2,):
+    if np.asarray(ax).shape != (2,):
         raise InputError("This plot has two panels, so ax must be a pair of axes.")
     return ax
 
 
-def paths(runs: Mapping[str, Any], ax: Any) -> Any:
-    """Each run has `errors`, `seconds` and `bound`."""
+def paths(runs: Mapping[str, _Run], ax: Sequence[Axes] | None) -> Figure | SubFigure:
     left, right = panels(ax)
     for name, run in runs.items():
-        marker = "." if len(run.errors) < 60 else ""
+        marker = "." if len(run.errors) < _MAX_MARKERS else ""
         (line,) = left.semilogy(run.errors, marker=marker, label=plain(name))
         right.loglog(1e3 * run.seconds, run.errors, marker=marker, color=line.get_color())
         if np.isfinite(run.bound).any():
             left.semilogy(run.bound, "--", color=line.get_color(), lw=1, label="its bound")
     start = next(iter(runs.values())).errors[0]
+    shown = np.concatenate([run.errors[run.errors > 0] for run in runs.values()])
+    ylim = max(shown.min(), _LEAST_ERROR * start) / 3, min(shown.max(), _MOST_ERROR * start) * 3
     for panel, label in ((left, "iteration"), (right, "time, ms")):
-        shown = np.concatenate([run.errors[run.errors > 0] for run in runs.values()])
-        panel.set(xlabel=label, ylabel="distance to the estimate")
-        panel.set_ylim(max(shown.min(), 1e-13 * start) / 3, min(shown.max(), 1e3 * start) * 3)
+        panel.set(xlabel=label, ylabel="distance to the estimate", ylim=ylim)
     # One slow solver would squeeze the others against the axis.
     lengths = sorted(len(run.errors) for run in runs.values())
     left.set_xlim(0, min(lengths[-1], max(1.2 * lengths[-2:][0], 30)))
@@ -46,7 +64,9 @@ def paths(runs: Mapping[str, Any], ax: Any) -> Any:
     return left.figure
 
 
-def sweep(steps: Any, rates: Any, predicted: Any, marks: Mapping[str, float], ax: Any) -> Any:
+def sweep(
+    steps: Array, rates: Array, predicted: Array, marks: Mapping[str, float], ax: Axes | None
+) -> Axes:
     ax, order = axes(ax), np.argsort(steps)
     if np.isfinite(predicted).any():
         ax.semilogx(steps[order], predicted[order], color=_GREY, lw=1, label="predicted")
@@ -58,7 +78,7 @@ def sweep(steps: Any, rates: Any, predicted: Any, marks: Mapping[str, float], ax
     return ax
 
 
-def basin_map(grid: Mapping[str, Any], basin: Any, optima: Any, ax: Any) -> Any:
+def basin_map(grid: Mapping[str, Array], basin: Array, optima: Array, ax: Axes | None) -> Axes:
     """`optima` holds the coordinates in `grid` of each optimum."""
     ax, colours = axes(ax), optional("matplotlib.colors", "plot")
     names, values = [plain(name) for name in grid], list(grid.values())
@@ -72,20 +92,22 @@ def basin_map(grid: Mapping[str, Any], basin: Any, optima: Any, ax: Any) -> Any:
         ax.pcolormesh(*values, basin.T, shading="nearest", alpha=0.6, **shades)
         ax.set(xlabel=f"{names[0]} at the start", ylabel=f"{names[1]} at the start")
         ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
-        ax.scatter(*optima.T, c=palette[1:], marker="*", s=160, edgecolors="black")
+        ax.scatter(optima[:, 0], optima[:, 1], c=palette[1:], marker="*", s=160, edgecolors="black")
     ax.set_title("Starts by the optimum reached (grey: none)", fontsize="medium")
     return ax
 
 
-def normality(name: str, values: Any, centre: float, sd: float, ax: Any) -> Any:
+def normality(
+    name: str, values: Array, centre: float, sd: float, ax: Sequence[Axes] | None
+) -> Figure | SubFigure:
     left, right = panels(ax)
     ordered = np.sort(values)
-    distinct = ordered[np.diff(ordered, prepend=-np.inf) > 1e-6 * sd]
-    bins: Any = int(np.clip(np.sqrt(len(values)), 10, 60))
-    if 1 < len(distinct) <= min(len(values) / 3, 150):
+    distinct = ordered[np.diff(ordered, prepend=-np.inf) > _TIE * sd]
+    bins: int | list[float] = int(np.clip(np.sqrt(len(values)), 10, 60))
+    if 1 < len(distinct) <= min(len(values) / 3, _MAX_LATTICE_BARS):
         # Estimates on a lattice get a bar each.
         edges = np.r_[2 * distinct[0] - distinct[1], distinct, 2 * distinct[-1] - distinct[-2]]
-        bins = (edges[1:] + edges[:-1]) / 2
+        bins = ((edges[1:] + edges[:-1]) / 2).tolist()
     left.hist(values, bins, density=True, alpha=0.6, label="estimates")
     z = np.linspace(-4, 4, 201)
     density = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) / sd
@@ -101,7 +123,14 @@ def normality(name: str, values: Any, centre: float, sd: float, ax: Any) -> Any:
     return left.figure
 
 
-def power_law(x: Any, y: Any, spread: Any, line: tuple[Any, str], labels: Any, ax: Any) -> Any:
+def power_law(
+    x: Array,
+    y: Array,
+    spread: Array | float,
+    line: tuple[Array, str],
+    labels: Sequence[str],
+    ax: Axes | None,
+) -> Axes:
     """Measurements with relative standard errors `spread`, and a line through them."""
     ax = axes(ax)
     reach = y * np.abs(np.exp(np.outer([-1.96, 1.96], spread * np.ones(len(y)))) - 1)

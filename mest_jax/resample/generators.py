@@ -7,7 +7,6 @@ in any batch. Whole counts use integer arithmetic, and so are also the same on a
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +15,20 @@ import numpy as np
 from mest_jax.engine import threefry
 from mest_jax.engine.store import rounded_up
 from mest_jax.engine.threefry import COMPILER_OPTIONS
+from mest_jax.types import Array
 
+Seed = int | np.integer
 # P(Poisson(1) <= k) in units of 2^-32; larger counts are rarer than one such unit.
 _POISSON_LADDER = np.cumsum([2**32 / math.e / math.factorial(k) for k in range(12)]).astype("u4")
 
 
 @jax.jit
-def keys(seed: Any, replicates: Any) -> jax.Array:
+def keys(seed: Seed, replicates: Array) -> jax.Array:
     root = jax.random.key(seed, impl=threefry.IMPLEMENTATION)
     return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
 
 
-def on_host(seed: Any, replicates: np.ndarray, draw: Callable[..., Any], width: int) -> jax.Array:
+def on_host(seed: Seed, replicates: Array, draw: Callable[..., Array], width: int) -> jax.Array:
     """`draw(rng)` for each replicate, for distributions that JAX samples slowly or inexactly."""
     counts = np.zeros((len(replicates), width))
     for row, b in zip(counts, replicates, strict=True):
@@ -43,16 +44,16 @@ def digits_per_word(base: int) -> int:
 
 @partial(jax.jit, static_argnums=(6, 7, 8, 9), compiler_options=COMPILER_OPTIONS)
 def with_replacement(
-    seed: Any,
-    replicates: Any,
-    bases: Any,
-    offsets: Any,
-    size: Any,
-    unit_of: Any,
+    seed: Seed,
+    replicates: Array,
+    bases: Array | int,
+    offsets: Array | int,
+    size: int,
+    unit_of: Array | None,
     words: int,
     digits: int,
     width: int,
-    dtype: Any,
+    dtype: str,
 ) -> jax.Array:
     """Counts of `size` draws `unit_of[offset + a number below base]`.
 
@@ -70,13 +71,12 @@ def with_replacement(
 
 
 def without_replacement(
-    seed: Any, replicates: np.ndarray, n: int, size: int, unit_of: Any, width: int
+    seed: Seed, replicates: np.ndarray, n: int, size: int, unit_of: Array | None, width: int
 ) -> np.ndarray:
     """The `size` of n units with the smallest random words, which NumPy finds without a sort."""
     counts = np.zeros((len(replicates), width), np.uint8 if unit_of is None else np.int32)
-    for own, key in zip(
-        counts, np.asarray(jax.random.key_data(keys(seed, replicates))), strict=True
-    ):
+    raw_keys = np.asarray(jax.random.key_data(keys(seed, replicates)))
+    for own, key in zip(counts, raw_keys, strict=True):
         words = np.asarray(_words(key, rounded_up(n)))[:n]
         is_drawn = words <= np.partition(words, size - 1)[size - 1]
         if unit_of is None:
@@ -87,12 +87,12 @@ def without_replacement(
 
 
 @partial(jax.jit, static_argnums=1, compiler_options=COMPILER_OPTIONS)
-def _words(key: Any, count: int) -> jax.Array:
+def _words(key: jax.Array, count: int) -> jax.Array:
     return threefry.words(jax.random.wrap_key_data(key, impl=threefry.IMPLEMENTATION), count)
 
 
 @partial(jax.jit, static_argnums=4)
-def by_halving(seed: Any, replicates: Any, expected: Any, total: Any, width: int) -> jax.Array:
+def by_halving(seed: Seed, replicates: Array, expected: Array, total: int, width: int) -> jax.Array:
     """A multinomial draw by halving: each level shares out its parents' totals binomially."""
     levels = (len(expected) - 1).bit_length()
     size = 2**levels
@@ -100,7 +100,7 @@ def by_halving(seed: Any, replicates: Any, expected: Any, total: Any, width: int
     nodes = jnp.arange(max(size // 2, 1))
 
     def one(key: jax.Array) -> jax.Array:
-        def halve(level: Any, totals: jax.Array) -> jax.Array:
+        def halve(level: jax.Array, totals: jax.Array) -> jax.Array:
             span = size >> level
             edges = (jnp.minimum(nodes * span + k * span // 2, size) for k in range(3))
             start, middle, end = (cumulative[edge] for edge in edges)
@@ -117,17 +117,17 @@ def by_halving(seed: Any, replicates: Any, expected: Any, total: Any, width: int
 
 
 @partial(jax.jit, static_argnums=3, compiler_options=COMPILER_OPTIONS)
-def poisson(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
+def poisson(seed: Seed, replicates: Array, n: int, width: int) -> jax.Array:
     def one(key: jax.Array) -> jax.Array:
         uniform = _halves(key, width)
-        counts: Any = sum((uniform > edge).astype(jnp.int32) for edge in _POISSON_LADDER)
+        counts = sum((uniform > edge).astype(jnp.int32) for edge in _POISSON_LADDER)
         return (counts * (jnp.arange(width) < n)).astype(jnp.uint8)
 
     return threefry.each(one, keys(seed, replicates))
 
 
 @partial(jax.jit, static_argnums=3, compiler_options=COMPILER_OPTIONS)
-def dirichlet(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
+def dirichlet(seed: Seed, replicates: Array, n: int, width: int) -> jax.Array:
     """Exponential weights, scaled to a mean of 1."""
 
     def one(key: jax.Array) -> jax.Array:
@@ -139,7 +139,7 @@ def dirichlet(seed: Any, replicates: Any, n: Any, width: int) -> jax.Array:
 
 
 @partial(jax.jit, static_argnums=4, compiler_options=COMPILER_OPTIONS)
-def equally_likely(seed: Any, replicates: Any, values: Any, n: Any, width: int) -> jax.Array:
+def equally_likely(seed: Seed, replicates: Array, values: Array, n: int, width: int) -> jax.Array:
     """One of a few `values` for each unit."""
 
     def one(key: jax.Array) -> jax.Array:
@@ -151,7 +151,13 @@ def equally_likely(seed: Any, replicates: Any, values: Any, n: Any, width: int) 
 
 @partial(jax.jit, static_argnums=(4, 5, 6), compiler_options=COMPILER_OPTIONS)
 def in_blocks(
-    seed: Any, replicates: Any, n: Any, length: Any, blocks: int, is_geometric: bool, width: int
+    seed: Seed,
+    replicates: Array,
+    n: int,
+    length: float,
+    blocks: int,
+    is_geometric: bool,
+    width: int,
 ) -> jax.Array:
     """How often each of n times lies in a block. Blocks wrap around, and cover n times in all."""
 
@@ -178,9 +184,8 @@ def in_blocks(
         return (counts >> shifts).astype(jnp.uint8)
 
     groups = jnp.resize(replicates, (8 * -(-len(replicates) // 8),))
-    return threefry.each(eight, keys(seed, groups).reshape(-1, 8)).reshape(-1, width)[
-        : len(replicates)
-    ]
+    counts = threefry.each(eight, keys(seed, groups).reshape(-1, 8))
+    return counts.reshape(-1, width)[: len(replicates)]
 
 
 def _digits(key: jax.Array, bases: jax.Array) -> jax.Array:

@@ -1,16 +1,21 @@
 """Bootstrap intervals, defined as in R's boot package, and the p-values that invert them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError, listing
 
 _METHODS = ("percentile", "basic", "normal", "bca", "studentized", "sup-t")
 # In standard errors: replicates this close are equal, to the accuracy of a refit.
 _TIE = 2e-5
+_RANK_ROUNDING = 1e-9
+# These keep BCa's normal quantiles, and its ratios, finite.
+_LEAST_TAIL, _LEAST_DIVISOR = 1e-9, 1e-9
+_CONSTANT_SPREAD = 1e-12  # As a share of the estimate.
 _MONTE_CARLO_DRAWS = 200
 _MONTE_CARLO_SIZE = 4000
 
@@ -26,12 +31,12 @@ class Evidence(NamedTuple):
     estimate: np.ndarray
     replicates: np.ndarray
     failed: float = 0
-    acceleration: Any = None
-    errors: Any = None
-    own_error: Any = None
+    acceleration: np.ndarray | None = None
+    errors: np.ndarray | None = None
+    own_error: np.ndarray | None = None
 
 
-def read_method(method: Any) -> str:
+def read_method(method: object) -> str:
     name = str(method).lower().replace("studentised", "studentized")
     if name not in _METHODS:
         raise InputError(f"method must be one of {listing(_METHODS)}, not {method!r}.")
@@ -54,17 +59,16 @@ def interval(evidence: Evidence, tail: float) -> np.ndarray:
     if method == "normal":
         centre, spread = 2 * estimate - replicates.mean(0), replicates.std(0, ddof=1)
         return centre[:, None] + ndtri(levels) * spread[:, None]
-    if tail * (len(replicates) + 1) < 1 - 1e-9:
+    if tail * (len(replicates) + 1) < 1 - _RANK_ROUNDING:
         raise InputError(
             f"{len(replicates)} replicates are too few for a {100 - 200 * tail:g}% {method} "
-            f"interval; it needs at least {int(np.ceil(1 / tail - 1 - 1e-9))}."
+            f"interval; it needs at least {int(np.ceil(1 / tail - 1 - _RANK_ROUNDING))}."
         )
     if method == "sup-t":
         largest, spread = _largest_deviations(evidence)
         return estimate[:, None] + np.outer(spread, [-1, 1]) * quantiles(largest, [1 - 2 * tail])
-    return quantiles(
-        _plausible(evidence), _bca_levels(evidence, tail) if method == "bca" else levels
-    )
+    levels = _bca_levels(evidence, tail) if method == "bca" else levels
+    return quantiles(_plausible(evidence), levels)
 
 
 def check_reach(evidence: Evidence, tail: float, matters: np.ndarray) -> None:
@@ -105,9 +109,10 @@ def pvalues(evidence: Evidence, null: np.ndarray) -> np.ndarray:
     values, width = _plausible(evidence), _TIE * replicates.std(0)
     tails = np.array([share(values <= null + width), share(values >= null - width)])
     if method == "bca":
+        assert evidence.acceleration is not None
         side, bias = np.array([[1], [-1]]), _median_bias(evidence)
-        z = side * ndtri(np.minimum(tails, 1 - 1e-9)) - bias
-        tails = ndtr(side * (z / np.maximum(1 + evidence.acceleration * z, 1e-9) - bias))
+        z = side * ndtri(np.minimum(tails, 1 - _LEAST_TAIL)) - bias
+        tails = ndtr(side * (z / np.maximum(1 + evidence.acceleration * z, _LEAST_DIVISOR) - bias))
     return np.minimum(2 * tails.min(0), 1.0)
 
 
@@ -133,7 +138,7 @@ def monte_carlo_error(
     return np.std(values, axis=0, ddof=1) * np.sqrt(size / count)
 
 
-def quantiles(replicates: np.ndarray, levels: Any) -> np.ndarray:
+def quantiles(replicates: np.ndarray, levels: Iterable[ArrayLike]) -> np.ndarray:
     """Order statistics of rank `(R + 1) level`, interpolated on the normal scale."""
     from scipy.special import ndtri
 
@@ -157,6 +162,7 @@ def _plausible(evidence: Evidence) -> np.ndarray:
     """The values whose quantiles are the ends of the interval."""
     method, estimate, replicates = evidence[:3]
     if method == "studentized":
+        assert evidence.own_error is not None and evidence.errors is not None
         ratios = np.where(evidence.own_error > 0, evidence.own_error / evidence.errors, 1.0)
         return estimate - ratios * (replicates - estimate)
     return 2 * estimate - replicates if method == "basic" else replicates
@@ -165,9 +171,10 @@ def _plausible(evidence: Evidence) -> np.ndarray:
 def _bca_levels(evidence: Evidence, tail: float) -> np.ndarray:
     from scipy.special import ndtr, ndtri
 
+    assert evidence.acceleration is not None
     bias = _median_bias(evidence)[:, None]
     z = bias + ndtri([tail, 1 - tail])
-    return ndtr(bias + z / np.maximum(1 - evidence.acceleration[:, None] * z, 1e-9))
+    return ndtr(bias + z / np.maximum(1 - evidence.acceleration[:, None] * z, _LEAST_DIVISOR))
 
 
 def _median_bias(evidence: Evidence) -> np.ndarray:
@@ -177,11 +184,11 @@ def _median_bias(evidence: Evidence) -> np.ndarray:
     _, estimate, replicates = evidence[:3]
     width = _TIE * replicates.std(0)
     below = (replicates < estimate - width).mean(0) + (replicates <= estimate + width).mean(0)
-    return ndtri(np.clip(below / 2, 1e-9, 1 - 1e-9))
+    return ndtri(np.clip(below / 2, _LEAST_TAIL, 1 - _LEAST_TAIL))
 
 
 def _largest_deviations(evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
     spread = evidence.replicates.std(0, ddof=1)
-    varies = spread > 1e-12 * np.abs(evidence.estimate)
+    varies = spread > _CONSTANT_SPREAD * np.abs(evidence.estimate)
     sizes = np.abs(evidence.replicates - evidence.estimate)[:, varies] / spread[varies]
     return sizes.max(1, keepdims=True, initial=0.0), spread

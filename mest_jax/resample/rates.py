@@ -10,6 +10,7 @@ from mest_jax.errors import InputError
 _POSSIBLE = {"wall": (1 / 2, 1.0), "jump": (1 / 3, 1.0)}
 # Once a sharp change point is found at rate 1, the levels on either side converge as means do.
 _BESIDE_A_SHARP_JUMP = (1 / 3, 1 / 2, 1.0)
+_VANISHING = 1e-4  # As a share of the largest error at any size.
 
 
 def needs_estimating(cause: str | None) -> bool:
@@ -37,7 +38,7 @@ def estimate(deviations: Mapping[int, np.ndarray], population: int, replace: boo
             for size, values in deviations.items()
         ]
     )
-    logs = np.log(np.where(errors > 1e-4 * errors.max(0), errors, np.nan))
+    logs = np.log(np.where(errors > _VANISHING * errors.max(0), errors, np.nan))
     sizes = np.log(list(deviations)) - np.log(list(deviations)).mean()
     return -(sizes @ logs) / (sizes @ sizes)
 

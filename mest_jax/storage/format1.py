@@ -6,12 +6,12 @@ import sqlite3
 import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mest_jax.storage import layouts
-from mest_jax.storage.plausibility import signs_of_damage
+from mest_jax.storage.plausibility import Entries, signs_of_damage
 
 _SIGNATURE = b"SQLite format 3\0"
 _COLUMNS = {
@@ -37,8 +37,8 @@ class Database(NamedTuple):
     """`size` is in bytes. Without a header, it has no blocks."""
 
     size: int
-    header: dict[str, Any] | None
-    blocks: list[dict[str, Any]]
+    header: Entries | None
+    blocks: list[Entries]
     damage: list[str]
 
 
@@ -76,7 +76,7 @@ def read(data: bytes, path: Path) -> Database:
     return Database(size, header, blocks, damage or signs_of_damage(header, blocks))
 
 
-def _header(identity: Any, plan: Any, subject: Any) -> dict[str, Any]:
+def _header(identity: Entries, plan: Entries, subject: Entries) -> Entries:
     """Raises ValueError if two entries that should be the same are not."""
     exact, count = identity["exact"], len(subject["estimate"])
     names = exact["parameter names"], subject["layout"]["names"]
@@ -130,7 +130,7 @@ def _header(identity: Any, plan: Any, subject: Any) -> dict[str, Any]:
     }
 
 
-def _scheme(words: str) -> dict[str, Any]:
+def _scheme(words: str) -> Entries:
     """Format 1 has a scheme only as one of a fixed set of phrases."""
     first, *others = re.sub("[(),]", "", words).lower().split()
     number = next((int(word) for word in others if word.isdigit()), None)
@@ -142,7 +142,7 @@ def _scheme(words: str) -> dict[str, Any]:
     }
 
 
-def _blocks(database: sqlite3.Connection, header: dict[str, Any]) -> tuple[list[Any], bool]:
+def _blocks(database: sqlite3.Connection, header: Entries) -> tuple[list[Entries], bool]:
     """Those that can be read, and whether all could."""
     rows, blocks, is_whole = set(), [], False
     # A damaged page stops a scan, so there is one from each end.
@@ -159,9 +159,9 @@ def _blocks(database: sqlite3.Connection, header: dict[str, Any]) -> tuple[list[
     return blocks, is_whole and len(blocks) == max(rows, default=0)
 
 
-def _block(header: dict[str, Any], size: Any, *blobs: Any) -> dict[str, Any]:
+def _block(header: Entries, size: int, *blobs: bytes) -> Entries:
     subject = header["subject"]
-    block: dict[str, Any] = {"size": int(size)}
+    block: Entries = {"size": int(size)}
     widths = {
         "parameters": header["identity"]["points"].shape[1],
         "estimates": len(subject["estimate"]),
