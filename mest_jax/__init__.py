@@ -1,13 +1,15 @@
 """M- and Z-estimation on JAX: from a function of one row to estimates and uncertainty."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mest_jax.api import fit
+from mest_jax.engine.settings import disable_routes
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.hac import HAC
+from mest_jax.loading import load
 from mest_jax.problem.model import equations, loglik, moments
-from mest_jax.results.bootstrap import Bootstrap, load
+from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.jackknife import Jackknife
 from mest_jax.results.result import Diagnosis, Result
@@ -36,6 +38,7 @@ __all__ = [
     "Optax",
     "Result",
     "Trace",
+    "disable_routes",
     "equations",
     "estimate",
     "fit",
@@ -54,7 +57,7 @@ _MODULES = ("models", "studies")
 _HOMES = {"estimate": "batch", "fit_many": "batch", "formula": "models", "stack": "models"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _MODULES:
         return import_module(f"mest_jax.{name}")
     if name in _HOMES:

@@ -1,63 +1,62 @@
 """The entry point."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Unpack, overload
 
-import jax
-import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from mest_jax.engine import closures
-from mest_jax.engine.devices import read_devices, read_dtype
-from mest_jax.engine.graph import digest
-from mest_jax.engine.lapack import serial_if_small
-from mest_jax.engine.loading import load_rows
-from mest_jax.engine.processes import failing_together, require_same
-from mest_jax.engine.program import trace
-from mest_jax.engine.progress import counting_passes
-from mest_jax.engine.row_function import RowFunction
+from mest_jax.engine.devices import DeviceChoice, read_devices
 from mest_jax.engine.runtime import float64
-from mest_jax.errors import EstimationError, InputError
-from mest_jax.inference.covariance import covariance, read_kind
-from mest_jax.inference.estimates import parameters_of
-from mest_jax.inference.fitted import Fitted
-from mest_jax.inference.gmm import fit_moments
-from mest_jax.problem.arguments import read_seed
-from mest_jax.problem.data import Copied, read_data
-from mest_jax.problem.model import Recipe, as_model, sign_of
+from mest_jax.errors import InputError
+from mest_jax.inference.fitting import fit_problem
+from mest_jax.inference.kinds import CovarianceChoice
+from mest_jax.problem.definition import AnyModel, FitOptions, Missing, Problem, Recipe
+from mest_jax.problem.model import Model
 from mest_jax.problem.origin import Origin
-from mest_jax.problem.parameters import read_parameters
-from mest_jax.problem.selection import DESIGN
 from mest_jax.results.result import Result
-from mest_jax.solvers.first_order import read_solver
-from mest_jax.solvers.newton import Newton
-from mest_jax.solvers.solve import solve
-from mest_jax.solvers.starts import read_starts
+from mest_jax.solvers.first_order import Optimiser, Solver
+from mest_jax.types import Bounds, Dataset, Fixed, Function, Names, PerRow, PyTree
+
+if TYPE_CHECKING:
+    from mest_jax.models.result import ModelResult
 
 
+@overload
+def fit(
+    model: Recipe, init: PyTree = None, data: Dataset = None, **options: Unpack[FitOptions]
+) -> "ModelResult": ...
+@overload
+def fit(
+    model: Function | Model,
+    init: PyTree = None,
+    data: Dataset = None,
+    **options: Unpack[FitOptions],
+) -> Result: ...
 @float64()
 def fit(
-    model: Any,
-    init: Any = None,
-    data: Any = None,
+    model: AnyModel,
+    init: PyTree = None,
+    data: Dataset = None,
     *,
-    weights: Any = None,
-    freq_weights: Any = None,
-    cluster: Any = None,
-    strata: Any = None,
-    subset: Any = None,
-    fpc: Any = None,
-    replicate_weights: Any = None,
-    replicate_scale: Any = None,
-    cov: Any = None,
-    bounds: Any = None,
-    fixed: Any = None,
-    names: Any = None,
-    missing: str = "raise",
-    solver: Any = None,
-    starts: Any = None,
+    weights: PerRow = None,
+    freq_weights: PerRow = None,
+    cluster: PerRow = None,
+    strata: PerRow = None,
+    subset: PerRow = None,
+    fpc: PerRow = None,
+    replicate_weights: PerRow = None,
+    replicate_scale: ArrayLike | None = None,
+    cov: CovarianceChoice | None = None,
+    bounds: Bounds | None = None,
+    fixed: Fixed | None = None,
+    names: Names | None = None,
+    missing: Missing = "raise",
+    solver: Solver | Optimiser | None = None,
+    starts: int | Sequence[PyTree] | None = None,
     seed: int = 0,
-    dtype: Any = None,
-    devices: Any = None,
+    dtype: DTypeLike | None = None,
+    devices: DeviceChoice | None = None,
     progress: bool | None = None,
 ) -> Result:
     """Solve `sum_i w_i psi(theta, row_i) = 0`, and estimate the covariance `A^-1 B A^-T / n`.
@@ -111,43 +110,36 @@ def fit(
         >>> print(f"{res.params:.3f} +- {res.se:.3f}")
         4.000 +- 1.541
     """
-    options = dict(locals())
-    devices, dtype = read_devices(devices), read_dtype(dtype)
-    if isinstance(model, Recipe):
-        if devices.spans_processes:
-            raise InputError(
-                "A ready-made model or a formula would take its categories, knots and start from "
-                "each process's own rows. Write the function yourself, on columns made alike."
-            )
-        return options.pop("model").fit(**options)._from(Origin.of(data, options))
-    with jax.default_device(devices.local[0]), failing_together(devices.spans_processes):
-        model, solver, seed = as_model(model), read_solver(solver), read_seed(seed)
-        source = read_data(data)
-        parameters = read_parameters(init, names, bounds, fixed)
-        starts = read_starts(starts, parameters)
-        if model.weighting is not None and (starts is not None or solver != Newton()):
-            raise InputError("GMM has its own solver, which takes neither solver= nor starts=.")
-        traced = trace(RowFunction(model, parameters.layout, source))
-        design = {k: options[k] for k in DESIGN}
-        if devices.spans_processes:
-            arrays = [*traced.consts, parameters.start, parameters.lower, parameters.upper]
-            require_same("their function or start", (traced.outline(), digest(arrays)))
-            given = [value is None for value in design.values()]
-            scales = np.ravel(replicate_scale).tolist()
-            require_same("their options", repr((given, scales, cov, missing, seed, starts)))
-        rows = load_rows(traced, source, devices, missing=missing, **design)
-        kind = read_kind(cov, model.kind, rows.sample)
-        closures.check_reads_its_row(traced, [*map(source.column, traced.dtypes)], source.n_rows)
-        copied = Copied(source.outline(), list(traced.dtypes))
-        try:
-            with serial_if_small(parameters.layout.size), counting_passes(progress):
-                if model.weighting is not None:
-                    fitted = fit_moments(rows, parameters, model.weighting, kind, copied)
-                else:
-                    solution = solve(rows, parameters, model.kind == "loss", solver, starts, seed)
-                    fitted = Fitted(model.kind, parameters, solution, copied)
-                fitted = replace(fitted, dtype=dtype, origin=Origin.of(data, options, copied.keys))
-                return Result.of(fitted, covariance(fitted, kind), parameters_of(fitted))
-        except EstimationError as error:
-            error.trace = error.trace.as_written(sign_of(model.kind))
-            raise
+    options = FitOptions(
+        weights=weights,
+        freq_weights=freq_weights,
+        cluster=cluster,
+        strata=strata,
+        subset=subset,
+        fpc=fpc,
+        replicate_weights=replicate_weights,
+        replicate_scale=replicate_scale,
+        cov=cov,
+        bounds=bounds,
+        fixed=fixed,
+        names=names,
+        missing=missing,
+        solver=solver,
+        starts=starts,
+        seed=seed,
+        dtype=dtype,
+        devices=devices,
+        progress=progress,
+    )
+    if not isinstance(model, Recipe):
+        problem = Problem.of(model, init, data, options)
+    elif read_devices(devices).spans_processes:
+        raise InputError(
+            "A ready-made model or a formula would take its categories, knots and start from "
+            "each process's own rows. Write the function yourself, on columns made alike."
+        )
+    else:
+        problem = model.build(init, data, options)
+    problem, fitted, covariance = fit_problem(problem, partial(Origin.of, data, options))
+    result = Result.of(fitted, covariance)
+    return result if problem.present is None else problem.present(result)

@@ -5,6 +5,11 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
+NEEDS_ROWS = (
+    "This needs the rows of the data, which a result leaves behind when it is pickled or saved. "
+    "Call it before that, or fit again."
+)
+
 
 class InputError(ValueError):
     """Something that the caller passed cannot be used."""

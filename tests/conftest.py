@@ -1,10 +1,12 @@
 import gc
 import os
+from contextlib import ExitStack
 
 import jax
 import matplotlib.pyplot as plt
 import pytest
 
+from mest_jax.engine import settings
 from mest_jax.engine.runtime import QUICK_TO_COMPILE
 
 # Only the first is used unless a test asks for the others.
@@ -26,6 +28,13 @@ def pytest_configure(config):
 def pytest_collection_finish():
     # The collector would otherwise walk every module, again and again.
     gc.freeze()
+
+
+@pytest.fixture
+def limit():
+    """Changes `Settings` until the test ends."""
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(settings.override(**changes))
 
 
 @pytest.fixture(autouse=True)

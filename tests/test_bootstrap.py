@@ -21,7 +21,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import mest_jax as mx
-from mest_jax.resample import predictor
 
 
 @pytest.mark.parametrize("model", [logit, mx.equations(logit_score)], ids=["loss", "equations"])
@@ -134,11 +133,13 @@ def test_separated_replicates_are_flagged(model, n, p):
     )
 
 
-def test_without_room_for_the_predictor_newton_gives_the_same(monkeypatch):
+def test_newton_gives_the_same_replicates_as_broyden():
     res = mx.fit(logit, np.zeros(3), logit_data(90))
     fast = res.bootstrap(20)
-    monkeypatch.setattr(predictor, "_MAX_TABLE_ENTRIES", 1)
-    assert_within_se(res.bootstrap(20).replicates, fast.replicates, res.se, 1e-5)
+    with mx.disable_routes("broyden"):
+        slow = res.bootstrap(20)
+    assert fast.routes["broyden"] >= 18 and slow.routes == {"trust-region": 20}
+    assert_within_se(slow.replicates, fast.replicates, res.se, 1e-5)
 
 
 def test_rows_that_were_not_drawn_do_not_restrict_a_replicate():

@@ -20,6 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mest_jax as mx
 from benchmarks import damage
+from mest_jax.engine import settings
 from mest_jax.resample import choice, job, replicates, schemes
 from mest_jax.storage import container, format1
 
@@ -30,8 +31,10 @@ import resource, sys
 import numpy as np
 import mest_jax as mx
 from helpers import least_squares, linear_data
+from mest_jax.engine import settings
 
-mx.resample.job.SECONDS_BETWEEN_SAVES = 0.02
+saving_often = settings.override(seconds_between_saves=0.02)
+saving_often.__enter__()
 res = mx.fit(least_squares, np.zeros(3), linear_data())
 limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -100,21 +103,21 @@ def test_a_job_survives_a_full_disk_and_a_kill(path, solved):
     assert_allclose(resumed.replicates, res.bootstrap(reps).replicates, rtol=1e-12)
 
 
-def test_ctrl_c_keeps_what_was_saved(path, monkeypatch):
+def test_ctrl_c_keeps_what_was_saved(path, monkeypatch, limit):
     def interrupt(self, count):
         if path.stat().st_size > 30_000:
             raise KeyboardInterrupt
 
     res = regression()
+    limit(seconds_between_saves=0.0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0.0)
         patch.setattr(job.Bar, "update", interrupt)
         res.bootstrap(2000, checkpoint=path)
     assert 0 < len(mx.load(path).ok) < 2000
     assert_array_equal(res.bootstrap(checkpoint=path).replicates, res.bootstrap().replicates)
 
 
-def test_a_job_that_is_cut_short_does_not_lack_its_extreme_replicates(path, monkeypatch):
+def test_a_job_that_is_cut_short_does_not_lack_its_extreme_replicates(path, monkeypatch, limit):
     def interrupt(self, count):
         if path.stat().st_size > 20_000:
             raise KeyboardInterrupt
@@ -122,8 +125,8 @@ def test_a_job_that_is_cut_short_does_not_lack_its_extreme_replicates(path, monk
     # The fast path leaves to Newton's method every replicate that ends on the bound.
     shifted = y - y.mean() + 1.5 * y.std() / np.sqrt(len(y))
     res = mx.fit(squared, 1.0, shifted, bounds=(0, None))
+    limit(seconds_between_saves=0.0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "SECONDS_BETWEEN_SAVES", 0.0)
         patch.setattr(job.Bar, "update", interrupt)
         res.bootstrap(10_000, checkpoint=path)
     partial = mx.load(path)
@@ -192,8 +195,8 @@ def test_a_file_that_takes_the_path_during_a_job_is_left_alone(path, monkeypatch
 
 
 @pytest.mark.parametrize("harm", ["100", "2000", "zeroed", "header", "both ends"])
-def test_only_what_is_damaged_is_solved_again(harm, path, solved, monkeypatch):
-    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", np.inf)
+def test_only_what_is_damaged_is_solved_again(harm, path, solved, limit):
+    limit(seconds_between_saves=np.inf)
     res = regression()
     whole = res.bootstrap(3000, checkpoint=path)
     data, half = path.read_bytes(), path.stat().st_size // 2
@@ -261,12 +264,11 @@ def test_words_and_names_are_no_part_of_a_job(path, solved, monkeypatch):
     assert mx.load(path).names == list("abc")
 
 
-def test_jobs_that_race_for_one_path_cannot_corrupt_it(path, monkeypatch):
-    monkeypatch.setattr(job, "SECONDS_BETWEEN_SAVES", 0.0)
+def test_jobs_that_race_for_one_path_cannot_corrupt_it(path):
     res = regression()
 
     def run(seed):
-        with suppress(mx.InputError):
+        with suppress(mx.InputError), settings.override(seconds_between_saves=0.0):
             return seed, res.bootstrap(1000, seed=seed, checkpoint=path).replicates
 
     with ThreadPoolExecutor(4) as pool:

@@ -9,7 +9,7 @@ from helpers import Y4, least_squares, linear_data, squared
 from numpy.testing import assert_array_equal
 
 import mest_jax as mx
-from mest_jax.engine import jax_options, memory, runtime
+from mest_jax.engine import jax_options, runtime
 
 X, y = linear_data()
 OPTIONS = jax.config._value_holders
@@ -65,8 +65,8 @@ def test_the_settings_that_we_impose_are_jaxs_defaults():
     assert not list(jax_options.overrides())
 
 
-def test_sizes_beyond_the_memory_are_refused_at_once(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "_installed", lambda: 8e9)
+def test_sizes_beyond_the_memory_are_refused_at_once(limit, tmp_path):
+    limit(memory=8e9)
     res, study = mx.fit(least_squares, np.zeros(3), (X, y)), (squared, 0.0, lambda key, n: Y4)
     calls = [
         lambda: res.bootstrap(5e8, checkpoint=tmp_path / "job"),

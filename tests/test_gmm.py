@@ -9,7 +9,6 @@ from scipy import optimize
 from scipy.linalg import toeplitz
 
 import mest_jax as mx
-from mest_jax.solvers import moments
 
 RNG = np.random.default_rng(0)
 Z = np.column_stack([np.ones(300), RNG.normal(size=(300, 3))])
@@ -142,13 +141,12 @@ def test_refusals(run, message):
 
 
 @pytest.mark.parametrize("fixed", [None, {"theta[0]": 0.5}])
-def test_the_conditions_from_sums_are_those_from_rows(fixed, monkeypatch):
+def test_the_conditions_from_sums_are_those_from_rows(fixed):
     options = {"weights": 1 + Z[:, 1] ** 2, "freq_weights": 1 + GROUPS % 3, "fixed": fixed}
-    with monkeypatch.context() as patch:
-        patch.delattr(moments, "solve")
-        composed = fit(np.eye(4), **options)
-    monkeypatch.setattr(moments, "_keeps_its_digits", lambda *_: False)
-    summed = fit(np.eye(4), **options)
+    composed = fit(np.eye(4), **options)
+    with mx.disable_routes("gmm-sums"):
+        summed = fit(np.eye(4), **options)
+    assert "gmm-sums" in composed.route and "gmm-sums" not in summed.route
     assert_allclose(composed.estimate, summed.estimate, rtol=1e-12)
     assert_allclose(composed.cov, summed.cov, rtol=1e-10)
     assert_allclose(composed.influence(), summed.influence(), atol=1e-10)

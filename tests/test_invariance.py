@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import mest_jax as mx
-from mest_jax.engine import rows
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**32 - 1)
@@ -81,10 +80,10 @@ def test_a_loss_and_its_gradient_as_equations(loss, seed):
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (4, 16), (64, 7)])
-def test_block_size(shape, monkeypatch):
+def test_block_size(shape, limit):
     data, groups = logit_data(), np.arange(200) % 30
     want = fit(logit, data, cluster=groups)
-    monkeypatch.setattr(rows, "chunk_shape", lambda *_: shape)
+    limit(chunk_shape=shape)
     got = fit(logit, data, cluster=groups)
     assert_same(got, want.estimate, want.cov)
     assert_allclose(got.scores(), want.scores(), atol=1e-12)

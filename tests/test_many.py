@@ -24,21 +24,10 @@ from helpers import (
 )
 
 import mest_jax as mx
-from mest_jax.batch import many
 
 
-@pytest.fixture
-def singles(monkeypatch):
-    """The data of each member that goes to a single fit."""
-    seen = []
-
-    def fit(model, init, data, **options):
-        seen.append(data)
-        return mx.fit(model, init, data, **options)
-
-    fit.__signature__ = many.inspect.signature(mx.fit)
-    monkeypatch.setattr(many, "fit", fit)
-    return seen
+def singles(fits):
+    return [m for m, route in enumerate(fits.routes) if not route.startswith("vectorised")]
 
 
 def stacked(make, members, n=200):
@@ -53,10 +42,10 @@ def stacked(make, members, n=200):
         (mx.loglik(logit_loglik), "model", "nonrobust"),
     ],
 )
-def test_logits_match_statsmodels(model, cov, theirs, singles):
+def test_logits_match_statsmodels(model, cov, theirs):
     X, y = stacked(logit_data, 30)
     fits = mx.fit_many(model, np.zeros(3), (X, y), cov=cov)
-    assert fits.ok.all() and not singles
+    assert fits.ok.all() and not singles(fits)
     for m in range(len(fits)):
         peer = sm.Logit(y[m], X[m]).fit(disp=0, cov_type=theirs, tol=1e-12)
         assert_within_se(fits.estimate[m], peer.params, peer.bse, 1e-8)
@@ -74,7 +63,7 @@ def test_other_sizes_and_counts_compile_nothing():
         assert_within_se(fits.estimate[m], irls(X[m], y[m]), fits.se[m])
 
 
-def test_bad_members_get_a_status_and_leave_the_rest_alone(singles):
+def test_bad_members_get_a_status_and_leave_the_rest_alone():
     X, y = stacked(logit_data, 8)
     clean = mx.fit_many(logit, np.zeros(3), (X, y))
     y[1] = X[1, :, 1] > 0
@@ -82,7 +71,7 @@ def test_bad_members_get_a_status_and_leave_the_rest_alone(singles):
     X[6, 17, 1] = np.nan
     fits = mx.fit_many(logit, np.zeros(3), (X, y))
     assert fits.status[[1, 3, 6]].tolist() == ["failed", "singular", "invalid"]
-    assert fits.ok.sum() == 5 and len(singles) == 3
+    assert fits.ok.sum() == 5 and len(singles(fits)) == 3
     np.testing.assert_allclose(fits.estimate[fits.ok], clean.estimate[fits.ok], atol=1e-10)
     assert np.isnan(fits.estimate[[1, 6]]).all() and np.isnan(fits.se[3]).tolist() == [0, 1, 1]
     assert "theta[1]" in fits.messages[1] and "row 17" in fits.messages[6]
@@ -95,7 +84,7 @@ def test_bad_members_get_a_status_and_leave_the_rest_alone(singles):
 
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
-def test_groups_of_a_table_with_unequal_sizes_and_weights(frame, singles):
+def test_groups_of_a_table_with_unequal_sizes_and_weights(frame):
     rng, (X, y) = np.random.default_rng(0), linear_data(1000)
     labels = rng.permutation(np.repeat(["d", "a", "c", "b"], [702, 230, 60, 8]))
     w = rng.exponential(size=1000)
@@ -105,7 +94,7 @@ def test_groups_of_a_table_with_unequal_sizes_and_weights(frame, singles):
         return least_squares(beta, (row[["one", "u", "v"]], row["y"]))
 
     fits = mx.fit_many(loss, np.zeros(3), table, by="g", weights="w", names=["c", "u", "v"])
-    assert fits.groups.tolist() == list("abcd") and not singles
+    assert fits.groups.tolist() == list("abcd") and not singles(fits)
     assert fits.n_obs.tolist() == [230, 8, 60, 702]
     for m, label in enumerate(fits.groups):
         beta, cov = ols(X[labels == label], y[labels == label], w[labels == label])
@@ -114,14 +103,14 @@ def test_groups_of_a_table_with_unequal_sizes_and_weights(frame, singles):
     assert fits.to_frame().loc[("c", "u"), "se"] == fits.se[2, 1]
 
 
-def test_counts_fixed_values_and_units(singles):
+def test_counts_fixed_values_and_units():
     X, y = stacked(linear_data, 4)
     X[1] *= [1e8, 1e-6, 1]
     y[2] *= 1e-9
     counts = np.random.default_rng(0).integers(0, 4, y.shape)
     options = {"freq_weights": counts, "fixed": {"theta[2]": 0.0}, "cov": "HC1"}
     fits = mx.fit_many(least_squares, np.zeros(3), (X, y), **options)
-    assert not singles and not fits.estimate[:, 2].any() and not fits.se[:, 2].any()
+    assert not singles(fits) and not fits.estimate[:, 2].any() and not fits.se[:, 2].any()
     for m, repeats in enumerate(counts):
         beta, cov = ols(np.repeat(X[m, :, :2], repeats, 0), np.repeat(y[m], repeats))
         assert_within_se(fits.estimate[m, :2], beta, fits.se[m, :2])
@@ -136,10 +125,10 @@ def test_no_standard_error_without_variation():
     assert not fits.estimate.flags.writeable
 
 
-def test_a_start_where_the_function_is_not_convex(singles):
+def test_a_start_where_the_function_is_not_convex():
     y = np.random.default_rng(0).normal(5, 0.2, (40, 50))
     fits = mx.fit_many(mx.loglik(gaussian), {"sigma": 1.0, "mu": 0.0}, y, cov="opg")
-    assert not singles and list(fits.params) == ["sigma", "mu"]
+    assert not singles(fits) and list(fits.params) == ["sigma", "mu"]
     assert_within_se(fits.params["mu"], y.mean(1), fits.se["mu"])
     assert_within_se(fits.params["sigma"], y.std(1), fits.se["sigma"])
     z = (y[7] - y[7].mean()) / y[7].std()
@@ -147,23 +136,23 @@ def test_a_start_where_the_function_is_not_convex(singles):
     assert_cov(fits.cov[7], np.linalg.inv(scores @ scores.T), 1e-6)
 
 
-def test_a_member_on_a_bound(singles):
+def test_a_member_on_a_bound():
     x = np.array([[1, 1, 0, 1], [1, 1, 1, 1]])
     fits = mx.fit_many(mx.loglik(coin), 0.5, x, bounds=(0, 1))
-    assert fits.status.tolist() == ["regular", "boundary"] and len(singles) == 1
+    assert fits.status.tolist() == ["regular", "boundary"] and len(singles(fits)) == 1
     np.testing.assert_allclose(fits.params, [0.75, 1])
     np.testing.assert_allclose(fits.se, [np.sqrt(0.75 * 0.25 / 4), np.nan])
 
 
-def test_a_kink_in_one_member_only(singles):
+def test_a_kink_in_one_member_only():
     def loss(m, row):
         return (row["y"] - m) ** 2 + row["share"] * jnp.abs(row["y"] - m)
 
     y, share = np.random.default_rng(0).normal(size=(2, 300, 101))
     share = np.where(np.arange(300)[:, None] == 123, 3.0, 0 * share)
     fits = mx.fit_many(loss, 0.0, {"y": y, "share": share})
-    assert len(singles) == 1 and fits.status[123] == "nonsmooth"
-    alone = mx.fit(loss, 0.0, singles[0])
+    assert len(singles(fits)) == 1 and fits.status[123] == "nonsmooth"
+    alone = mx.fit(loss, 0.0, {"y": y[123], "share": share[123]})
     assert (fits.params[123], fits.se[123]) == (alone.params, alone.se)
     np.testing.assert_allclose(fits.se[:123], y[:123].std(1) / np.sqrt(101), rtol=1e-7)
 
@@ -203,7 +192,7 @@ def test_bad_input(data, options, message):
         mx.fit_many(squared, 0.0, data, **options)
 
 
-def test_an_equation_on_one_row_is_not_taken_for_a_constant_one(singles):
+def test_an_equation_on_one_row_is_not_taken_for_a_constant_one():
     def psi(b, row):
         x, y = row
         return x * (y - x @ b[:3]), b[3] - b[1] - b[2]
@@ -212,4 +201,4 @@ def test_an_equation_on_one_row_is_not_taken_for_a_constant_one(singles):
     X[2, :, 1] = np.arange(200) == 7
     fits = mx.fit_many(mx.equations(psi), np.zeros(4), (X, y))
     assert np.argwhere(np.isnan(fits.se)).tolist() == [[2, 1], [2, 3]]
-    assert len(singles) == 1
+    assert len(singles(fits)) == 1

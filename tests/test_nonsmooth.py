@@ -19,7 +19,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 import mest_jax as mx
-from mest_jax.solvers import interior
 
 NORMAL = np.random.default_rng(0).normal(size=2001)
 
@@ -128,9 +127,8 @@ def test_a_kink_in_the_equations_is_no_jump():
 
 @pytest.mark.parametrize("fast_path", [True, False])
 @pytest.mark.parametrize("seed", range(12))
-def test_linear_programs_with_ties_and_flat_optima(seed, fast_path, monkeypatch):
-    if not fast_path:
-        monkeypatch.setattr(interior, "_MAX_TABLE_ENTRIES", 0)
+def test_linear_programs_with_ties_and_flat_optima(seed, fast_path, limit):
+    limit(disabled=set() if fast_path else {"interior-point"})
     rng = np.random.default_rng(seed)
     X, y = linear_data(120, 4, seed)
     X, y = (np.rint(X) if seed % 2 else X * [1, 1e6, 1, 1e-4]), (np.rint(y) if seed % 4 > 1 else y)

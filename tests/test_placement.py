@@ -27,8 +27,8 @@ def on_one_device():
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(rows, "chunk_shape", lambda *_: (2, 128))
+def small_chunks(limit):
+    limit(chunk_shape=(2, 128), largest_copy=1000)
 
 
 @pytest.fixture
@@ -53,16 +53,15 @@ def test_replicates_are_shared_among_devices(on_one_device, devices_used):
 
 @pytest.mark.parametrize("room", [40_000, 100], ids=["resident", "streamed"])
 def test_rows_are_shared_if_one_device_is_too_small(
-    room, on_one_device, small_chunks, devices_used, monkeypatch
+    room, on_one_device, small_chunks, devices_used, limit
 ):
-    monkeypatch.setattr(store, "capacity", lambda device: room)
+    limit(capacity=room)
     res = fit(devices=CPUS[:2])
     assert devices_used == set(CPUS[:2])
     assert_allclose(figures(res), on_one_device, rtol=1e-7)
 
 
-def test_mapped_files_are_streamed_and_watched(on_one_device, small_chunks, monkeypatch, tmp_path):
-    monkeypatch.setattr(store, "LARGEST_COPY", 1000)
+def test_mapped_files_are_streamed_and_watched(on_one_device, small_chunks, tmp_path):
     np.save(tmp_path / "X.npy", spread_analysis.X)
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r+")
     res = fit(X=mapped)
@@ -73,10 +72,7 @@ def test_mapped_files_are_streamed_and_watched(on_one_device, small_chunks, monk
             use()
 
 
-def test_a_mapped_file_that_shrinks_is_an_error_and_not_a_crash(
-    small_chunks, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(store, "LARGEST_COPY", 1000)
+def test_a_mapped_file_that_shrinks_is_an_error_and_not_a_crash(small_chunks, tmp_path):
     X, file = spread_analysis.X, tmp_path / "X"
     file.write_bytes(bytes(2**16) + X.tobytes())
     res = fit(X=np.memmap(file, float, "r", 2**16, X.shape))
@@ -127,11 +123,11 @@ def test_the_batch_shrinks_when_memory_runs_out(monkeypatch):
     res, sum_batch, sizes = mx.fit(logit, np.zeros(3), logit_data()), rows.Rows.sum_batch, set()
     want = res.bootstrap(300).replicates
 
-    def cramped(self, kernel, counts, *args):
-        sizes.add(len(counts))
-        if len(counts) > 64:
+    def cramped(self, kernel, *args):
+        sizes.add(len(self.counts))
+        if len(self.counts) > 64:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return sum_batch(self, kernel, counts, *args)
+        return sum_batch(self, kernel, *args)
 
     monkeypatch.setattr(rows.Rows, "sum_batch", cramped)
     assert_allclose(res.bootstrap(300, batch_size=256).replicates, want, rtol=1e-12)

@@ -25,8 +25,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 
 import mest_jax as mx
-from mest_jax.engine import reuse, stack
-from mest_jax.resample import blocks, intervals, smooth
+from mest_jax.engine import reuse
+from mest_jax.resample import blocks, intervals
 
 X, y = linear_data()
 RNG = np.random.default_rng(1)
@@ -375,12 +375,12 @@ def test_the_levels_beside_a_change_point_converge_as_means_do():
     ("design", "scheme"),
     [("weighted", "m-out-of-n"), ("counted", "subsampling"), ("clustered", "m-out-of-n")],
 )
-def test_smaller_resamples_are_refits_of_their_own_rows(design, scheme, monkeypatch):
-    monkeypatch.setattr(stack, "_MAX_TILES", 2)  # So that each is cut into pieces.
-    monkeypatch.setattr(smooth, "attempt", None)  # So that the fast path must solve them all.
+def test_smaller_resamples_are_refits_of_their_own_rows(design, scheme, limit):
+    limit(pack_tiles=2)  # So that each is cut into pieces.
     data = logit_data()
     res = mx.fit(logit, np.zeros(3), data, **DESIGNS[design])
     boot = res.bootstrap(6, scheme=scheme, m=20 if design == "clustered" else 150)
+    assert boot.routes == {"broyden": 6}
     assert_within_se(boot.replicates, [irls(*data, w) for w in all_weights(boot)], res.se, 1e-5)
 
 

@@ -222,11 +222,11 @@ def test_regression_calibration(table):
     assert_allclose(res.predict({"a": 1, "x": 1}).estimate, expit(res.params["outcome"].sum()))
 
 
-def test_convex_stages_are_solved_at_once_to_the_same_root(table, monkeypatch):
+def test_convex_stages_are_solved_at_once_to_the_same_root(table):
     model = M.aipw(M.poisson("b ~ a * x"), M.probit("a ~ x"))
     in_turn = mx.fit(model, data=table, solver=mx.Newton())
-    monkeypatch.delattr("mest_jax.models.stacking._in_turn")
     at_once = mx.fit(model, data=table)
+    assert (in_turn.route[0], at_once.route[0]) == ("stages-in-turn", "joint-stages")
     assert_allclose(at_once.estimate, in_turn.estimate, atol=1e-8)
     assert_cov(at_once.cov, in_turn.cov, 1e-7)
 

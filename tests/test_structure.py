@@ -12,7 +12,6 @@ import mest_jax as mx
 from mest_jax.engine import indexes, kernels, sparse, special, unframed
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import float64
-from mest_jax.solvers import search
 
 RNG = np.random.default_rng(0)
 X, y = logit_data(1000, 3)
@@ -94,10 +93,11 @@ def test_sandwiches_through_indexes(loss, size, count):
     res = mx.fit(loss, np.zeros(size), (X, y), weights=1 + FIRST)
     rows, solution = res._fitted.rows, res._fitted.solution
     assert 1 <= len(indexes.find_indexes(rows.program)) <= count
-    batch = RNG.poisson(size=(2, rows.padded_rows)), res.estimate + RNG.normal(size=(2, size)) / 9
+    rows = rows.resampled(RNG.poisson(size=(2, rows.padded_rows)))
+    thetas = res.estimate + RNG.normal(size=(2, size)) / 9
     with float64():
         got, want = (
-            rows.sum_batch(module.sandwich, *batch, shared=(solution.left, solution.right))
+            rows.sum_batch(module.sandwich, thetas, shared=(solution.left, solution.right))
             for module in (indexes, kernels)
         )
     assert_allclose(got, want, atol=1e-13)
@@ -116,10 +116,11 @@ def test_a_sum_of_columns_becomes_one_product():
     assert_allclose(res.estimate, irls(X, y) * [1, 1, -1, 1, 1, -1] - 0.5 * np.eye(6)[0], rtol=1e-8)
 
 
-def test_undamped_steps_follow_the_trust_regions_path(monkeypatch):
+def test_undamped_steps_follow_the_trust_regions_path():
     quick = mx.fit(logit, np.zeros(3), (X, y))
-    monkeypatch.setattr(search, "undamped_attempt", lambda *_: None)
-    guarded = mx.fit(logit, np.zeros(3), (X, y))
+    with mx.disable_routes("full-newton"):
+        guarded = mx.fit(logit, np.zeros(3), (X, y))
+    assert (quick.route, guarded.route) == (("full-newton",), ("trust-region",))
     assert_allclose(quick.trace.estimates[:4], guarded.trace.estimates[:4], rtol=1e-10)
     assert_allclose(quick.estimate, guarded.estimate, rtol=1e-12)
     assert_cov(quick.cov, guarded.cov, 1e-8)

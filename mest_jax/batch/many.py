@@ -1,6 +1,5 @@
 """One fit for each of many data sets."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,8 +11,10 @@ from mest_jax.batch import together
 from mest_jax.batch.members import Members, read_members
 from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import float64
+from mest_jax.engine.settings import Route
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.problem.model import Recipe, as_model
+from mest_jax.problem.definition import FitOptions, Recipe
+from mest_jax.problem.model import as_model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.selection import SELECTING
 from mest_jax.results.fits import Fits, Record
@@ -73,7 +74,7 @@ def fit_members(
     singly: bool = False,
 ) -> Fits:
     """`visit` sees the result of each member that was fitted singly."""
-    known = list(inspect.signature(fit).parameters)[3:]
+    known = list(FitOptions.__annotations__)
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"There is no option {listing(unknown)}. fit takes {listing(known, 30)}.")
     options = {name: value for name, value in options.items() if value is not None}
@@ -83,7 +84,12 @@ def fit_members(
         parameters = read_parameters(init, *map(options.get, ("names", "bounds", "fixed")))
         layout = parameters.layout
         record = Record.empty(len(members), layout.names, layout.unflatten(parameters.start))
-        if not singly and model.weighting is None and options.keys() <= _STACKABLE:
+        if (
+            not singly
+            and Route.VECTORISED.is_enabled
+            and model.weighting is None
+            and options.keys() <= _STACKABLE
+        ):
             cov, missing = options.get("cov"), options.get("missing", "raise")
             for solved in together.solve(model, parameters, members, cov, missing):
                 record.store(*solved)
@@ -110,7 +116,9 @@ def _record_of(result: Result) -> Record:
     """The figures of a single fit, without its hold on the data."""
     record = Record.empty(1, tuple(result.names), result.params)
     estimate = np.where(result._target.unidentified, np.nan, result.estimate)
-    record.store(0, estimate, result.cov, result.objective, result.n_obs, result.cov_type)
+    record.store(
+        0, estimate, result.cov, result.objective, result.n_obs, result.cov_type, result.route
+    )
     record.status[0], record.df[0], record.message[0] = (
         result.status,
         result.df,

@@ -14,7 +14,8 @@ from mest_jax.engine.runtime import float64
 from mest_jax.engine.whole import Inputs
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.data import Data, is_column, read_data
-from mest_jax.problem.model import Model, Recipe, as_model
+from mest_jax.problem.definition import Recipe
+from mest_jax.problem.model import Model, as_model
 from mest_jax.problem.parameters import read_only, read_parameters
 from mest_jax.problem.selection import read_sample
 from mest_jax.problem.tree import flatten

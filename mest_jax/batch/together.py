@@ -1,4 +1,4 @@
-"""The members that can be solved in stacks, and their covariances.
+"""The members that can be solved in packs, and their covariances.
 
 A member leaves here only if a single fit would call it regular and give it every standard error.
 The thresholds are stricter than that fit's, which takes all other members.
@@ -13,29 +13,31 @@ import numpy as np
 
 from mest_jax.batch.members import Members
 from mest_jax.engine import closures, faults, kernels, lookups, smoothness
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.runtime import default_device, in_parallel
-from mest_jax.engine.stack import Pool, Stack
+from mest_jax.engine.settings import Route
+from mest_jax.engine.stack import Pool, Segments
 from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
-from mest_jax.inference.covariance import read_kind
+from mest_jax.inference import kinds
 from mest_jax.problem.data import Data, read_data
 from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.selection import SELECTING, read_sample
-from mest_jax.solvers import agreement, stacked
-from mest_jax.solvers.stacked import Found, StackedSystem
+from mest_jax.runtime.blas import serial_if_small
+from mest_jax.solvers import agreement, newton, undamped
+from mest_jax.solvers.arrays import diagonal_of, inverse_root
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.system import System
 
-_COVARIANCES = ("HC0", "HC1", "model", "opg")
 _MAX_PARAMETERS = 64
 _MAX_SWITCHES = 32
 # Fewer members than this are fitted singly sooner than a further route is compiled.
 _WORTH_COMPILING = 16
+_TRUST_REGION_MEMBERS, _TRUST_REGION_STEPS = 64, 100
 
 
 class Solved(NamedTuple):
@@ -45,19 +47,23 @@ class Solved(NamedTuple):
     objective: np.ndarray
     n_obs: np.ndarray
     cov_type: str
+    route: tuple[str, ...]
+
+
+_Proposer = Callable[[System, np.ndarray], Attempt]
 
 
 def solve(
     model: Model, parameters: Parameters, members: Members, cov: Any, missing: str
 ) -> Iterator[Solved]:
-    """Yield the members that are verified, a stack at a time."""
+    """Yield the members that are verified, a pack at a time."""
     source = read_data(members.data)
     traced = trace(RowFunction(model, parameters.layout, source))
     sample, columns, intact = _read_rows(source, traced.dtypes, members, missing)
-    kind, program = read_kind(cov, model.kind, sample), traced.program
+    kind, program = kinds.read_kind(cov, model.kind, sample.facts), traced.program
     closures.check_reads_its_row(traced, columns, int(members.edges[1]))
     if (
-        kind not in _COVARIANCES
+        kind not in kinds.OF_ROWS
         or program.size > _MAX_PARAMETERS
         or program.switches.has_others
         or program.switches.count > _MAX_SWITCHES
@@ -73,14 +79,23 @@ def solve(
         except InputError:
             return  # Single fits say which members and rows are at fault.
 
-    safeguarded = partial(stacked.by_trust_region, is_loss=model.kind == "loss")
-    routes = (stacked.by_plain_steps, None), (safeguarded, stacked.TRUST_REGION_MEMBERS)
-    waiting = np.flatnonzero(intact & (np.diff(pool.edges) > 0))
+    # Each proposer, with the size of batch for which its step is compiled.
+    proposers: list[tuple[_Proposer, int | None]] = [
+        (undamped.solve_each, None)
+    ] * Route.FULL_NEWTON.is_enabled
+    proposers.append((partial(_by_trust_region, model.kind == "loss"), _TRUST_REGION_MEMBERS))
+    sizes = np.diff(pool.edges)
+    waiting = np.flatnonzero(intact & (sizes > 0))
     with serial_if_small(program.size):
-        for route, at_most in routes:
-            run = partial(_solve_stack, pool, parameters, sign_of(model.kind), str(kind), route)
-            left_over = [waiting[:0]]
-            for solved, rest in in_parallel(run, pool.packed(waiting, at_most), pool.device):
+        for propose, size in proposers:
+            run = partial(
+                _solve_pack, pool, parameters, sign_of(model.kind), str(kind), propose, size
+            )
+            packs, left_over = (
+                [waiting[own] for own in pool.packed(sizes[waiting], size)],
+                [waiting[:0]],
+            )
+            for solved, rest in in_parallel(run, packs, pool.device):
                 left_over.append(rest)
                 yield from solved
             waiting = np.concatenate(left_over)
@@ -88,31 +103,38 @@ def solve(
                 return
 
 
-def _solve_stack(
+def _by_trust_region(is_loss: bool, system: System, starts: np.ndarray) -> Attempt:
+    found = newton.solve(system, starts, _TRUST_REGION_STEPS).by_way_of(Route.VECTORISED)
+    # A single fit gets a second opinion on a sum of squares that is not convex.
+    is_open = is_loss & found.is_sum_of_squares & found.watch.met_concavity
+    return replace(found, regular=found.regular & ~is_open)
+
+
+def _solve_pack(
     pool: Pool,
     parameters: Parameters,
     sign: float,
     kind: str,
-    route: Callable[[StackedSystem], Found],
+    propose: _Proposer,
+    size: int | None,
     chosen: np.ndarray,
 ) -> tuple[list[Solved], np.ndarray]:
-    """The members solved, and those that another route might solve."""
-    stack: Any = Stack(pool, chosen)
-    is_smooth = _is_smooth(stack, np.tile(parameters.start, (len(chosen), 1)))
-    if not is_smooth.any():
+    """The members solved, and those that another proposer might solve."""
+    is_real = np.arange(size or len(chosen)) < len(chosen)
+    rows = Segments(pool, chosen := np.resize(chosen, len(is_real)))
+    system, starts = System.of(rows, parameters), np.tile(parameters.start, (len(chosen), 1))
+    if not (is_smooth := is_real & _is_smooth(rows, starts)).any():
         return [], chosen[:0]
-    system = StackedSystem(**System.of(stack, parameters).parts)
-    found = route(system)
-    estimate, cov, is_plain = _conclude(system, found, kind)
-    kept = is_smooth & found.verified & is_plain & _is_smooth(stack, estimate)
+    found = propose(system, starts[:, system.free])
+    estimate, cov, is_plain = _conclude(found, rows.observations[:, None], kind)
+    kept = is_smooth & found.regular & is_plain & _is_smooth(rows, estimate)
     # The census has seen every row's switches, so only other operations are in doubt.
-    faults_in_slope = agreement.compare(
-        system, found, not stack.program.switches.others, None, kept
+    kept &= ~np.logical_or.reduce(
+        agreement.compare(system, found, not rows.program.switches.others, None, kept)
     )
-    kept &= ~np.logical_or.reduce(faults_in_slope)
     value = found.local.value * (sign if system.is_objective else np.nan)
-    solved = Solved(chosen[kept], estimate[kept], cov[kept], value[kept], stack.n_obs[kept], kind)
-    return [solved], chosen[is_smooth & ~found.verified]
+    figures = (array[kept] for array in (chosen, estimate, cov, value, rows.observations))
+    return [Solved._make([*figures, kind, found.route])], chosen[is_smooth & ~found.regular]
 
 
 def _read_rows(
@@ -139,16 +161,18 @@ def _placed(members: Members, sample: Sample) -> tuple[np.ndarray | None, np.nda
     return place[place >= 0], np.r_[0, np.cumsum(place >= 0)][members.edges]
 
 
-def _is_smooth(stack: Stack, thetas: np.ndarray) -> np.ndarray:
-    if not stack.program.switches.count:
+def _is_smooth(rows: Segments, thetas: np.ndarray) -> np.ndarray:
+    if not rows.program.switches.count:
         return np.ones(len(thetas), bool)
-    return smoothness.is_smooth(stack.sum_batch(smoothness.census, None, thetas))
+    return smoothness.is_smooth(rows.sum_batch(smoothness.census, thetas))
 
 
-def _conclude(system: StackedSystem, found: Found, kind: str) -> tuple[Any, Any, Any]:
+def _conclude(
+    found: Attempt, n: np.ndarray, kind: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Estimates, covariances, and which members show nothing that needs a closer look."""
-    diagonal, gap, n = found.diagonal, found.gap, system.rows.n_obs[:, None]
-    theta, size = found.theta + np.matvec(diagonal.right, gap.step), len(system.free)
+    system, diagonal, gap = found.system, found.diagonal, found.gap
+    theta, size = found.estimate, len(system.free)
     root = np.sqrt(diagonal.curvature)
     right = diagonal.right / root[:, None, :]
     meat = diagonal.meat / root[:, None, :] / root[:, :, None]
@@ -157,12 +181,11 @@ def _conclude(system: StackedSystem, found: Found, kind: str) -> tuple[Any, Any,
     spread = np.trace(meat, axis1=1, axis2=2)[:, None]
     noise = 1e-10 * spread * np.vecdot(right, right)
     noise += 1e4 * np.matvec(diagonal.right**2, gap.rounding**2)
-    whiten, pivots = stacked.inverse_root(meat)
-    is_plain = (pivots > 1e-8 * spread).all(1)
+    is_plain = (diagonal_of(inverse_root(meat)[1]) ** 2 > 1e-8 * spread).all(1)
     if not system.is_objective:
         left = diagonal.left / root[:, :, None]
         noise += 1e-10 * np.matvec(np.abs(right @ left), np.sqrt(found.local.spread / n)) ** 2
-        if not is_plain[found.verified].all():
+        if not is_plain[found.regular].all():
             # An equation may well be the same in all rows, but must not rest on a single one.
             contrast = system.sum(_odd_less_even_rows, found.theta, *system.frame(left, right))
             sizes = np.abs(np.linalg.eigvals(np.nan_to_num(contrast, posinf=0.0, neginf=0.0)))
@@ -172,13 +195,7 @@ def _conclude(system: StackedSystem, found: Found, kind: str) -> tuple[Any, Any,
         room = np.minimum(theta - system.bounds[0], system.bounds[1] - theta)
         is_plain &= (room > 1e-3 * np.sqrt(variance)).all(1)
 
-    n = n[:, :, None]
-    if kind == "model":
-        meat = np.eye(size) / n
-    elif kind == "opg":
-        meat = whiten.mT @ whiten / n**2
-    elif kind == "HC1":
-        meat = meat * n / (n - size)
+    meat = kinds.from_rows(kind, meat, n[:, :, None], size)
     right = system.frame(right, right)[1]
     cov = right @ meat @ right.mT
     return system.full(theta), (cov + cov.mT) / 2, is_plain

@@ -1,28 +1,35 @@
 """Which devices to use, and how much they hold."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
+from mest_jax.engine import settings
 from mest_jax.engine.runtime import default_device, free_bytes
 from mest_jax.errors import InputError
+
+DeviceChoice: TypeAlias = jax.Device | Sequence[jax.Device]
 
 
 class Devices(NamedTuple):
     """This process's devices, and whether the other processes of the job take part."""
 
-    local: tuple[Any, ...]
+    local: tuple[jax.Device, ...]
     spans_processes: bool = False
 
 
-def read_devices(devices: Any) -> Devices:
+def read_devices(devices: DeviceChoice | None) -> Devices:
     """By default all local accelerators, unless `jax.default_device` has chosen one."""
     if devices is None:
         first = default_device()
         is_alone = first.platform == "cpu" or jax.config.jax_default_device is not None  # type: ignore[attr-defined]
         return Devices((first,) if is_alone else tuple(jax.local_devices()))
-    chosen = list(devices) if isinstance(devices, list | tuple | np.ndarray) else [devices]
+    chosen: list[jax.Device] = (
+        list(devices) if isinstance(devices, list | tuple | np.ndarray) else [devices]
+    )
     if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
         raise InputError(f"devices must be JAX devices, such as jax.devices(), not {devices!r}.")
     processes = {device.process_index for device in chosen}
@@ -32,7 +39,7 @@ def read_devices(devices: Any) -> Devices:
     return Devices(tuple(local), len(processes) > 1)
 
 
-def read_dtype(dtype: Any) -> np.dtype:
+def read_dtype(dtype: DTypeLike | None) -> np.dtype:
     if dtype is not None and dtype not in ("float32", "float64", float):
         dtype = getattr(dtype, "__name__", str(dtype))
     if dtype not in (None, "float32", "float64", float):
@@ -47,9 +54,9 @@ def is_host(device: Any) -> bool:
 
 def capacity(device: Any) -> float:
     """The bytes of data that may stay on a device, leaving as much again to work in."""
-    if device.platform == "cpu":
-        return np.inf
-    return free_bytes(device) / 2
+    return settings.current().capacity or (
+        np.inf if device.platform == "cpu" else free_bytes(device) / 2
+    )
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -4,9 +4,8 @@ import jax
 import numpy as np
 
 from mest_jax.engine import kernels, lookups
-from mest_jax.engine.passes import Kernel
 from mest_jax.engine.rows import Rows
-from mest_jax.engine.tile import Tile
+from mest_jax.engine.tile import Kernel, Tile
 from mest_jax.errors import InputError, rows_named
 
 

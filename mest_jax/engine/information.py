@@ -33,5 +33,5 @@ def gap_moments(
     tile: Tile, theta: jax.Array, left: jax.Array, slopes: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The mean of `row_gaps`, and its variance for independent observations."""
-    shares = tile.masked(row_gaps(tile, theta, left, slopes)) * tile.unit_weight
-    return shares @ tile.count, (shares * tile.count) @ shares.T
+    gaps = row_gaps(tile, theta, left, slopes)
+    return tile.total(gaps), tile.meat(gaps)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine.tile import Tile
+from mest_jax.engine.tile import Tile, outer_sum
 
 
 class Slope(NamedTuple):
@@ -70,15 +70,9 @@ def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, directions: jax.Arra
     return left @ _as_laid_out(tile.derivatives(tile.score, theta, directions)).T
 
 
-def meat(tile: Tile, theta: jax.Array, left: jax.Array) -> jax.Array:
-    scores = tile.masked(tile.projected_scores(theta, left))
-    scores *= tile.unit_weight * jnp.sqrt(tile.count)
-    return scores @ scores.T
-
-
 def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
     objective, directions = tile.program.is_objective, _as_laid_out(right.T)
-    variance = meat(tile, theta, directions if objective else left)
+    variance = tile.meat(tile.projected_scores(theta, directions if objective else left))
     spread = jnp.zeros_like(theta) if objective else tile.total(tile.outputs(theta) ** 2)
     return Local(*slope(tile, theta), jacobian(tile, theta, left, directions), variance, spread)
 
@@ -103,9 +97,7 @@ def gauss_newton(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
     """
     scores, values = tile.masked(tile.projected_scores(theta, right.T)), tile.outputs(theta)
     residual_slopes = scores * jnp.where(values > 0, jnp.sqrt(tile.weight / (2 * values)), 0.0)
-    scores *= tile.unit_weight * jnp.sqrt(tile.count)
-    curvature = residual_slopes @ residual_slopes.T
-    return Local(*slope(tile, theta), curvature, scores @ scores.T, jnp.zeros_like(theta))
+    return Local(*slope(tile, theta), outer_sum(residual_slopes), tile.meat(scores), 0 * theta)
 
 
 def jacobian_derivatives(
@@ -123,9 +115,9 @@ def score_products(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """With s and M an observation's shares of the score and Jacobian: sums of M s and of s s'."""
-    shares = tile.masked(tile.projected_scores(theta, left)) * tile.unit_weight
-    products = left @ tile.total(tile.own_derivatives(theta, right @ shares))
-    return products, (shares * tile.count) @ shares.T
+    scores = tile.masked(tile.projected_scores(theta, left))
+    products = left @ tile.total(tile.own_derivatives(theta, right @ (scores * tile.unit_weight)))
+    return products, tile.meat(scores)
 
 
 def score_powers(tile: Tile, theta: jax.Array, left: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,10 +1,7 @@
-"""Keeping LAPACK's threads and XLA's out of each other's way on a CPU."""
+"""Batched factorisations as loops, because on a CPU two at once can hang jaxlib."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
-from threading import Lock
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import jax
@@ -12,38 +9,10 @@ import jax
 from mest_jax.engine import jaxprs
 from mest_jax.engine.graph import Graph, Op, Value
 
-_LARGEST_SERIAL_MATRIX = 400
-_limits: list[Any] = []
-_limits_lock = Lock()
-
 PRIMITIVES = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product"),
     *("lu", "qr", "schur", "svd", "triangular_solve", "tridiagonal"),
 }
-
-
-@contextmanager
-def serial_if_small(size: int) -> Iterator[None]:
-    """Use one BLAS thread for small matrices; idle ones spin, on cores that the rows need."""
-    if size > _LARGEST_SERIAL_MATRIX:
-        yield
-        return
-    with _limits_lock:
-        _limits.append(_blas("scipy.linalg" in sys.modules).limit(limits=1))
-    try:
-        yield
-    finally:
-        # The setting is the whole process's, so overlapping calls unwind it as a stack.
-        with _limits_lock:
-            _limits.pop().restore_original_limits()
-
-
-@cache
-def _blas(has_scipy: bool) -> Any:
-    """The libraries loaded so far. JAX loads SciPy's copy of BLAS when it first needs it."""
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
 
 
 def one_matrix_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:

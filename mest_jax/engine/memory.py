@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from mest_jax.engine import settings
 from mest_jax.errors import InputError
 
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
@@ -28,7 +29,10 @@ def memory_limit() -> float:
     import resource
 
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(_installed(), address_space if address_space > 0 else float("inf"))
+    return min(
+        settings.current().memory or _installed(),
+        address_space if address_space > 0 else float("inf"),
+    )
 
 
 @cache

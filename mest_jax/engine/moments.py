@@ -8,12 +8,12 @@ import numpy as np
 
 from mest_jax.engine.graph import replacing
 from mest_jax.engine.rows import Rows
-from mest_jax.engine.tile import Tile
+from mest_jax.engine.tile import Tile, outer_sum
 
 _CANDIDATES = 8
 
 
-class Sums(NamedTuple):
+class MomentSums(NamedTuple):
     """The moments' mean and Jacobian; and with squared weights, the sums of g g', of g and of 1."""
 
     mean: Any
@@ -27,11 +27,12 @@ class Sums(NamedTuple):
         return self.meat - shift - shift.T
 
 
-def sums(tile: Tile, theta: jax.Array) -> Sums:
+def sums(tile: Tile, theta: jax.Array) -> MomentSums:
     values, squares = tile.masked(tile.outputs(theta)), tile.weight * tile.unit_weight
     jacobian = tile.derivatives(tile.score, theta, jnp.eye(len(theta))).T
-    meat = (values * squares) @ values.T
-    return Sums(values @ tile.weight, jacobian, meat, values @ squares, squares.sum())
+    return MomentSums(
+        values @ tile.weight, jacobian, tile.meat(values), values @ squares, squares.sum()
+    )
 
 
 def instrument_products(rows: Rows, theta: np.ndarray) -> np.ndarray | None:
@@ -51,7 +52,7 @@ def row_instruments(tile: Tile, theta: jax.Array) -> jax.Array:
 
 def _instrument_products(tile: Tile, theta: jax.Array) -> jax.Array:
     z = tile.masked(row_instruments(tile, theta))
-    return (z * tile.weight) @ z.T
+    return outer_sum(z, tile.weight)
 
 
 def _residual(program: Any) -> Any:

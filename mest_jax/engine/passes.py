@@ -11,9 +11,7 @@ import numpy as np
 from mest_jax.engine.program import Program
 from mest_jax.engine.single import in_float32
 from mest_jax.engine.store import Chunk
-from mest_jax.engine.tile import Tile
-
-Kernel = Callable[..., Any]
+from mest_jax.engine.tile import Kernel, Tile
 
 
 class Simulated(NamedTuple):

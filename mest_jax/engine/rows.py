@@ -1,6 +1,5 @@
 """A program bound to its data, and the sums and maps of a kernel over them."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,25 +11,34 @@ import numpy as np
 from xxhash import xxh3_128
 
 from mest_jax.engine import processes
-from mest_jax.engine.passes import Kernel, map_chunk, sum_chunk, sum_chunk_batch
+from mest_jax.engine.graph import Value
+from mest_jax.engine.passes import Simulated, map_chunk, sum_chunk, sum_chunk_batch
 from mest_jax.engine.program import Program
 from mest_jax.engine.progress import count_pass
 from mest_jax.engine.runtime import in_parallel, working_bytes
+from mest_jax.engine.source import RowSource
 from mest_jax.engine.store import Chunk, Store, chunk_shape, power_of_two
+from mest_jax.engine.tile import Kernel, Sums
 from mest_jax.errors import InputError
 from mest_jax.problem.sample import Sample
+from mest_jax.types import Array
 
 _TABLE_CHUNK_SIZE = 2**20
 _SMALL_PASS = 2**12
 
 
-class Rows:
+class Rows(RowSource):
     """A private copy of the data, bound to a program and its constants.
 
     Args:
         devices: They share the rows if those are too many for the first.
         select, own: As for `Store`.
+
+    Attributes:
+        counts: In a batch, each member's in place of the rows' own; or its simulated columns.
     """
+
+    counts: Array | Simulated | None = None
 
     def __init__(
         self,
@@ -51,6 +59,14 @@ class Rows:
             columns, program.row_shapes, sample, self.devices, self.shape, select, own
         )
         self.consts = self.put(list(consts))
+
+    @property
+    def n_rows(self) -> int:
+        return self.sample.n_rows
+
+    @property
+    def n_obs(self) -> int:
+        return self.sample.n_obs
 
     @property
     def device(self) -> Any:
@@ -79,13 +95,9 @@ class Rows:
     def working_bytes(self) -> int:
         return min(self._everywhere(working_bytes(self.device)))
 
-    def under(self, program: Program, consts: Sequence[Any]) -> "Rows":
-        """The same rows, bound to another function of them."""
-        return self._with(program=program, consts=list(consts))
-
-    def carefully(self) -> "Rows":
-        """The same rows, differentiated the slow and safe way. See `Program.careful`."""
-        return self._with(program=self.program.carefully)
+    def resampled(self, counts: Array | Simulated | None) -> "Rows":
+        """The same rows for a batch of resamples. Counts are members by `padded_rows`."""
+        return self._with(counts=counts)
 
     def in_float32(self) -> "Rows":
         """The same rows, on which `sum_batch` computes each tile in single precision."""
@@ -168,19 +180,14 @@ class Rows:
                 digest.update(piece)  # type: ignore[arg-type]
         return self._everywhere(xxh3_128(b"".join(sorted(d.digest() for d in digests))).hexdigest())
 
-    def sum(self, kernel: Kernel, *args: Any) -> Any:
-        """The sum of `kernel(tile, *args)` over all tiles, as NumPy."""
+    def sum(self, kernel: Kernel, *args: Value) -> Sums:
         compiled = self.program.compiled(sum_chunk, kernel, is_brief=self._is_small)
         consts, args = self._movable((self.consts, args))
         return self._add_up(lambda chunk, _: compiled(consts, chunk, *args))
 
-    def sum_batch(self, kernel: Kernel, counts: Any, *args: Any, shared: Any = ()) -> Any:
-        """`sum` for a batch: `args` have a leading axis of members, and `shared` follow them.
-
-        `counts`, members by `padded_rows`, replaces the rows' own counts unless it is None.
-        """
+    def sum_batch(self, kernel: Kernel, *args: Value, shared: Sequence[Value] = ()) -> Sums:
         compiled = self.program.compiled(sum_chunk_batch, kernel, self.is_single)
-        consts, counts, args = self._movable((self.consts, counts, (args, shared)))
+        consts, counts, args = self._movable((self.consts, self.counts, (args, shared)))
 
         def run(chunk: Chunk, span: slice) -> Any:
             if self.is_whole or counts is None:
@@ -237,11 +244,6 @@ class Rows:
         is_cheap = math.prod(self.shape) * program.size * program.width <= _SMALL_PASS
         is_once = len(self._store.spans) == 1 and not program.primitives & {"scan", "while"}
         return is_cheap and is_once and self.device.platform == "cpu"
-
-    def _with(self, **changes: Any) -> "Rows":
-        twin = copy.copy(self)
-        twin.__dict__.update(changes)
-        return twin
 
     def _everywhere(self, item: Any) -> list[Any]:
         return processes.gather(item) if self.is_spread else [item]

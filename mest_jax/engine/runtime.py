@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from threading import local
 from typing import Any, TypeVar
 
@@ -89,7 +90,7 @@ def in_parallel(
     waiting: deque[Future[Output]] = deque()
     try:
         for k in range(len(items)):
-            waiting.append(_pool.submit(float64()(placed), k))
+            waiting.append(_pool.submit(copy_context().run, float64()(placed), k))
             # An accelerator has memory for one item; a CPU's threads should never run dry.
             if len(waiting) >= (2 * _THREADS + 1 if devices[0].platform == "cpu" else at_once):
                 yield waiting.popleft().result()

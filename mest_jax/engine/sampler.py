@@ -62,7 +62,10 @@ class Sampler:
                     kind = "true or false" if columns[k].dtype == bool else "a whole number"
                     raise InputError(f"The model needs {kind} where the sampler gave other values.")
         has_indexes = any(jnp.issubdtype(values.dtype, jnp.integer) for values in drawn.values())
-        if has_indexes and rows.sum_batch(_misreads, Simulated(drawn), shared=(self._theta,)).any():
+        if (
+            has_indexes
+            and rows.resampled(Simulated(drawn)).sum_batch(_misreads, shared=(self._theta,)).any()
+        ):
             raise InputError(f"A simulated row indexes past the end of an array. {lookups.ADVICE}")
         return Simulated(drawn)
 

@@ -15,6 +15,7 @@ from mest_jax.engine.graph import REARRANGING, Op, Value, among
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.settings import Route
 from mest_jax.engine.tile import Tile
 
 _FEWEST_PARAMETERS = 40
@@ -41,7 +42,7 @@ class _Derivatives(NamedTuple):
 
 
 def is_sparse(program: Program) -> bool:
-    return program.derived(find_pattern) is not None
+    return Route.STRUCTURE.is_enabled and program.derived(find_pattern) is not None
 
 
 def local(rows: Rows, theta: np.ndarray) -> Local | None:
@@ -81,10 +82,11 @@ def unit_totals(rows: Rows, theta: np.ndarray, left: np.ndarray) -> np.ndarray:
 
 def _scores(rows: Rows, theta: np.ndarray) -> Any:
     """Each row's score times its weight, as a sparse matrix; None without such lookups."""
-    if (pattern := rows.program.derived(find_pattern)) is None:
+    if not is_sparse(rows.program):
         return None
     from scipy.sparse import csr_array
 
+    pattern = rows.program.derived(find_pattern)
     places, scores = rows.by_column(_placed_scores, theta)
     if np.isin(places[len(pattern.shared) :], pattern.shared).any():
         return None
@@ -132,8 +134,9 @@ def _sums(tile: Tile, theta: jax.Array) -> tuple[Any, ...]:
         entries = np.r_[:first, first + k]
         products = jnp.stack([bending[k, entries], squares[first + k] * scores[entries]])
         by_place = by_place.at[own].add(jnp.moveaxis(products * tile.weight, -1, 0))
-    meat = (squares[:first] * tile.weight) @ scores[:first].T
-    among_shared = jnp.stack([kernels.jacobian(tile, theta, basis, basis), meat])
+    among_shared = jnp.stack(
+        [kernels.jacobian(tile, theta, basis, basis), tile.meat(scores[:first])]
+    )
     is_read_twice = jnp.asarray(np.append(basis.any(0), False))[places].sum()
     return kernels.slope(tile, theta), among_shared, by_place, is_read_twice
 

@@ -1,14 +1,14 @@
-"""Many data sets on a device, and the sum of a kernel over each.
+"""Many small sets of rows on a device: data sets, clusters or small resamples.
 
-Every member is cut into short tiles. A stack always has room for the same number of tiles and of
-members, so one compiled kernel serves members of any size and any number. Padding repeats a
-member's last row with count zero.
+Every member's rows are copied side by side and cut into short tiles, so that its sum is a matrix
+product. A pack always has room for the same number of tiles and of members, so one compiled kernel
+serves members of any size and any number. Padding repeats a member's last row with count zero.
 """
 
-import copy
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cache, cached_property
 from threading import Lock
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -17,15 +17,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.passes import Kernel
+from mest_jax.engine import settings
+from mest_jax.engine.graph import Value
 from mest_jax.engine.program import Program
-from mest_jax.engine.runtime import workers
-from mest_jax.engine.store import aligned, gathered
-from mest_jax.engine.tile import Tile
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.runtime import in_parallel, workers
+from mest_jax.engine.source import RowSource
+from mest_jax.engine.store import aligned, gathered, power_of_two
+from mest_jax.engine.tile import Kernel, Sums, Tile
 from mest_jax.problem.sample import Sample
 
-_STACK_SIZE = 2**22
-_MAX_TILES = 4096
+_PACK_SIZE = 2**22
+# With fewer rows in a cluster, it is quicker to add up the rows' own values.
+_FEWEST_ROWS = 8
 _TEMPORARY_SIZE = 2**22
 # A CPU takes this many rows at a time: they stay in its cache, and are not split over threads.
 _CPU_ROWS = 2**11
@@ -36,7 +40,7 @@ _first_call = Lock()
 
 
 class Room(NamedTuple):
-    """A stack's capacity. `block` tiles are evaluated at once."""
+    """A pack's capacity. `block` tiles are evaluated at once."""
 
     members: int
     tiles: int
@@ -70,17 +74,17 @@ class Pool(NamedTuple):
         program, size = self.program, self.program.size
         tile_rows = self.tile_rows or (64 if size <= 12 else 256)
         row_size = 1 + sum(math.prod(row.shape) for row in program.row_shapes)
-        tiles = min(_at_most(_STACK_SIZE / (tile_rows * row_size)), _MAX_TILES)
+        tiles = min(_at_most(_PACK_SIZE / (tile_rows * row_size)), settings.current().pack_tiles)
         width = size * program.width * (size if program.careful else 1) + program.switches.count**2
         rows = min(_TEMPORARY_SIZE / width, _CPU_ROWS if self.device.platform == "cpu" else np.inf)
         members = min(_at_most(2**17 / size**2), 512)
         return Room(members, tiles, tile_rows, min(_at_most(rows / tile_rows), tiles))
 
-    def packed(self, members: np.ndarray, at_most: int | None = None) -> list[np.ndarray]:
-        """`members` in runs that fit one stack each. Those too large for a stack are left out."""
+    def packed(self, sizes: np.ndarray, at_most: int | None = None) -> list[np.ndarray]:
+        """The places of `sizes`, in runs that fit one pack each. Those too large are left out."""
         room = self.room
-        needs = -(-np.diff(self.edges)[members] // room.tile_rows)
-        members, needs = members[needs <= room.tiles], needs[needs <= room.tiles]
+        members = np.flatnonzero(sizes <= room.tiles * room.tile_rows)
+        needs = -(-sizes[members] // room.tile_rows)
         ends, limit = np.cumsum(np.r_[0, needs]), min(at_most or room.members, room.members)
         # Equal runs, as many for each thread.
         count, threads = max(ends[-1] / room.tiles, len(members) / limit, 1), workers(self.device)
@@ -93,22 +97,94 @@ class Pool(NamedTuple):
         return runs
 
 
-class Stack:
-    """A private copy of some members' rows.
+class Segments(RowSource):
+    """Some members of a pool, none of them empty. A batch has a member's rows behind each point.
 
-    Attributes:
-        n_obs: Each member's observations.
+    Args:
+        is_kept: Whether to keep the copy for further sums.
     """
 
-    def __init__(self, pool: Pool, members: np.ndarray) -> None:
-        self.program, self.consts = pool.program, pool.consts
-        self.room = room = pool.room
-        begin, end = pool.edges[members], pool.edges[members + 1]
+    def __init__(self, pool: Pool, members: np.ndarray | None = None, is_kept: bool = True) -> None:
+        self.program, self.consts, self._pool = pool.program, pool.consts, pool
+        members = np.arange(len(pool.edges) - 1) if members is None else members
+        # A member too large for a pack is cut into pieces.
+        pieces = -(-np.diff(pool.edges)[members] // self.n_rows)
+        self._owners, self._firsts = (
+            np.arange(len(members)).repeat(pieces),
+            pieces.cumsum() - pieces,
+        )
+        place, owners = (
+            np.arange(len(self._owners)) - self._firsts[self._owners],
+            members[self._owners],
+        )
+        begin = pool.edges[owners] + self.n_rows * place
+        end = np.minimum(begin + self.n_rows, pool.edges[owners + 1])
+        self._runs = runs = pool.packed(end - begin)
+
+        def pack(k: int) -> _Pack:
+            return _Pack(pool, begin[runs[k]], end[runs[k]])
+
+        self._pack = cache(pack) if is_kept else pack
+
+    @staticmethod
+    def of(
+        rows: Rows,
+        order: np.ndarray,
+        edges: np.ndarray,
+        counts: np.ndarray | None = None,
+        total: float | None = None,
+        is_kept: bool = True,
+    ) -> "Segments":
+        """Groups of a fit's rows, as in a `Pool`. By default each sum is a share of the mean."""
+        tile_rows = min(max(power_of_two(edges[-1] / len(edges) / 4), 16), 256)
+        parts = rows.program, rows.consts, rows.columns, rows.sample, order, edges, rows.device
+        return Segments(Pool(*parts, tile_rows, counts, total or rows.n_obs), None, is_kept)
+
+    @staticmethod
+    def of_clusters(rows: Rows, is_kept: bool = True) -> "Segments | None":
+        """None if `Rows.unit_sums` is the better way, or the only one."""
+        if (clusters := rows.sample.clusters) is None or not suits_clusters(rows):
+            return None
+        return Segments.of(rows, *side_by_side(clusters), is_kept=is_kept)
+
+    @cached_property
+    def n_rows(self) -> int:
+        """Those of a full pack, so that members of any size take the same routes."""
+        return self._pool.room.tiles * self._pool.room.tile_rows
+
+    @property
+    def n_obs(self) -> float:
+        return self._pool.total or float(self.observations.max())
+
+    @cached_property
+    def observations(self) -> np.ndarray:
+        """Each member's."""
+        return self._joined(*(self._pack(k).n_obs for k in range(len(self._runs))))
+
+    def sum_batch(self, kernel: Kernel, *args: Value, shared: Sequence[Value] = ()) -> Sums:
+        def run(k: int) -> Sums:
+            own = [np.asarray(arg)[self._owners[self._runs[k]]] for arg in args]
+            return self._pack(k).sums(self, kernel, own, shared)
+
+        parts = in_parallel(run, range(len(self._runs)), self._pool.device)
+        return jax.tree.map(self._joined, *parts)
+
+    def _joined(self, *parts: np.ndarray) -> np.ndarray:
+        sums = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return sums if len(sums) == len(self._firsts) else np.add.reduceat(sums, self._firsts)
+
+
+class _Pack:
+    """A private copy of the places from each `begin` to its `end` in a pool."""
+
+    def __init__(self, pool: Pool, begin: np.ndarray, end: np.ndarray) -> None:
+        room = pool.room
+        self._room = room.members
         needs = -(-(end - begin) // room.tile_rows)
         blocks = -(-needs.sum() // room.block)
         # The last block's spare tiles belong to the last member, and lie past its end.
-        owner = np.full(blocks * room.block, len(members) - 1)
-        owner[: needs.sum()] = np.repeat(np.arange(len(members)), needs)
+        owner = np.full(blocks * room.block, len(begin) - 1)
+        owner[: needs.sum()] = np.repeat(np.arange(len(begin)), needs)
         place = np.arange(len(owner)) - (needs.cumsum() - needs)[owner]
         rows = (begin[owner] + place * room.tile_rows)[:, None] + np.arange(room.tile_rows)
         count = rows < end[owner, None]
@@ -125,7 +201,7 @@ class Stack:
             totals = np.bincount(owner, np.vecdot(weight, count))
         columns = [
             _by_tile(room, column, rows, row.dtype)
-            for column, row in zip(pool.columns, self.program.row_shapes, strict=True)
+            for column, row in zip(pool.columns, pool.program.row_shapes, strict=True)
         ]
         tiles = (
             columns,
@@ -135,27 +211,20 @@ class Stack:
         arrays = blocks, _in_blocks(room, owner), tiles
         self._arrays = jax.device_put(arrays, pool.device, may_alias=True)
 
-    def under(self, program: Program, consts: Sequence[Any]) -> "Stack":
-        twin = copy.copy(self)
-        twin.program, twin.consts = program, consts
-        return twin
-
-    def sum_batch(self, kernel: Kernel, counts: None, *args: Any, shared: Any = ()) -> Any:
-        """Each member's sum of `kernel(tile, *args)`, as `Rows.sum_batch` gives it.
-
-        Each argument has a leading axis of members. Any beyond the stack's own get zeros.
-        """
-        size = len(args[0]) if args else len(self.n_obs)
-        room = max(self.room.members, size)
-        padded = [np.zeros((room, *arg.shape[1:])) for arg in args]
+    def sums(self, source: RowSource, kernel: Kernel, args: list[Value], shared: Value) -> Sums:
+        size, padded = len(self.n_obs), [np.zeros((self._room, *arg.shape[1:])) for arg in args]
         for target, arg in zip(padded, args, strict=True):
             target[:size] = arg
-        compiled = self.program.compiled(_sum_members, kernel, room)
+        compiled = source.program.compiled(_sum_members, kernel, self._room)
         # The first call goes alone, or every thread would compile the same kernel.
         with nullcontext() if compiled in _called else _first_call:
-            sums = compiled(self.consts, *self._arrays, padded, shared)
+            sums = compiled(source.consts, *self._arrays, padded, shared)
             _called.add(compiled)
         return jax.tree.map(lambda total: np.asarray(total)[:size], sums)
+
+
+def suits_clusters(rows: Rows) -> bool:
+    return rows.is_whole and rows.n_rows >= _FEWEST_ROWS * rows.sample.n_units
 
 
 def side_by_side(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from xxhash import xxh3_128
 
+from mest_jax.engine import settings
 from mest_jax.engine.devices import capacity, is_host
 from mest_jax.engine.runtime import in_parallel, workers
 from mest_jax.errors import InputError
@@ -24,8 +25,6 @@ from mest_jax.problem.sample import Sample
 # XLA's CPU backend uses host memory in place when it starts on such a boundary.
 _ALIGNMENT = 64
 _FEWEST_TILES_FOR_A_THREAD = 8
-# Memory-mapped data up to this many bytes are copied like any other.
-LARGEST_COPY = 2**29
 
 
 class Chunk(NamedTuple):
@@ -75,7 +74,7 @@ class Store:
 
         widths = [math.prod(s.shape) * s.dtype.itemsize for s in shapes]
         mapped = [is_mapped(source) for source in sources]
-        if len(rows) * np.dot(widths, mapped) <= LARGEST_COPY:
+        if len(rows) * np.dot(widths, mapped) <= settings.current().largest_copy:
             mapped = [False] * len(sources)
         self._mapped = {k: source for k, source in enumerate(sources) if mapped[k]}
         self._select = select if self._mapped else None
@@ -205,6 +204,8 @@ def _rows_in_each(n_rows: int, shape: tuple[int, int], threads: int) -> int:
 
 def chunk_shape(n_rows: int, size: int, width: int, device: Any) -> tuple[int, int]:
     """How many tiles a chunk has, and how many rows a tile, for `size` parameters."""
+    if shape := settings.current().chunk_shape:
+        return shape
     if device.platform == "cpu" and size > 128:
         # Carrying a tile's sums into the frame costs as much as `size` of its rows do.
         tile_rows = min(power_of_two(4 * size), 4096)

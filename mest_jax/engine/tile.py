@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,20 @@ import numpy as np
 from mest_jax.engine import short
 from mest_jax.engine.graph import Op, Rule, Value
 from mest_jax.engine.program import Program
+from mest_jax.types import Array
 
 # The most numbers in one temporary when differentiating in many directions at once.
 _TEMPORARY_SIZE = 2**23
+
+# A function of a `Tile` and of arrays; and the arrays that it returns, or their sums over tiles.
+Sums: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., Sums]
+Scores = TypeVar("Scores", np.ndarray, jax.Array)
+
+
+def outer_sum(scores: Scores, weights: Array | jax.Array | None = None) -> Scores:
+    """`sum_i w_i s_i s_i'` over the last axis: the one meat, on a tile and over units alike."""
+    return (scores if weights is None else scores * weights[..., None, :]) @ scores.mT
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,10 @@ class Tile:
     def total(self, values: jax.Array) -> jax.Array:
         """The weighted sum over the last axis."""
         return self.masked(values) @ self.weight
+
+    def meat(self, scores: jax.Array) -> jax.Array:
+        """This tile's share of the variance of the mean of `scores`, for independent rows."""
+        return outer_sum(self.masked(scores) * (self.unit_weight * jnp.sqrt(self.count)))
 
     def masked(self, values: jax.Array) -> jax.Array:
         return jnp.where(self.count > 0, values, 0.0) if self.program.careful else values

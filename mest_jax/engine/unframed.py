@@ -15,6 +15,7 @@ from mest_jax.engine import indexes, kernels, sparse
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.settings import Route
 from mest_jax.engine.tile import Tile
 
 MAX_CANCELLATION = 1e6
@@ -25,7 +26,8 @@ _MAX_BANDS = 8
 
 def is_wide(program: Program) -> bool:
     """Whether one index holds so many parameters that the frame's product is worth sparing."""
-    return program.size >= _FEWEST_PARAMETERS and indexes.has_one_index(program)
+    is_large = program.size >= _FEWEST_PARAMETERS
+    return is_large and Route.STRUCTURE.is_enabled and indexes.has_one_index(program)
 
 
 def local(rows: Rows, theta: np.ndarray) -> Local | None:

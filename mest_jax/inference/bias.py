@@ -11,15 +11,18 @@ T enters only through p directional derivatives, so no p-by-p-by-p array is form
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 from mest_jax.inference.leverage import cluster_shares
 from mest_jax.solvers import secant
+from mest_jax.solvers.gap import gauge, standard_errors
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.solution import standard_errors
 
 _MAX_STEPS = 200
+# The tolerance is in standard errors, each of which counts as at least that share of its parameter.
+_TOLERANCE, _LEAST_RELATIVE_ERROR = 1e-9, 1e-6
 
 
 def first_order(fitted: Fitted, covariance: Covariance) -> np.ndarray:
@@ -35,18 +38,19 @@ def first_order(fitted: Fitted, covariance: Covariance) -> np.ndarray:
 
 def implicit_shift(fitted: Fitted, covariance: Covariance) -> np.ndarray:
     """The move to the root of `mean psi + J bias`, with the bias taken at that root."""
-    solution, system = fitted.solution, fitted.solution.attempt.system
+    solution, system = fitted.solution, fitted.solution.system
     theta = fitted.theta - first_order(fitted, covariance)
     size = len(solution.left)
-    gauge = secant.gauge(solution.right, solution.meat, 1e-6 * np.abs(theta))
-    chart = secant.Chart(theta, np.eye(size), solution.right, gauge, system.lower, system.upper)
-    state = secant.at_origin(chart)
-    for _ in range(_MAX_STEPS):
-        step = np.add(*_score_and_bias(fitted, np.asarray(state.theta)))
-        # Unlike a replicate, this has no safer solver to give way to, so it may take its time.
-        state = secant.step(state._replace(allowance=np.float64(np.inf)), step, chart, 1e-9, 0.5)
-        if state.stop != Stop.RUNNING:
-            break
+    sizes = gauge(solution.right, solution.meat, _LEAST_RELATIVE_ERROR * np.abs(theta))
+    # Unlike a replicate, this has no safer solver to give way to, so it may take its time.
+    chart = secant.Chart(
+        theta, np.eye(size), solution.right, sizes, system.lower, system.upper, np.inf
+    )
+
+    def adjusted(theta: np.ndarray) -> np.ndarray:
+        return np.add(*_score_and_bias(fitted, theta))
+
+    state = secant.run(adjusted, secant.at_origin(chart), chart, _TOLERANCE, 0.5, _MAX_STEPS)
     shift = np.asarray(state.theta) - fitted.theta
     is_near = np.abs(shift) <= 10 * standard_errors(solution.right, solution.meat)
     if state.stop != Stop.CONVERGED or not is_near.all():
@@ -67,7 +71,7 @@ def _score_and_bias(fitted: Fitted, theta: np.ndarray) -> tuple[np.ndarray, np.n
     else:
         totals = rows.unit_sums(kernels.row_projected_scores, theta, left)
         products = np.matvec(cluster_shares(rows, theta, left, right), totals).sum(0)
-        meat = totals.T @ totals
+        meat = outer_sum(totals.T)
     variances, axes = np.linalg.eigh(np.nan_to_num(meat))
     directions = (right @ axes * np.sqrt(np.abs(variances))).T
     bending = left @ rows.sum(kernels.score_bending, theta, directions)

@@ -6,12 +6,11 @@ random numbers c show such units as eigenvalues, however the parameters are code
 noise moves the estimate along the right eigenvector.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from mest_jax.engine import sparse
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.tile import outer_sum
 from mest_jax.inference.fitted import Fitted, symmetric
 from mest_jax.solvers.arrays import exceeds
 
@@ -31,7 +30,7 @@ def blind_directions(fitted: Fitted, meat: np.ndarray) -> np.ndarray | None:
         if not has_meat:
             rows = fitted.rows.clustered_by(units)
             totals = sparse.unit_totals(rows, fitted.theta, fitted.solution.left)
-            meat = totals.T @ totals
+            meat = outer_sum(totals.T)
         found.append(_of_single_units(fitted, units, meat))
     return np.vstack(found) if found else None
 
@@ -94,6 +93,6 @@ def _jacobian(fitted: Fitted, rows: Rows) -> np.ndarray:
     """That of other rows or weights, in the solution's frame."""
     found = fitted.curved
     diagonal, moves = found.diagonal, ~found.diagonal.pinned
-    local = replace(found.system, rows=rows).local(found.theta, diagonal.left, diagonal.right)
+    local = found.system.on(rows).local(found.theta, diagonal.left, diagonal.right)
     root = np.sqrt(diagonal.curvature[moves])
     return local.jacobian[np.ix_(moves, moves)] / np.outer(root, root)

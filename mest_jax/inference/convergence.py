@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.suprema import Landscape
 from mest_jax.problem.arguments import positive
-from mest_jax.solvers.solution import standard_errors
+from mest_jax.solvers.gap import standard_errors
 
 # The default step, as a share of gamma0, which the bound's step must stay below.
 _STEP_SHARE = 0.99
@@ -134,7 +134,7 @@ class Constants:
 
 def constants(fitted: Fitted) -> Constants:
     fitted.require_regular("The theory of convergence rates")
-    solution, system = fitted.solution, fitted.solution.attempt.system
+    solution, system = fitted.solution, fitted.solution.system
     free, is_objective = system.free, system.is_objective
     # From the frame, in which small eigenvalues keep their digits.
     inverse = solution.right[free] @ (np.eye(len(free)) if is_objective else solution.left[:, free])
@@ -142,7 +142,7 @@ def constants(fitted: Fitted) -> Constants:
     lambda_min = 1 / roots[0] ** 2
     lambda_max = np.linalg.norm(np.linalg.inv(inverse), 2) ** 2
 
-    system = replace(system, rows=system.rows.in_one_chunk())
+    system = system.on(system.rows.in_one_chunk())
     landscape = Landscape(system, fitted.theta[free], axes.T)
     has_switches = bool(system.rows.program.switches.count)
 

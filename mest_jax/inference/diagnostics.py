@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mest_jax.engine import kernels
-from mest_jax.inference.covariance import Covariance
-from mest_jax.inference.estimates import estimates, flat_directions, parameters_of
+from mest_jax.inference.estimates import estimates, parameters_of
 from mest_jax.inference.fitted import Fitted, Moments, jacobian_derivatives
+from mest_jax.inference.kinds import Covariance
 
 # Third derivatives and the quadratic are examined along at most this many parameters' paths.
 _MAX_PATHS = 32
@@ -77,9 +77,10 @@ class Diagnostics:
 
 
 def diagnose(fitted: Fitted, covariance: Covariance) -> Diagnostics:
-    solution, gmm, target = fitted.solution, fitted.moments, parameters_of(fitted)
+    solution, gmm, fit = fitted.solution, fitted.moments, fitted.linearised
+    target = parameters_of(fit)
     parameters = fitted.parameters if gmm is None else gmm.parameters
-    se = estimates(fitted, target, covariance).se
+    se = estimates(fit, target, covariance).se
     room = np.minimum(target.estimate - parameters.lower, parameters.upper - target.estimate)
     third, departure = np.full((2, len(se)), np.nan)
     usable = np.flatnonzero(se > 0)
@@ -94,7 +95,7 @@ def diagnose(fitted: Fitted, covariance: Covariance) -> Diagnostics:
         float(solution.attempt.gap.distance) if criterion is None else criterion.distance(se),
         max(len(solution.optima), 1),
         _eigenvalues(fitted) if criterion is None else criterion.eigenvalues,
-        flat_directions(fitted),
+        fit.flat_directions,
         target.not_normal,
         third,
         *_dominant_rows(fitted, usable),
@@ -106,7 +107,7 @@ class _Criterion:
     """The same figures for GMM, whose restated equations hold W and so hide how it bends."""
 
     def __init__(self, gmm: Moments, theta: np.ndarray, right: np.ndarray) -> None:
-        self._system, self._theta, self._right = gmm.criterion, theta, right
+        self._criterion, self._theta, self._right = gmm.criterion, theta, right
         self._moves = right.any(1)
         self._slopes = gmm.root @ gmm.criterion.sums_at(theta).jacobian
         lengths = np.linalg.norm(self._slopes[:, self._moves], axis=0)
@@ -132,7 +133,7 @@ class _Criterion:
         return tuple(np.nan_to_num([third, departure], nan=np.inf, posinf=np.inf))
 
     def _at(self, move: np.ndarray) -> kernels.Slope:
-        return self._system.sum(kernels.slope, (self._theta + move)[self._system.free])
+        return self._criterion.slope(self._criterion.rows, self._theta + move)
 
 
 def _along(fitted: Fitted, steps: np.ndarray) -> tuple[list[float], np.ndarray]:
@@ -143,7 +144,7 @@ def _along(fitted: Fitted, steps: np.ndarray) -> tuple[list[float], np.ndarray]:
     third = [float(np.linalg.norm(own, 2)) if np.isfinite(own).all() else np.inf for own in changes]
 
     steps, moves = (np.vstack([-2 * own, 2 * own]) for own in (steps, moves))
-    here, there = rows.sum(kernels.slope, theta), rows.sum_batch(kernels.slope, None, theta + moves)
+    here, there = rows.sum(kernels.slope, theta), rows.sum_batch(kernels.slope, theta + moves)
     if fitted.kind == "equations":
         misses = (there.score - here.score) @ solution.left.T - steps
         errors = np.linalg.norm(misses, axis=1) / np.linalg.norm(steps, axis=1)
@@ -159,10 +160,7 @@ def _eigenvalues(fitted: Fitted) -> np.ndarray:
     moves = ~diagonal.pinned
     factor = diagonal.right_inverse[moves] * np.sqrt(np.abs(diagonal.curvature[moves]))[:, None]
     if fitted.kind == "equations":
-        factor = np.linalg.solve(
-            diagonal.left, diagonal.curvature[:, None] * diagonal.right_inverse
-        )
-        factor /= diagonal.equation_scale[:, None]
+        factor = diagonal.jacobian / diagonal.equation_scale[:, None]
     norms = np.linalg.norm(factor, axis=0)
     values = np.linalg.svd(factor / np.where(norms > 0, norms, 1.0), compute_uv=False)
     held = fitted.parameters.free.sum() - len(moves)

@@ -3,27 +3,34 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import jaxprs, proof, ranges, reuse
-from mest_jax.engine.graph import Graph
-from mest_jax.engine.intervals import Interval, joined
+from mest_jax.engine.graph import Graph, Value
+from mest_jax.engine.intervals import Interval
 from mest_jax.engine.program import freeze
 from mest_jax.engine.row_function import explain
-from mest_jax.engine.runtime import float64
-from mest_jax.errors import InputError, listing
+from mest_jax.errors import NEEDS_ROWS, InputError, listing
 from mest_jax.inference import linearity, naming
-from mest_jax.inference.covariance import Covariance
-from mest_jax.inference.fitted import Fitted, symmetric
+from mest_jax.inference.fitted import symmetric
+from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.linearised import Lazy, Linearised
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.tree import flatten_values
-from mest_jax.solvers.solution import ZERO_CURVATURE, Roughness, is_real_change
+from mest_jax.solvers.gap import is_real_change
+from mest_jax.solvers.solution import ZERO_CURVATURE
+from mest_jax.types import Names, Transform
 
+# A traceable function of one flat vector.
+OnVectors: TypeAlias = Callable[[Value], Value]
+
+# What is left of a zero after rounding: of a change along a flat set, as a share of its terms; and
+# of a variance, as a share of the scores' and of the meat's.
+_CANCELLED, _SCORE_NOISE, _MEAT_NOISE = 1e-6, 1e-12, 1e-14
 _USE_M_OUT_OF_N = "The ordinary bootstrap fails too; bootstrap() gives an m-out-of-n interval."
 _WHY_NOT_NORMAL = {
     "wall": "the estimate lies where the objective turns infinite, as a sample maximum does, so "
@@ -48,7 +55,10 @@ class Target:
     """What is being estimated: a smooth function of the parameters, linearised at the estimate.
 
     Attributes:
-        function: From all parameters to the flat target; None for the parameters themselves.
+        function: From all parameters to the flat target. It is left behind with the rows.
+        jacobian: Its derivatives at the estimate; None for the parameters themselves.
+        at_witness: Its value at another solution of a singular fit.
+        misjudged: Entries that were found to be so before `function` was left behind.
         right: Its derivative along each direction of the solution's frame.
         constant: Entries that depend on fixed parameters only.
         label: How it was derived, for the title of its summary.
@@ -63,11 +73,29 @@ class Target:
     on_bound: np.ndarray
     not_normal: np.ndarray
     constant: np.ndarray
-    roughness: Roughness | None
-    function: Callable[[Any], Any] | None = None
+    cause: str | None
+    is_nonsmooth: bool
+    at_witness: np.ndarray | None = None
+    function: OnVectors | None = None
+    jacobian: np.ndarray | None = None
     label: str = ""
-    range: Callable[[], Interval] | None = None
+    range: Lazy[Interval] | None = None
     unproved: tuple[str, ...] = ()
+    misjudged: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"function": None}
+
+    @property
+    def is_derived(self) -> bool:
+        return self.jacobian is not None
+
+    def as_function(self, origin: np.ndarray) -> OnVectors:
+        """`function`; or in its place, its tangent at the fit's estimate `origin`."""
+        if self.function is not None or self.jacobian is None:
+            return self.function or (lambda theta: theta)
+        slopes = np.nan_to_num(self.jacobian, posinf=0.0, neginf=0.0)
+        return lambda theta: self.estimate + slopes @ (theta - origin)
 
     def can_be(self, values: Any) -> np.ndarray:
         """False for the entries that no parameters within their bounds give these values."""
@@ -87,28 +115,31 @@ class Target:
 
     def shifted(self, shift: np.ndarray, label: str) -> "Target":
         """The parameters themselves, moved by a constant."""
+        moved, identity = self.estimate + shift, np.eye(len(shift))
         return replace(
-            self, estimate=self.estimate + shift, function=lambda t: t + shift, label=label
+            self, estimate=moved, function=lambda t: t + shift, jacobian=identity, label=label
         )
 
-    def part(self, span: slice, layout: Layout, label: str = "") -> "Target":
-        """Some of the parameters themselves."""
-        arrays = self.estimate, self.right, self.unidentified, self.on_bound, self.not_normal
-        estimate, right, unidentified, on_bound, not_normal = (a[span] for a in arrays)
-        masks = unidentified, on_bound, not_normal, self.constant[span]
-        own = None if (whole := self.range) is None else lambda: whole().at(span)
-        return Target(
-            layout, estimate, right, *masks, self.roughness, lambda t: t[span], label, own
+    def part(self, span: slice | np.ndarray, layout: Layout, label: str = "") -> "Target":
+        """Some of its entries."""
+        places, whole, inner = np.arange(len(self.estimate))[span], self.range, self.function
+        own: dict[str, Any] = {
+            key: value[span] for key, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        own.setdefault("jacobian", 1.0 * (places[:, None] == np.arange(len(self.estimate))))
+        own["function"] = (
+            None if self.is_derived and not inner else lambda t: (inner(t) if inner else t)[span]
         )
+        own["range"] = whole and Lazy(lambda: whole().at(span))
+        return replace(self, layout=layout, label=label, **own)
 
     @property
     def status(self) -> str:
-        is_uncurved = self.roughness is not None and self.roughness.cause == ZERO_CURVATURE
-        if self.unidentified.any() or is_uncurved:
+        if self.unidentified.any() or self.cause == ZERO_CURVATURE:
             return "singular"
         if self.on_bound.any():
             return "boundary"
-        return "regular" if self.roughness is None else "nonsmooth"
+        return "nonsmooth" if self.is_nonsmooth else "regular"
 
     @property
     def irregular(self) -> np.ndarray:
@@ -124,13 +155,13 @@ class Target:
                 "so these estimates are arbitrary and have no standard error."
             )
         if self.on_bound.any():
-            verb = "On a bound" if self.function is None else "Depends on a parameter on a bound"
+            verb = "Depends on a parameter on a bound" if self.is_derived else "On a bound"
             notes.append(
                 f"{verb}: {self.named(self.on_bound)}. Neither a standard error nor the "
                 "ordinary bootstrap is valid there."
             )
-        if self.roughness is not None and self.not_normal.any():
-            reason = _WHY_NOT_NORMAL[str(self.roughness.cause)]
+        if self.not_normal.any():
+            reason = _WHY_NOT_NORMAL[str(self.cause)]
             notes.append(f"No standard error for {self.named(self.not_normal)}: {reason}")
         return notes
 
@@ -164,43 +195,28 @@ def on_rows(function: Callable[[Any], Any], vectors: np.ndarray) -> np.ndarray:
     return np.asarray(compiled(np.pad(vectors, (padding, (0, 0)))))[: len(vectors)]
 
 
-def whole_of(fitted: Fitted) -> Target:
+def whole_of(fit: Linearised) -> Target:
     """All parameters, the auxiliary ones included."""
-    solution, parameters = fitted.solution, fitted.parameters
-    masks = solution.unidentified, solution.on_bound, solution.not_normal, ~parameters.free
-    parts = parameters.layout, solution.estimate, solution.right
-    return Target(*parts, *masks, solution.roughness, range=_lazily(_range_of_parameters, fitted))
+    masks, witness = (
+        (fit.unidentified, fit.on_bound, fit.not_normal, ~fit.free),
+        fit.ridge and fit.ridge.witness,
+    )
+    parts = fit.layout, fit.estimate, fit.right, *masks, fit.cause, fit.is_nonsmooth
+    return Target(*parts, at_witness=witness, range=fit.range)
 
 
-def _lazily(find: Callable[..., Interval], *arguments: Any) -> Callable[[], Interval]:
-    return cache(float64()(partial(find, *arguments)))
-
-
-def _range_of_parameters(fitted: Fitted) -> Interval:
-    """Their bounds. A mean over rows lies in the range of what is averaged, whatever the data."""
-    bounds = Interval.between(fitted.parameters.lower, fitted.parameters.upper)
-    if (values := fitted.averaged) is None:
-        return bounds
-    consts = fitted.rows_as_written.consts
-    inputs = [*consts[len(consts) - values.n_consts :], bounds.at(slice(values.size))]
-    means = ranges.range_of(values.graph, [*inputs, *map(ranges.unknown, values.row_shapes)])
-    means = means._replace(skips_zero=np.zeros(values.outputs, bool))
-    return joined(bounds.at(slice(-values.outputs)), means)
-
-
-def range_through(graph: Graph, inner: Callable[[], Interval] | None) -> Callable[[], Interval]:
+def range_through(graph: Graph, inner: Lazy[Interval] | None) -> Lazy[Interval]:
     """That of a traced function of one vector, whose own range may not be known."""
+    return Lazy(
+        lambda: ranges.range_of(
+            graph, [ranges.unknown(graph.inputs[0]) if inner is None else inner()]
+        )
+    )
 
-    def find() -> Interval:
-        domain = ranges.unknown(graph.inputs[0]) if inner is None else inner()
-        return ranges.range_of(graph, [domain])
 
-    return _lazily(find)
-
-
-def parameters_of(fitted: Fitted) -> Target:
-    whole, layout = whole_of(fitted), fitted.visible_layout
-    return whole if fitted.moments is None else whole.part(slice(layout.size), layout)
+def parameters_of(fit: Linearised) -> Target:
+    whole, layout = whole_of(fit), fit.visible_layout
+    return whole if fit.weighting is None else whole.part(slice(layout.size), layout)
 
 
 def on_vectors(
@@ -222,86 +238,92 @@ def on_vectors(
         raise InputError(advice) from error
 
 
-def transformed(fitted: Fitted, inner: Target, g: Callable[[Any], Any], names: Any) -> Target:
+def transformed(fit: Linearised, inner: Target, g: Transform, names: Names | None) -> Target:
     """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
-    solution = fitted.solution
     outer, layout = on_vectors(g, inner.layout, inner.estimate, names)
-    graph = jaxprs.trace(outer, inner.estimate)
+    graph, before = jaxprs.trace(outer, inner.estimate), inner.as_function(fit.estimate)
     unproved = proof.unproved(graph, graph.inputs)
 
-    def function(theta: Any) -> jax.Array:
-        return outer(theta if inner.function is None else inner.function(theta))
+    @reuse.jit
+    def derivatives(given: jax.Array, directions: jax.Array | None) -> tuple[jax.Array, ...]:
+        # Unlike a product of Jacobians, this keeps a NaN from the entries that do not read it.
+        along = jax.vmap(lambda d: jax.jvp(outer, (given,), (d,))[1], 1, 1)
+        own = along(jnp.eye(len(given)))
+        return outer(given), own if directions is None else along(directions), own
 
-    def derivatives(given: Any, theta: Any) -> Any:
-        slopes = _jacobian(function, theta)
-        own = slopes if inner.function is None else _jacobian(outer, given)
-        return function(theta), slopes, own
-
-    evaluate = partial(reuse.jit(derivatives), inner.estimate)
-    estimate, slopes, own = map(np.array, evaluate(solution.estimate))
+    estimate, slopes, own = map(np.array, derivatives(inner.estimate, inner.jacobian))
     if not np.isfinite(estimate).all():
         raise InputError(f"The function is not finite at the estimate: it gives {estimate}.")
-    elsewhere = None if solution.ridge is None else np.asarray(evaluate(solution.ridge.witness)[0])
+    elsewhere = (
+        None if fit.ridge is None else np.array(derivatives(inner.at_witness, inner.jacobian)[0])
+    )
     if names is None:
         layout = naming.inherited(layout, inner.layout, own, not unproved)
-    target = linearised(fitted, layout, estimate, slopes, elsewhere)
+    target = linearised(fit, layout, estimate, slopes, elsewhere)
     return replace(
         target,
         constant=target.constant & slopes.any(1),
-        function=function,
+        function=lambda theta: outer(before(theta)),
         label="by the delta method",
         range=range_through(graph, inner.range),
         unproved=tuple(dict.fromkeys((*inner.unproved, *unproved))),
+        misjudged=None if inner.misjudged is None else (own != 0) @ inner.misjudged,
     )
 
 
-def _jacobian(function: Callable[[Any], Any], at: jax.Array) -> jax.Array:
-    """`jax.jacfwd` for one vector, which is quicker to trace."""
-    return jax.vmap(lambda d: jax.jvp(function, (at,), (d,))[1], out_axes=1)(jnp.eye(len(at)))
-
-
 def linearised(
-    fitted: Fitted, layout: Layout, values: np.ndarray, slopes: np.ndarray, elsewhere: Any
+    fit: Linearised,
+    layout: Layout,
+    values: np.ndarray,
+    slopes: np.ndarray,
+    elsewhere: np.ndarray | None,
 ) -> Target:
     """From a function's values and slopes; and in a singular fit, its values at the witness."""
-    solution = fitted.solution
-    right, unidentified = slopes @ solution.right, np.zeros(len(values), bool)
-    if (ridge := solution.ridge) is not None:
-        tangents = ridge.directions * ridge.moves()
-        unidentified = (np.abs(slopes @ tangents) > 1e-6 * np.abs(slopes) @ np.abs(tangents)).any(1)
-        unidentified |= is_real_change(elsewhere - values, values, right, solution.meat)
-    kinds = solution.on_bound, solution.not_normal, fitted.parameters.free
-    on_bound, not_normal, varies = (slopes.T[mask].any(0) for mask in kinds)
+    right, unidentified = slopes @ fit.right, np.zeros(len(values), bool)
+    if fit.ridge is not None and elsewhere is not None:
+        tangents = fit.ridge.directions * fit.ridge.moves()
+        unidentified = (
+            np.abs(slopes @ tangents) > _CANCELLED * np.abs(slopes) @ np.abs(tangents)
+        ).any(1)
+        unidentified |= is_real_change(elsewhere - values, values, right, fit.meat)
+    on_bound, not_normal, varies = (
+        slopes.T[mask].any(0) for mask in (fit.on_bound, fit.not_normal, fit.free)
+    )
     masks = unidentified, on_bound, not_normal, ~varies
-    return Target(layout, values, right, *masks, solution.roughness)
+    return Target(
+        layout, values, right, *masks, fit.cause, fit.is_nonsmooth, elsewhere, None, slopes
+    )
 
 
 def untrusted(
-    fitted: Fitted, target: Target, covariance: Covariance, variances: np.ndarray
+    fit: Linearised, target: Target, covariance: Covariance, variances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of the regular entries, those whose variance is rounding error, and those of leverage 1."""
-    right, solution, regular = target.right, fitted.solution, ~target.irregular
-    # What is left of a variance of zero after rounding, in the meat or in the scores.
-    noise = solution.rounding**2
-    if fitted.kind == "equations":
+    right, regular, noise = target.right, ~target.irregular, fit.rounding**2
+    if fit.kind == "equations":
         # Their frame gives every direction that varies at all a like variance.
-        noise = noise + 1e-12 * np.trace(solution.meat)
-    floor = 1e-14 * (np.abs(right) @ np.sqrt(np.abs(solution.meat.diagonal()))) ** 2
-    floor += right**2 @ noise
+        noise = noise + _SCORE_NOISE * np.trace(fit.meat)
+    floor = (
+        _MEAT_NOISE * (np.abs(right) @ np.sqrt(np.abs(fit.meat.diagonal()))) ** 2 + right**2 @ noise
+    )
     # In a census, a variance of zero is the true one.
-    degenerate = ~(variances > floor) & regular & ~target.constant & (not fitted.sample.is_census)
+    degenerate = ~(variances > floor) & regular & ~target.constant & (not fit.design.is_census)
     return degenerate, covariance.is_blind_to(right) & regular & ~degenerate
 
 
-def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimates:
+def estimates(fit: Linearised, target: Target, covariance: Covariance) -> Estimates:
     """The delta method, with NaN wherever normal theory is known not to hold."""
     right = target.right
-    cov = symmetric(right @ covariance.meat @ right.T)
-    degenerate, blind = untrusted(fitted, target, covariance, np.diag(cov))
-    misjudged = np.zeros(len(cov), bool)
-    if target.function is not None and target.unproved:
-        found = linearity.misjudged(fitted, covariance.meat, target.function, np.sqrt(np.diag(cov)))
-        misjudged = found & ~target.irregular & ~blind
+    cov, df = symmetric(right @ covariance.meat @ right.T), covariance.df_of(right)
+    degenerate, blind = untrusted(fit, target, covariance, np.diag(cov))
+    misjudged = np.zeros(len(cov), bool) if target.misjudged is None else target.misjudged
+    if target.unproved:
+        function, se = target.as_function(fit.estimate), np.sqrt(np.diag(cov))
+        misjudged = (
+            (misjudged | linearity.misjudged(fit, covariance.meat, function, se))
+            & ~target.irregular
+            & ~blind
+        )
     degenerate &= ~misjudged
     target = replace(target, constant=target.constant & ~misjudged) if misjudged.any() else target
     unknown = target.irregular | degenerate | blind | misjudged
@@ -310,8 +332,7 @@ def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimat
     notes = [*target.notes, *covariance.notes]
     if misjudged.any():
         notes.append(misjudged_note(target, misjudged))
-    is_moved = (right != 0).any(1) & ~unknown
-    if target.function is not None and fitted.solution.on_bound.any() and is_moved.any():
+    if target.is_derived and fit.on_bound.any() and (right.any(1) & ~unknown).any():
         notes.append(
             "Standard errors, intervals and tests here treat the parameters on a bound as known."
         )
@@ -323,12 +344,14 @@ def estimates(fitted: Fitted, target: Target, covariance: Covariance) -> Estimat
     if covariance.problem is not None:
         notes.append(f"No standard errors: {covariance.problem}")
     if degenerate.any() and covariance.problem is None:
-        cause = "" if target.function is None else ", or the function's slope is zero or undefined"
+        cause = ", or the function's slope is zero or undefined" * target.is_derived
         notes.append(
             f"No standard error for {target.named(degenerate)}: the sample shows no variation. "
             f"The fit is exact, rests on a single row or cluster, or is at a symmetry{cause}."
         )
-    return Estimates(target, cov, covariance.df_of(right), tuple(notes), misjudged)
+    if np.isnan(df).any():
+        notes.append(f"No degrees of freedom for {target.named(np.isnan(df))}. {NEEDS_ROWS}")
+    return Estimates(target, cov, df, tuple(notes), misjudged)
 
 
 def misjudged_note(target: Target, misjudged: np.ndarray) -> str:
@@ -337,17 +360,3 @@ def misjudged_note(target: Target, misjudged: np.ndarray) -> str:
         f"estimate, the function does not change as its derivative says. It uses "
         f"{listing(target.unproved)}. The percentile interval of bootstrap() needs no derivative."
     )
-
-
-def flat_directions(fitted: Fitted) -> list[dict[str, float]]:
-    """The changes of parameters that leave the fit as it is, each scaled to a largest entry 1."""
-    ridge, names = fitted.solution.ridge, fitted.parameters.layout.names
-    if ridge is None:
-        return []
-    result = []
-    for direction, moves in zip(ridge.directions.T, ridge.moves().T, strict=True):
-        entries = direction[moves] / np.abs(direction[moves]).max() * np.sign(direction[moves][0])
-        result.append(
-            dict(zip((names[j] for j in np.flatnonzero(moves)), entries.tolist(), strict=True))
-        )
-    return result

@@ -1,4 +1,4 @@
-"""A solved problem, and the derivatives of the user's function on its data."""
+"""A solved problem with its rows, which can be refitted and differentiated."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mest_jax.engine import indexes, kernels
-from mest_jax.engine.lapack import serial_if_small
+from mest_jax.engine import indexes, kernels, ranges
+from mest_jax.engine.intervals import Interval, joined
 from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
 from mest_jax.errors import InputError
+from mest_jax.inference.linearised import Lazy, Linearised
+from mest_jax.inference.remarks import remarks
 from mest_jax.problem.data import Copied
 from mest_jax.problem.model import Kind, Weighting, sign_of
 from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import Layout, Parameters
 from mest_jax.problem.sample import Sample
+from mest_jax.runtime.blas import serial_if_small
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.moments import Criterion
@@ -103,6 +106,26 @@ class Fitted:
         """Which of the user's parameters are neither fixed nor held, on a bound or a ridge."""
         return np.asarray(self.solution.right[: self.visible_layout.size].any(1))
 
+    @property
+    def linearised(self) -> Linearised:
+        solution, parameters, gmm = self.solution, self.parameters, self.moments
+        return Linearised(
+            self.kind,
+            parameters.layout,
+            self.visible_layout,
+            self.rank,
+            None if gmm is None else gmm.method,
+            gmm is not None and self.n_auxiliary == len(gmm.centre),
+            self.sample.facts,
+            *(parameters.lower, parameters.upper, parameters.free),
+            *(solution.estimate, solution.right, solution.meat, solution.rounding),
+            *(solution.on_bound, solution.unidentified, solution.not_normal),
+            *(solution.ridge, solution.cause, solution.roughness is not None),
+            *(self.objective, solution.optima, tuple(map(str, solution.attempt.route))),
+            *(Lazy(self._kept), Lazy(self._range), Lazy(self._trace)),
+            Lazy(lambda: remarks(self._of_user(self.rows_as_written), solution.roughness)),
+        )
+
     def refit(self, parameters: Parameters, rows: Rows | None = None) -> "Fitted":
         rows = rows or self.rows_as_written
         with serial_if_small(parameters.layout.size):
@@ -117,30 +140,30 @@ class Fitted:
 
         def moved(attempt: Attempt) -> Attempt:
             system = attempt.system
-            return replace(attempt, system=replace(system, rows=system.rows.on(device)))
+            return replace(attempt, system=system.on(system.rows.on(device)))
 
         rough = self.solution.roughness
         if rough is not None:
-            family = replace(rough.family, exact=rough.family.exact.on(device))
-            rough = rough._replace(family=family, curved=moved(rough.curved))
+            exact = rough.exact.on(device)
+            family = rough.family and replace(rough.family, exact=exact)
+            rough = rough._replace(exact=exact, family=family, curved=moved(rough.curved))
         solution = replace(self.solution, attempt=moved(self.solution.attempt), roughness=rough)
         return replace(self, solution=solution)
 
     def require_regular(self, what: str) -> None:
-        solution = self.solution
         if self.moments is not None:
             raise InputError(f"{what} is not available for GMM.")
-        if solution.roughness or solution.ridge or solution.on_bound.any():
+        if not self.solution.is_regular:
             raise InputError(f'{what} needs a fit whose status is "regular".')
 
     @property
     def rows(self) -> Rows:
-        return self.solution.attempt.system.rows
+        return self.solution.system.rows
 
     @property
     def rows_as_written(self) -> Rows:
         roughness = self.solution.roughness
-        return self.rows if roughness is None else roughness.family.exact
+        return self.rows if roughness is None else roughness.exact
 
     @property
     def curved(self) -> Attempt:
@@ -199,6 +222,28 @@ class Fitted:
         left, weights = -right @ self.solution.left, self.sample.weights
         values = self.rows.by_column(kernels.row_projected_scores, self.theta, left)
         return (values if weights is None else values * weights).T
+
+    def _kept(self) -> np.ndarray | None:
+        sample = self.sample.members or self.sample
+        if not sample.n_left_out:
+            return np.zeros(0, np.uint8)
+        return np.packbits(np.bincount(sample.positions))
+
+    def _range(self) -> Interval:
+        """The bounds. A mean over rows lies in the range of what is averaged, whatever the data."""
+        bounds = Interval.between(self.parameters.lower, self.parameters.upper)
+        if (values := self.averaged) is None:
+            return bounds
+        consts = self.rows_as_written.consts
+        inputs = [*consts[len(consts) - values.n_consts :], bounds.at(slice(values.size))]
+        means = ranges.range_of(values.graph, [*inputs, *map(ranges.unknown, values.row_shapes)])
+        means = means._replace(skips_zero=np.zeros(values.outputs, bool))
+        return joined(bounds.at(slice(-values.outputs)), means)
+
+    def _trace(self) -> Trace:
+        if self.moments is not None:
+            return self.moments.trace.as_written(2.0)
+        return self.solution.trace.as_written(sign_of(self.kind))
 
     def _point(self, at: Any) -> np.ndarray:
         layout = self.visible_layout

@@ -14,21 +14,22 @@ import numpy as np
 from mest_jax.engine import faults, kernels, kinks, moments
 from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.settings import Route
+from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import meat
 from mest_jax.inference.covariance import estimator_for
 from mest_jax.inference.fitted import FirstStep, Fitted, Moments
 from mest_jax.inference.hac import HAC
-from mest_jax.inference.hypotheses import Test, quadratic_test
 from mest_jax.problem.data import Copied
 from mest_jax.problem.model import Weighting
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
-from mest_jax.solvers import failure, slope_check
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers import failure, newton, slope_check
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Stop, Trace
 from mest_jax.solvers.moments import Criterion, restated
-from mest_jax.solvers.solution import standard_errors, unit_frame
+from mest_jax.solvers.search import CAUTIOUS
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 2000
@@ -58,7 +59,14 @@ def fit_moments(
     record = steps.run(weighting, variance_from)
     extended = parameters.extended(steps.theta, np.zeros(len(record.root)), "multiplier")
     solution = restated(rows, extended, record.root, sums_at(steps.theta))
-    return Fitted("equations", extended, solution, data, record, len(record.root))
+    return Fitted(
+        "equations",
+        extended,
+        solution.by_way_of(Route.GAUSS_NEWTON),
+        data,
+        record,
+        len(record.root),
+    )
 
 
 def repeated(fitted: Fitted, rows: Rows, changed: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -96,9 +104,9 @@ class _Variance:
         return self.sample.n_obs * meat.variance(values, self.sample, self.estimator)[0]
 
 
-def _remembering(rows: Rows) -> Callable[[np.ndarray], moments.Sums]:
+def _remembering(rows: Rows) -> Callable[[np.ndarray], moments.MomentSums]:
     @lru_cache(2)
-    def remembered(point: bytes) -> moments.Sums:
+    def remembered(point: bytes) -> moments.MomentSums:
         return rows.sum(moments.sums, np.frombuffer(point))
 
     return lambda theta: remembered(theta.tobytes())
@@ -129,7 +137,7 @@ class _Steps:
             self._fail(
                 "The GMM estimate lies on a bound, where its inference is not valid.", "fixed="
             )
-        criterion = cast(Criterion, self.attempts[-1].system)
+        criterion = cast(Criterion, self.attempts[-1].system.form)
         path = Trace.join([found.trace for found in self.attempts])
         ending = last, self._sums_at(self.theta).mean, variance, criterion, path
         return Moments(self._rows, self._parameters, weighting, first, *ending)
@@ -150,8 +158,7 @@ class _Steps:
         return self._efficient_root(variance)
 
     def _minimise(self, root_at: Callable[..., Any], variance: _Variance | None = None) -> Attempt:
-        parts = self._base.parts
-        system = Criterion(**parts, sums_at=self._sums_at, root_at=root_at, variance=variance)
+        system = replace(self._base, form=Criterion(self._rows, self._sums_at, root_at, variance))
         found = _minimum(system, self.theta[system.free], is_first=not self.attempts)
         if not found.is_stationary:
             error = failure.explain(found, self._parameters.layout.names, _MAX_STEPS)
@@ -183,30 +190,17 @@ class _Steps:
         raise EstimationError(f"{problem} Use {remedy}.", self.theta, self.attempts[-1].trace)
 
 
-def _minimum(system: Criterion, start: np.ndarray, is_first: bool) -> Attempt:
-    """A boldness of 0 stays at the start, which a model may have solved for already."""
-    for boldness, max_steps in [(0.0, 2)] * is_first + [(1.0, _MAX_STEPS), (0.03, _MAX_STEPS)]:
-        options: Any = {"tolerance": _TOLERANCE, "boldness": boldness, "confirm": False}
-        found = attempt(system, start, max_steps, **options)
-        if found.is_stationary and (boldness or found.gap.distance <= _TOLERANCE):
-            break
-    return found
-
-
-def j_test(fitted: Fitted, estimator: meat.Estimator) -> Test:
-    """Hansen's `n gbar' W gbar`. For a fixed W, the same form in gbar's own covariance."""
-    gmm, sample = fitted.moments, fitted.sample
-    if gmm is None or len(gmm.centre) == fitted.rank:
-        raise InputError("The J test needs more moments than parameters; see mx.moments.")
-    residual, df = gmm.root @ gmm.centre, len(gmm.centre) - fitted.rank
-    if gmm.method == "fixed":
-        # The multipliers are the weighted mean moments, so their covariance is the one needed.
-        left = fitted.solution.right[gmm.layout.size :] @ fitted.solution.left
-        values = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, left)
-        cov, _ = meat.variance(values, sample, estimator._replace(corrected=False))
-        return quadratic_test("J test", residual, cov, df, meat.denominator_df(sample))
-    return Test.of(
-        "J test", sample.n_obs * float(residual @ residual), df, meat.denominator_df(sample)
+def _minimum(system: System, start: np.ndarray, is_first: bool) -> Attempt:
+    """The first step may start at its minimum, for which a model has solved already."""
+    if is_first:
+        found = newton.evaluate(system, start, 2, tolerance=_TOLERANCE)
+        if found.is_stationary and found.gap.distance <= _TOLERANCE:
+            return found
+    found = newton.propose(system, start, _MAX_STEPS, tolerance=_TOLERANCE)
+    return (
+        found
+        if found.is_stationary
+        else newton.propose(system, start, _MAX_STEPS, None, CAUTIOUS, _TOLERANCE)
     )
 
 
@@ -224,7 +218,7 @@ def _first_weight(
         return "instruments", theta, _checked_root(products, rows.sample.n_rows)
     theta = nudged(theta, 1e-6)
     values = rows.by_column(kernels.row_outputs, theta)
-    return "squares", theta, np.diag(1 / _scales((values * rows.sample.row_weights) @ values.T))
+    return "squares", theta, np.diag(1 / _scales(outer_sum(values, rows.sample.row_weights)))
 
 
 def _given_root(matrix: np.ndarray, count: int) -> np.ndarray:
@@ -239,7 +233,7 @@ def _given_root(matrix: np.ndarray, count: int) -> np.ndarray:
 
 def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Attempt) -> None:
     """Refuse mean moments whose variance is rounding error, which would become their weight."""
-    se = np.nan_to_num(standard_errors(*unit_frame(last)[1:]), posinf=0.0)
+    se = np.nan_to_num(last.standard_errors(), posinf=0.0)
     by_error, by_size = np.abs([se, last.system.full(last.theta)]) @ np.abs(jacobian).T
     if len(
         still := np.flatnonzero(np.sqrt(variances) < np.minimum(1e-7 * by_error, 1e-9 * by_size))

@@ -8,12 +8,12 @@ import numpy as np
 
 from mest_jax.engine import information as gaps
 from mest_jax.engine import kernels
-from mest_jax.errors import InputError, listing
+from mest_jax.errors import NEEDS_ROWS, InputError, listing
 from mest_jax.inference import meat
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.distributions import chi_square_tail, weighted_chi_square_tail
 from mest_jax.inference.estimates import Estimates
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 from mest_jax.inference.profile import trusts_likelihood
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.parameters import Layout, read_fixed
@@ -226,6 +226,23 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
     return replace(test, note=_SLOW_TO_SETTLE * (most < _UNITS_FOR_AN_ENTRY * test.df))
 
 
+def j_test(fitted: Fitted, estimator: meat.Estimator) -> Test:
+    """Hansen's `n gbar' W gbar`. For a fixed W, the same form in gbar's own covariance."""
+    gmm, sample = fitted.moments, fitted.sample
+    if gmm is None or len(gmm.centre) == fitted.rank:
+        raise InputError("The J test needs more moments than parameters; see mx.moments.")
+    residual, df = gmm.root @ gmm.centre, len(gmm.centre) - fitted.rank
+    if gmm.method == "fixed":
+        # The multipliers are the weighted mean moments, so their covariance is the one needed.
+        left = fitted.solution.right[gmm.layout.size :] @ fitted.solution.left
+        values = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, left)
+        cov, _ = meat.variance(values, sample, estimator._replace(corrected=False))
+        return quadratic_test("J test", residual, cov, df, meat.denominator_df(sample))
+    return Test.of(
+        "J test", sample.n_obs * float(residual @ residual), df, meat.denominator_df(sample)
+    )
+
+
 def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted | None]:
     """The tested positions, the restricted estimate, and its fit unless nothing is left free."""
     parameters = fitted.parameters
@@ -249,6 +266,8 @@ def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted
 
 
 def _require_df(name: str, df: float) -> None:
+    if np.isnan(df):
+        raise InputError(f"{name}: its degrees of freedom are not known. {NEEDS_ROWS}")
     if df < 1:
         raise InputError(f"{name}: the design leaves no degrees of freedom for a test.")
 

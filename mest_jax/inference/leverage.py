@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import indexes, kernels
-from mest_jax.engine.groups import Groups
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.stack import Segments
 from mest_jax.engine.tile import Tile
 from mest_jax.errors import InputError
 from mest_jax.inference import damping, procedure
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.satterthwaite import ClusterShares
 
 _MANY_ROWS = 10_000
 # Too few for the series to settle if an eigenvalue is beyond 1/2, and so may need damping.
@@ -36,18 +37,13 @@ class Adjusted(NamedTuple):
         totals: Each unit's adjusted score, as a row.
         blind: Directions, as rows, that rest on one unit alone, which hides their variance.
         sole_units: The unit for each of those.
-        variance: That of the total score under the working model; see `satterthwaite`.
-        shares, adjustments: Each cluster's M and the power of I - M; None without clusters.
-        carrying: For GMM, from the frame of its procedure, which those last three keep.
+        shares: What Satterthwaite's degrees of freedom need; None without clusters.
     """
 
     totals: np.ndarray
     blind: np.ndarray
     sole_units: np.ndarray
-    shares: np.ndarray | None = None
-    adjustments: np.ndarray | None = None
-    variance: Any = None
-    carrying: np.ndarray | None = None
+    shares: ClusterShares | None = None
 
 
 def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjusted:
@@ -64,8 +60,8 @@ def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjus
         adjustments, blind, sole = _powers(shares, power, np.arange(len(shares)), others)
         if totals is None or solution.roughness is not None:
             totals = rows.unit_sums(kernels.row_projected_scores, *frame[:2])
-        working = _working_variance(fitted)
-        return Adjusted(np.matvec(adjustments, totals), blind, sole, shares, adjustments, working)
+        own = ClusterShares(shares, adjustments, _working_variance(fitted), np.eye(size))
+        return Adjusted(np.matvec(adjustments, totals), blind, sole, own)
 
     if solution.roughness is None:
         totals = rows.unit_sums(indexes.row_leveraged_scores, *frame, power)
@@ -103,12 +99,13 @@ def _carried(inner: Adjusted, carrying: np.ndarray) -> Adjusted:
     blind, least = inner.blind @ carrying.T, 1e-6 * np.linalg.norm(carrying, 2)
     matters = np.linalg.norm(blind, axis=1) > least * np.linalg.norm(inner.blind, axis=1)
     totals, sole = inner.totals @ carrying.T, inner.sole_units[matters]
-    return inner._replace(totals=totals, blind=blind[matters], sole_units=sole, carrying=carrying)
+    return Adjusted(
+        totals, blind[matters], sole, inner.shares and inner.shares._replace(carrying=carrying)
+    )
 
 
 def _adjusted_meat(tile: Tile, *arguments: Any) -> Any:
-    shares = tile.masked(indexes.row_leveraged_scores(tile, *arguments)) * tile.unit_weight
-    return (shares * tile.count) @ shares.T
+    return tile.meat(indexes.row_leveraged_scores(tile, *arguments))
 
 
 def cluster_shares(
@@ -127,30 +124,9 @@ def _cluster_sums(
             f"This needs a matrix for each of {rows.sample.n_units:,} clusters; the limit is "
             f"{_MAX_CLUSTER_ENTRIES:,} for clusters times parameters squared."
         )
-    if (clusters := Groups.of_clusters(rows, is_kept=False)) is not None:
-        return clusters.sum(kernels.score_and_jacobian, shared=(theta, left, right))
+    if (clusters := Segments.of_clusters(rows, is_kept=False)) is not None:
+        return clusters.sum_batch(kernels.score_and_jacobian, shared=(theta, left, right))
     return None, rows.unit_table(kernels.row_jacobians, None, len(left) ** 2, theta, left, right)
-
-
-def satterthwaite(clusters: Adjusted, contrasts: np.ndarray) -> np.ndarray:
-    """Degrees of freedom `tr(W)^2 / tr(W^2)` for each row c of `contrasts`.
-
-    W is the covariance of the clusters' terms `a_g' (s_g - M_g sum s)`, with
-    `a_g = (I - M_g)^-power' c`, if s_g has variance `M_g V`. For an objective V is the identity,
-    and this is Bell and McCaffrey's formula.
-    """
-    assert clusters.shares is not None and clusters.adjustments is not None
-    result = []
-    for contrast in contrasts if clusters.carrying is None else contrasts @ clusters.carrying:
-        a = np.vecmat(contrast, clusters.adjustments)
-        m = np.vecmat(a, clusters.shares)
-        spread = m @ clusters.variance
-        t = (spread + np.matvec(clusters.shares, a @ clusters.variance)) / 2
-        # W is diagonal, plus `left @ right.T`.
-        own, left, right = np.vecdot(a, t), np.hstack([m, t]), np.hstack([spread - t, -m])
-        rest, small = np.vecdot(left, right), right.T @ left
-        result.append((own + rest).sum() ** 2 / (own @ (own + 2 * rest) + np.vdot(small, small.T)))
-    return np.clip(np.nan_to_num(result, nan=1.0), 1, len(clusters.totals))
 
 
 def _working_variance(fitted: Fitted) -> np.ndarray:

@@ -17,7 +17,7 @@ import numpy as np
 from mest_jax.engine import proof, reuse
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
-from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.linearised import Linearised
 
 _LINES = 64
 _STEPS = 16
@@ -34,13 +34,13 @@ _SHARE = 0.25
 
 
 def misjudged(
-    fitted: Fitted, meat: np.ndarray, function: Callable[[Any], Any], se: np.ndarray
+    fit: Linearised, meat: np.ndarray, function: Callable[[Any], Any], se: np.ndarray
 ) -> np.ndarray:
     """The entries of a function of all parameters for which the derivative misleads."""
-    return _misjudged(fitted, meat, reuse.jit(partial(_along, function)), se)
+    return _misjudged(fit, meat, reuse.jit(partial(_along, function)), se)
 
 
-def misjudged_rows(fitted: Fitted, meat: np.ndarray, rows: Rows, se: np.ndarray) -> np.ndarray:
+def misjudged_rows(fit: Linearised, meat: np.ndarray, rows: Rows, se: np.ndarray) -> np.ndarray:
     """The same for a function of each row, whose standard errors `se` are rows by outputs."""
     graph, size = rows.program.graph, rows.program.size
     result = np.zeros(se.shape, bool)
@@ -51,7 +51,7 @@ def misjudged_rows(fitted: Fitted, meat: np.ndarray, rows: Rows, se: np.ndarray)
         return some.by_column(_along_in_rows, points[:, :size], moves[:, :size]).swapaxes(-1, -2)
 
     for block in np.array_split(np.arange(len(se)), se.size // _MANY_ENTRIES + 1):
-        found = _misjudged(fitted, meat, partial(evaluate, rows.take(block)), se[block].ravel())
+        found = _misjudged(fit, meat, partial(evaluate, rows.take(block)), se[block].ravel())
         result[block] = found.reshape(len(block), -1)
     return result
 
@@ -67,21 +67,19 @@ def _along_in_rows(tile: Tile, points: jax.Array, moves: jax.Array) -> jax.Array
 
 
 def _misjudged(
-    fitted: Fitted, meat: np.ndarray, evaluate: Callable[..., Any], se: np.ndarray
+    fit: Linearised, meat: np.ndarray, evaluate: Callable[..., Any], se: np.ndarray
 ) -> np.ndarray:
     if not (np.isfinite(meat).all() and meat.any()):
         return np.zeros(len(se), bool)
-    theta, bounds, faults = fitted.solution.estimate, fitted.parameters, []
+    theta, faults = fit.estimate, []
     moves, radius = _lines(meat, _LINES if len(se) < _MANY_ENTRIES // 4 else _LINES // 8)
     times = np.arange(-_STEPS - _MARGIN, _STEPS + _MARGIN + 1) / _STEPS
     at_once = np.clip(_BLOCK_ENTRIES // (len(times) * max(len(se), len(theta))), 1, len(moves))
-    for some in (moves @ fitted.solution.right.T).reshape(
-        -1, 2 ** int(np.log2(at_once)), len(theta)
-    ):
+    for some in (moves @ fit.right.T).reshape(-1, 2 ** int(np.log2(at_once)), len(theta)):
         points = theta + times[:, None, None] * some
         found = evaluate(np.vstack(points), np.tile(some, (len(times), 1)))
         found = np.asarray(found).reshape(2, len(times), len(some), -1)
-        is_allowed = ((bounds.lower <= points) & (points <= bounds.upper)).all(-1)
+        is_allowed = ((fit.lower <= points) & (points <= fit.upper)).all(-1)
         is_known = np.isfinite(found).all(0) & is_allowed[..., None]
         is_known = np.lib.stride_tricks.sliding_window_view(is_known, 2 * _MARGIN + 1, 0).all(-1)
         values, slopes = np.where(is_known, found[:, _MARGIN:-_MARGIN], np.nan)

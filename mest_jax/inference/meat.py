@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mest_jax.engine.tile import outer_sum
 from mest_jax.inference.hac import long_run
 from mest_jax.problem.columns import compact
 from mest_jax.problem.sample import Sample
@@ -64,12 +65,12 @@ def of_units(
         lost: By how many units the draws of a resample fall short of each stratum's m.
     """
     if (strata := sample.unit_strata) is None:
-        return _products(totals, repeats)
+        return outer_sum(totals, repeats)
     centred, means, absent = centred_in_strata(totals, sample, repeats)
     sizes = sample.stratum_sizes
     factors = sample.unsampled * sizes / np.maximum(sizes - 1 - lost, 1)
-    present = _products(centred, factors[strata] * (1 if repeats is None else repeats))
-    return present + _products(means, factors * absent) if sample.absent.any() else present
+    present = outer_sum(centred, factors[strata] * (1 if repeats is None else repeats))
+    return present + outer_sum(means, factors * absent) if sample.absent.any() else present
 
 
 def centred_in_strata(
@@ -131,8 +132,4 @@ def _over_replicates(values: np.ndarray, sample: Sample) -> np.ndarray:
     weights = sample.replicates.matrix
     weights = weights if sample.counts is None else weights * sample.counts
     centred = values - (values @ sample.row_weights)[:, None]
-    return _products(centred @ weights.T / weights.sum(1), sample.replicates.scales)
-
-
-def _products(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    return (values if weights is None else values * weights[..., None, :]) @ values.mT
+    return outer_sum(centred @ weights.T / weights.sum(1), sample.replicates.scales)

@@ -14,9 +14,9 @@ from mest_jax.engine.row_function import RowFunction
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.inference import linearity
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import linearised, untrusted, whole_of
-from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.linearised import Linearised
 from mest_jax.problem.data import Data
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
@@ -41,10 +41,11 @@ class Pointwise(NamedTuple):
 
 
 def pointwise(
-    fitted: Fitted,
+    fit: Linearised,
     covariance: Covariance,
     g: Callable[[Any, Any], Any],
     data: Data,
+    device: jax.Device,
     is_users: bool = False,
 ) -> Pointwise:
     """`g(params, row)` for each row of `data`, with its standard error.
@@ -53,7 +54,7 @@ def pointwise(
     link's for a quantity at the end of its range, such as the mean count of no exposure.
     If g `is_users`, it is NaN where a kink, a jump or a derivative rule makes the slope mislead.
     """
-    traced = trace(RowFunction(Model(g, "values"), fitted.visible_layout, data))
+    traced = trace(RowFunction(Model(g, "values"), fit.visible_layout, data))
     columns = [data.column(key) for key in traced.dtypes]
     complete = np.ones(data.n_rows, bool)
     for column in filter(may_have_gaps, columns):
@@ -62,18 +63,16 @@ def pointwise(
     found = _blank((0, traced.program.outputs))
     if sample.n_rows:
         select = None if complete.all() else sample.positions
-        rows = Rows(
-            traced.program, traced.consts, columns, sample, (fitted.rows.device,), None, select
-        )
-        theta = fitted.solution.estimate[: fitted.visible_layout.size]
+        rows = Rows(traced.program, traced.consts, columns, sample, (device,), None, select)
+        theta = fit.estimate[: fit.visible_layout.size]
         faults.check_indexing(rows, theta)
-        if (root := _trusted_root(fitted, covariance)) is None:
-            found = _judged_by_row(fitted, covariance, rows, theta)
+        if (root := _trusted_root(fit, covariance)) is None:
+            found = _judged_by_row(fit, covariance, rows, theta)
         else:
             values, se = rows.by_column(_row_values_and_errors, theta, root[: len(theta)].T)
             found = Pointwise(values.T, se.T, covariance.df, np.zeros(se.T.shape, bool))
         if is_users:
-            is_off = linearity.misjudged_rows(fitted, covariance.meat, rows, found.se)
+            is_off = linearity.misjudged_rows(fit, covariance.meat, rows, found.se)
             found = found._replace(se=np.where(is_off, np.nan, found.se))
     if complete.all():
         return found
@@ -83,12 +82,12 @@ def pointwise(
     return result if np.ndim(found.df) else result._replace(df=found.df)
 
 
-def _trusted_root(fitted: Fitted, covariance: Covariance) -> np.ndarray | None:
+def _trusted_root(fit: Linearised, covariance: Covariance) -> np.ndarray | None:
     """R with `R R'` the covariance, if normal theory holds alike for every smooth function."""
-    whole, meat = whole_of(fitted), covariance.meat
+    whole, meat = whole_of(fit), covariance.meat
     has_blind = covariance.blind is not None and len(covariance.blind) > 0
     is_uneven = has_blind or np.ndim(covariance.df_of(whole.right[:0]))
-    if is_uneven or fitted.solution.ridge is not None or whole.irregular.any():
+    if is_uneven or fit.ridge is not None or whole.irregular.any():
         return None
     if not (meat.size and np.isfinite(meat).all()):
         return None
@@ -96,7 +95,7 @@ def _trusted_root(fitted: Fitted, covariance: Covariance) -> np.ndarray | None:
     # No direction of length 1 has less variance than the least, or more rounding error than this.
     first = whole.part(slice(1), _UNNAMED)
     worst = replace(first, right=np.ones((1, len(meat))), constant=np.zeros(1, bool))
-    if untrusted(fitted, worst, covariance, variances[:1] - 1e-8 * variances[-1])[0].any():
+    if untrusted(fit, worst, covariance, variances[:1] - 1e-8 * variances[-1])[0].any():
         return None
     return whole.right @ (axes * np.sqrt(variances))
 
@@ -108,26 +107,26 @@ def _row_values_and_errors(tile: Tile, theta: jax.Array, directions: jax.Array) 
 
 
 def _judged_by_row(
-    fitted: Fitted, covariance: Covariance, rows: Rows, theta: np.ndarray
+    fit: Linearised, covariance: Covariance, rows: Rows, theta: np.ndarray
 ) -> Pointwise:
     """From each row's gradient, which shows whether it touches what is irregular."""
-    size, ridge = len(theta), fitted.solution.ridge
+    size, ridge = len(theta), fit.ridge
     result = _blank((rows.sample.n_rows, rows.program.outputs))
     elsewhere = None if ridge is None else rows.map(kernels.row_outputs, ridge.witness[:size])
     for k, unit in enumerate(np.eye(rows.program.outputs)):
         found = rows.by_column(kernels.row_combination, theta, unit)
         for start in range(0, rows.sample.n_rows, _BLOCK):
             span = slice(start, start + _BLOCK)
-            slopes = np.pad(found[1:, span], ((0, len(fitted.theta) - size), (0, 0))).T
+            slopes = np.pad(found[1:, span], ((0, len(fit.estimate) - size), (0, 0))).T
             values, other = found[0, span], None if elsewhere is None else elsewhere[span, k]
             slopes[np.isinf(values)] = 0.0
             with np.errstate(invalid="ignore"):
-                target = linearised(fitted, _UNNAMED, values, slopes, other)
+                target = linearised(fit, _UNNAMED, values, slopes, other)
             variances = np.vecdot(target.right @ covariance.meat, target.right)
-            unknown = np.logical_or(*untrusted(fitted, target, covariance, variances))
+            unknown = np.logical_or(*untrusted(fit, target, covariance, variances))
             errors = np.sqrt(np.where(unknown | target.irregular, np.nan, variances))
             errors[target.constant & ~target.irregular & ~np.isnan(values)] = 0.0
-            df = np.nan_to_num(covariance.df_of(target.right), nan=np.inf, posinf=np.inf)
+            df = covariance.df_of(target.right)
             parts = target.estimate, errors, df, target.unidentified
             for whole, part in zip(result, parts, strict=True):
                 whole[span, k] = part

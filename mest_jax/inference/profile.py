@@ -14,26 +14,20 @@ import numpy as np
 from mest_jax.engine import kernels
 from mest_jax.errors import InputError
 from mest_jax.inference import meat
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import Estimates
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 from mest_jax.inference.wald import critical_value
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.model import sign_of
 from mest_jax.problem.sample import Sample
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.starts import batch_size
 
 _MAX_ROUNDS = 100
 _MAX_STEPS = 200
-
-
-def is_default(fitted: Fitted) -> bool:
-    """Next to a bound, Wald intervals mislead for the other parameters too."""
-    solution = fitted.solution
-    is_plain = solution.ridge is None and solution.roughness is None
-    return fitted.kind != "equations" and is_plain and bool(solution.on_bound.any())
 
 
 def trusts_likelihood(fitted: Fitted) -> bool:
@@ -147,7 +141,7 @@ def _check(fitted: Fitted) -> None:
 
 
 def _batch_size(fitted: Fitted) -> int:
-    system = fitted.solution.attempt.system
+    system = fitted.solution.system
     return batch_size(system, min(4 * len(system.free) - 1, 64))
 
 
@@ -155,11 +149,11 @@ def _solve_pinned(
     fitted: Fitted, which: np.ndarray, values: np.ndarray, starts: np.ndarray
 ) -> Attempt:
     """A batch of fits, each with one parameter held at a value by its own bounds."""
-    system = fitted.solution.attempt.system
+    system = fitted.solution.system
     is_pinned = np.arange(len(system.base)) == which[:, None]
     values = np.clip(values, system.lower[which], system.upper[which])[:, None]
     lower, upper = (np.where(is_pinned, values, bound) for bound in (system.lower, system.upper))
-    return attempt(replace(system, lower=lower, upper=upper), starts, _MAX_STEPS, confirm=False)
+    return newton.propose(replace(system, lower=lower, upper=upper), starts, _MAX_STEPS)
 
 
 def _calibrate(

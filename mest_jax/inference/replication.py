@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import meat, procedure
 from mest_jax.inference.blind import blind_directions
@@ -85,7 +86,7 @@ def _by_refits(fitted: Fitted, blind: np.ndarray | None) -> Refits:
             f"Replicate {listing(singular)} (counting from 0) does not identify every parameter, "
             "as when it leaves out all rows of a category."
         )
-    return Refits((steps * replicates.scales) @ steps.T, blind, notes)
+    return Refits(outer_sum(steps, replicates.scales), blind, notes)
 
 
 def _together(*directions: np.ndarray | None) -> np.ndarray | None:

@@ -9,9 +9,10 @@ import numpy as np
 
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import wald
-from mest_jax.inference.covariance import Covariance, covariance
+from mest_jax.inference.covariance import covariance
 from mest_jax.inference.estimates import Estimates, estimates, parameters_of
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 
 _GOALS = ("sign", "significance")
 _SECANTS = 6
@@ -82,7 +83,8 @@ def fewest_to_flip(
             refitted = fitted.refit(replace(fitted.parameters, start=fitted.theta), kept)
         except EstimationError:
             return None
-        return estimates(refitted, parameters_of(refitted), covariance(refitted, chosen.kind))
+        fit = refitted.linearised
+        return estimates(fit, parameters_of(fit), covariance(refitted, chosen.kind))
 
     def remaining(count: int) -> float:
         values = without(count)

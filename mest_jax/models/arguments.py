@@ -1,16 +1,15 @@
-"""The caller's arguments to `fit`, completed from a model's plan, and its advice on failure."""
+"""The caller's arguments to `fit`, completed from a model's plan."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from mest_jax.errors import EstimationError, InputError, listing
+from mest_jax.errors import InputError, listing
 from mest_jax.models.plan import Plan
+from mest_jax.problem.definition import FitOptions
 from mest_jax.problem.parameters import read_fixed, read_parameters
 from mest_jax.problem.tree import in_order_of
-from mest_jax.solvers.failure import RUNAWAY_ADVICE
 
 
 def start_of(plan: Plan, init: Any) -> Any:
@@ -32,7 +31,7 @@ def start_of(plan: Plan, init: Any) -> Any:
     return in_order_of({**plan.start, **init}, plan.start)
 
 
-def with_defaults(options: Mapping[str, Any], plan: Plan, start: Any) -> dict[str, Any]:
+def with_defaults(options: FitOptions, plan: Plan, start: Any) -> FitOptions:
     """The caller's options, with the plan's names and bounds where they give none."""
     names, bounds = options.get("names"), options.get("bounds")
     if names is None and plan.names is not None:
@@ -55,15 +54,3 @@ def check_order(init: Any, data: Any) -> None:
     is_data = hasattr(init, "columns") or (isinstance(init, tuple) and np.ndim(init[0]) == 2)
     if data is None and is_data:
         raise InputError("The second argument is init. Pass data by keyword: fit(model, data=...).")
-
-
-@contextmanager
-def advised(plan: Plan, prefix: str = "") -> Iterator[None]:
-    """Add what the model knows to the solver's account of a failure."""
-    try:
-        yield
-    except EstimationError as error:
-        cause, general, rest = str(error).partition(RUNAWAY_ADVICE)
-        parts = prefix + cause, plan.advice, general + rest
-        error.args = (" ".join(part.strip() for part in parts if part),)
-        raise

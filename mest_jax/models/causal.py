@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError
 from mest_jax.models import syntax
 from mest_jax.models.binary import logistic
@@ -21,7 +20,9 @@ from mest_jax.models.row import ModelRow
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
-from mest_jax.problem.model import Recipe, equations
+from mest_jax.problem.definition import Recipe
+from mest_jax.problem.model import equations
+from mest_jax.runtime.blas import serial_if_small
 from mest_jax.types import Function, PerRow, PyTree
 
 Target: TypeAlias = Literal["all", "treated"]

@@ -7,24 +7,25 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax import api
-from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.models.arguments import advised, check_order, start_of, with_defaults
+from mest_jax.inference.fitting import fit_problem
+from mest_jax.models.arguments import check_order, start_of, with_defaults
 from mest_jax.models.binary import logistic
 from mest_jax.models.context import Context
 from mest_jax.models.continuous import linear, tweedie
 from mest_jax.models.counts import poisson
-from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult, counting_members
+from mest_jax.models.grouped import PRESENT, Grouped, GroupedResult
 from mest_jax.models.plan import Plan, Seen
 from mest_jax.models.prepare import prepare
 from mest_jax.models.regression import without_likelihood
-from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Reading, row_for
 from mest_jax.models.settings import choice
 from mest_jax.models.single import Single
-from mest_jax.problem.model import Recipe, equations
+from mest_jax.problem.definition import FitOptions, Problem, Recipe, only
+from mest_jax.problem.model import equations
 from mest_jax.problem.selection import DESIGN, SELECTING
+from mest_jax.results.result import Result
+from mest_jax.types import Dataset, PyTree
 
 
 class _Family(NamedTuple):
@@ -105,16 +106,15 @@ class Gee(Recipe):
     terms: Callable[..., tuple[Any, Any]]
     is_exchangeable: bool
 
-    @float64()
-    def fit(self, init: Any, data: Any, **options: Any) -> ModelResult:
+    def build(self, init: PyTree, data: Dataset, options: FitOptions) -> Problem:
         check_order(init, data)
         if options.get("cluster") is None:
             raise InputError('GEE needs its clusters: mx.fit(model, data=table, cluster="id").')
         if not self.is_exchangeable:
             if options.get("replicate_weights") is not None:
                 # The clusters shape no equation here, and the replicates give the variance.
-                options["cluster"] = None
-            return self.independent.fit(init, data, **options)
+                options = {**options, "cluster": None}
+            return self.independent.build(init, data, options)
         prepared = prepare(
             {"": replace(self.independent.stage, reads_clusters=True)}, data, options
         )
@@ -139,21 +139,25 @@ class Gee(Recipe):
 
         whole = replace(plan, names=[*(plan.names or ()), "scale", "alpha"])
         if init is None or isinstance(init, Mapping):
-            sampling = {k: options.get(k) for k in (*SELECTING, "cluster")}
-            beta = self.independent.fit(None, data, missing=options["missing"], **sampling).estimate
+            sampling = only(options, (*SELECTING, "cluster", "missing"))
+            beta = fit_problem(self.independent.build(None, data, sampling))[1].solution.estimate
             every = Reading(None, lambda key: prepared.data.column(key)[prepared.sample.positions])
             row = row_for("", prepared.stages, {}, every)
             scale = np.mean(np.square(self.terms(np, row, np.asarray(eta(beta, row)))[0]))
             init = start_of(replace(whole, start=np.r_[beta, scale, 0.0]), init)
-        rest = {k: v for k, v in with_defaults(options, whole, init).items() if k not in DESIGN}
+        rest = only(with_defaults(options, whole, init), options.keys() - DESIGN)
         largest = grouped.present.shape[1]
         advice = (
             f"With clusters of {largest} rows, alpha must lie between {-1 / (largest - 1):.3g} "
             'and 1. If it cannot, use correlation="independence".'
         )
-        with advised(replace(plan, advice=advice)):
-            result = api.fit(equations(psi), init, grouped, **rest, **grouped.design)
+
+        def present(result: Result) -> Result:
             if (alpha := result.estimate[-1]) >= 1:
-                raise EstimationError(f"alpha is {alpha:.3g}.", result.estimate, result.trace)
-        result = counting_members(result, prepared.sample)
-        return GroupedResult.of_model(result, Context.of(prepared, ""), plan.title)
+                raise EstimationError(
+                    f"alpha is {alpha:.3g}. {advice}", result.estimate, result.trace
+                )
+            return GroupedResult.of_model(Context.of(prepared, ""), plan.title, result)
+
+        problem = Problem.of(equations(psi), init, grouped, rest | grouped.design)
+        return replace(problem, advice=advice, members=prepared.sample, present=present)

@@ -1,7 +1,6 @@
 """Data whose rows are whole clusters, for a function that couples a cluster's members."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Joined, Key, Reading
-from mest_jax.problem.parameters import read_only
+from mest_jax.problem.definition import FitOptions
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.survey import Domain
 from mest_jax.problem.tree import flatten_values
@@ -50,12 +49,12 @@ class Grouped(Joined):
         super().__init__(rows._base, self.column, len(sizes), [*rows._keys, PRESENT], {})
 
     @property
-    def design(self) -> dict[str, Any]:
+    def design(self) -> FitOptions:
         sample, first = self._sample, self._first
-        design: dict[str, Any] = {"weights": self._shared(sample.weights, "weights")}
+        design: FitOptions = {"weights": self._shared(sample.weights, "weights")}
         if (replicates := sample.replicates) is not None:
             table = self._shared(replicates.matrix, "replicate weights").T
-            survey = {"replicate_weights": table, "replicate_scale": replicates.scales}
+            survey: FitOptions = {"replicate_weights": table, "replicate_scale": replicates.scales}
             return {**design, **survey, "subset": Domain(None)}
         strata = np.zeros(self.n_rows, np.int64) if sample.strata is None else sample.strata[first]
         return {
@@ -86,44 +85,13 @@ class Grouped(Joined):
         return own
 
 
-@dataclass(frozen=True)
-class _Clusters(Sample):
-    """A sample whose rows are clusters, which describes the observations in them."""
-
-    members: str = ""
-
-    @property
-    def description(self) -> str:
-        return self.members
-
-
-def counting_members(result: Result, members: Sample) -> Result:
-    """The same fit, of which every summary counts the observations in the clusters."""
-    fitted, attempt = result._fitted, result._fitted.solution.attempt
-    parts = {field.name: getattr(fitted.sample, field.name) for field in fields(Sample)}
-    rows = fitted.rows.seen_as(_Clusters(**parts, members=members.description))
-    attempt = replace(attempt, system=replace(attempt.system, rows=rows))
-    solution = replace(fitted.solution, attempt=attempt)
-    return replace(result, _fitted=replace(fitted, solution=solution))
-
-
 class GroupedResult(ModelResult):
     """A fit whose unit is the cluster: `scores()` and `influence()` have a row for each."""
-
-    @property
-    def n_obs(self) -> int:
-        """The observations used, in all clusters."""
-        return self._context.sample.n_obs
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The positions in the data of the observations used."""
-        return read_only(self._context.sample.positions)
 
     @float64()
     def average(self, g: Callable[..., Any], *, data: Any = None, names: Any = None) -> Estimate:
         """The mean of `g(params, row)` over observations: a ratio of two means over clusters."""
-        grouped = Grouped(self._all_rows(data), self._context.sample)
+        grouped = Grouped(self._all_rows(data), self._sample)
 
         def totals(params: Any, reading: Reading) -> Any:
             def of(slot: Any) -> Any:
@@ -149,5 +117,5 @@ class GroupedResult(ModelResult):
     def _columns_used(self) -> list[np.ndarray]:
         columns = super()._columns_used()
         present = columns[self._read.keys.index(PRESENT)] == 1
-        places = np.argsort(np.argsort(np.asarray(self._context.sample.clusters), kind="stable"))
+        places = np.argsort(np.argsort(np.asarray(self._sample.clusters), kind="stable"))
         return [column[present][places] for column in columns]

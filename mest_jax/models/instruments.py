@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.errors import InputError, listing
 from mest_jax.inference import meat
 from mest_jax.models import syntax
@@ -18,6 +17,7 @@ from mest_jax.models.single import Single
 from mest_jax.models.stacking import Stack
 from mest_jax.models.starts import TINY
 from mest_jax.problem.model import equations, projected_moments
+from mest_jax.runtime.blas import serial_if_small
 
 _TITLE = "two-stage least squares"
 _NEGLIGIBLE = 1e-10

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.program import trace
 from mest_jax.engine.row_function import FLOAT, RowFunction
 from mest_jax.errors import InputError
@@ -27,6 +26,7 @@ from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.selection import DESIGN, SELECTING, read_sample
+from mest_jax.runtime.blas import serial_if_small
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,12 @@ class Reader:
             self.names = self._column_names(values.shape[1])
         return values
 
+    def without_rows(self) -> "Reader":
+        """What it has learnt, which is enough to encode other rows."""
+        twin = copy.copy(self)
+        twin.columns, twin._positions = {}, np.zeros(0, np.int64)
+        return twin
+
     def check_unchanged(self, source: Source) -> None:
         """Refuse data that differ from the fit's in a column that this input was made from."""
         for name in self.columns.keys() & source.names:

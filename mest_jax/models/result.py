@@ -1,15 +1,14 @@
 """The result of a ready-made model, which can also predict."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from mest_jax.engine.runtime import float64
+from mest_jax.engine.runtime import default_device, float64
 from mest_jax.errors import InputError
-from mest_jax.inference.hypotheses import Test
 from mest_jax.inference.predictions import pointwise
 from mest_jax.models.context import Context
 from mest_jax.models.prediction import Prediction
@@ -25,9 +24,11 @@ from mest_jax.models.simulated import Simulable
 from mest_jax.models.source import Source, broadcast, numbers_of, scattered
 from mest_jax.problem.data import Copied, read_data
 from mest_jax.problem.parameters import Layout
+from mest_jax.problem.sample import Sample
 from mest_jax.problem.tree import Flat, flatten
-from mest_jax.results.estimate import Estimate
+from mest_jax.results.estimate import Chosen, Estimate
 from mest_jax.results.result import Result
+from mest_jax.storage.container import Entries
 
 _OUT_OF_DOMAIN = (
     "If the function computes a value for row.at, that may lie outside a term's domain: a level "
@@ -40,16 +41,15 @@ _OUT_OF_DOMAIN = (
 class ModelResult(Result):
     """A fit of a model from `mx.models`, `mx.formula` or `mx.stack`."""
 
-    _context: Context = None  # type: ignore[assignment]
+    _context: Context = field(kw_only=True)
 
     @classmethod
-    def of_model(cls, result: Result, context: Context, title: str) -> Self:
-        parts = {field.name: getattr(result, field.name) for field in fields(result)}
+    def of_model(cls, context: Context, title: str, result: Result) -> Self:
         estimates = replace(result._estimates, target=replace(result._target, label=title))
         fitted, context = result._fitted, context.concluded(result.params)
         if any(isinstance(key, Key) for key in fitted.data.keys):
             fitted = replace(fitted, data=Simulable.of(fitted.data, context.stages))
-        return cls(**{**parts, "_fitted": fitted, "_estimates": estimates, "_context": context})
+        return cls(result._fit, result._covariance, estimates, fitted, _context=context)
 
     @property
     def notes(self) -> list[str]:
@@ -60,17 +60,13 @@ class ModelResult(Result):
         readers = (own for stage in self._context.stages.values() for own in stage.readers.values())
         return tuple(dict.fromkeys(level for reader in readers for level in reader.baselines))
 
-    def with_cov(self, kind: Any) -> Self:
-        """The same estimates with another covariance, without refitting."""
-        return replace(super().with_cov(kind), _context=self._context)
-
     @float64()
     def select(self, *names: str) -> Estimate:
         """Some of the estimates, by the names of parameters, of a formula's terms or of stages.
 
         It reads like a result. One parameter alone gives a number for `params` and `se`.
         """
-        layout, chosen = self._target.layout, self._columns_of(list(names))
+        layout, chosen = self._target.layout, self._expanded(list(names))
         places = [j for name in chosen for j in layout.positions(name, "select")]
         places = list(dict.fromkeys(places))
         if not places:
@@ -78,29 +74,7 @@ class ModelResult(Result):
         shape = () if len(places) == 1 else (len(places),)
         own = Layout(flatten(0.0, "theta"), [shape], [layout.names[j] for j in places])
         span: Any = np.array(places)
-        return Estimate.of(
-            self._fitted, self._covariance, self._target.part(span, own, self._target.label)
-        )
-
-    def wald_test(self, hypothesis: Any, value: Any = 0.0) -> Test:
-        """As `Result.wald_test`. A term's name stands for all of its columns."""
-        return super().wald_test(self._columns_of(hypothesis), value)
-
-    def score_test(self, fixed: Any) -> Test:
-        """As `Result.score_test`. A term's name stands for all of its columns."""
-        return super().score_test(self._columns_of(fixed))
-
-    def wild_test(self, fixed: Any, reps: int = 9999, **options: Any) -> Test:
-        """As `Result.wild_test`. A term's name stands for all of its columns."""
-        return super().wild_test(self._columns_of(fixed), reps, **options)
-
-    def plot(self, names: Any = None, level: float = 0.95, ax: Any = None) -> Any:
-        """As `Result.plot`. A term's name stands for all of its columns."""
-        return super().plot(self._columns_of(names), level, ax)
-
-    def lr_test(self, fixed: Any, *, classical: bool = False) -> Test:
-        """As `Result.lr_test`. A term's name stands for all of its columns."""
-        return super().lr_test(self._columns_of(fixed), classical=classical)
+        return self._derived(self._target.part(span, own, self._target.label))
 
     @float64()
     def predict(
@@ -130,12 +104,13 @@ class ModelResult(Result):
 
         index: Any
         if data is None:
-            changes = {(chosen.name, field): value for field, value in given.items()}
+            changes = {(chosen.name, name): value for name, value in given.items()}
             joined, index = self._own_rows(changes), self._context.index
         else:
             joined = self._context.new_rows(chosen, Source(broadcast(data, given.values())), given)
             index = joined.index
-        found = pointwise(self._fitted, self._covariance, g, joined, quantity.is_users)
+        device = default_device() if self._live is None else self._live.rows.device
+        found = pointwise(self._fit, self._covariance, g, joined, device, quantity.is_users)
         name = next((k for k, q in chosen.plan.quantities.items() if q is quantity), "prediction")
         title = "Predictions" + f" ({name})" * (name != "prediction")
         return Prediction(found, quantity.inverse, quantity.outputs, index, title)
@@ -156,12 +131,22 @@ class ModelResult(Result):
                 error.args = (f"{error} {_OUT_OF_DOMAIN}",)
             raise
 
-    def _columns_of(self, given: Any) -> Any:
+    def _expanded(self, given: Chosen) -> Chosen:
         return self._context.columns_of(given, self.names)
+
+    def _entries(self) -> Entries:
+        context = self._context
+        own = {"main": context.main, "terms": dict(context.owners), "notes": context.notes}
+        return super()._entries() | {"model": own}
+
+    @property
+    def _sample(self) -> Sample:
+        """Of the observations, where the fit's own rows may be whole clusters."""
+        return self._fitted.sample.members or self._context.sample or self._fitted.sample
 
     def _all_rows(self, data: Any) -> Joined:
         """The rows that were passed to the fit, with NaN in those that it left out."""
-        sample, own = self._context.sample, self._own_rows({})
+        sample, own = self._sample, self._own_rows({})
         n_rows = sample.n_rows + sample.n_left_out
         spread = partial(scattered, positions=sample.positions, n_rows=n_rows)
         copied = self._copied()
@@ -226,9 +211,9 @@ class ModelResult(Result):
             if not (reader := self._context.reader(key)).is_array:
                 return reader.at(dict(key.settings))
             # Two fields may share a reader, as a survival model's response and time do.
-            for field, other in self._context.stages[key.stage].readers.items():
-                if other is reader and Key(key.stage, field) in copied.keys:
-                    return copied.column(Key(key.stage, field))
+            for name, other in self._context.stages[key.stage].readers.items():
+                if other is reader and Key(key.stage, name) in copied.keys:
+                    return copied.column(Key(key.stage, name))
             raise InputError(
                 f"{reader.what} is an array that the fit did not keep. Make it a column of the "
                 f"data, or pass it to predict as {key.field}=."

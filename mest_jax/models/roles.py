@@ -108,7 +108,9 @@ def _are_alike(first: Column, second: Column, is_from: _IsFrom) -> bool:
 
 
 def _is_multiple(values: np.ndarray, column: np.ndarray) -> bool:
-    return np.allclose(values * column.sum(), column * values.sum(), _IN_PROPORTION, 0)
+    j = np.argmax(np.abs(column))
+    is_alike = np.allclose(values * column[j], column * values[j], _IN_PROPORTION, 0)
+    return bool(is_alike and values[j])
 
 
 def _is_monotone(values: np.ndarray, column: np.ndarray) -> bool:

@@ -1,17 +1,18 @@
-"""Fitting a model of one stage."""
+"""A model of one stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from mest_jax import api
-from mest_jax.engine.runtime import float64
-from mest_jax.models.arguments import advised, check_order, start_of, with_defaults
+from mest_jax.models.arguments import check_order, start_of, with_defaults
 from mest_jax.models.context import Context
 from mest_jax.models.plan import Stage
 from mest_jax.models.prepare import Prepared, prepare_fully
 from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Reading, row_for
-from mest_jax.problem.model import Model, Recipe
+from mest_jax.problem.definition import FitOptions, Problem, Recipe
+from mest_jax.problem.model import Model
+from mest_jax.types import Dataset, PyTree
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,8 +21,7 @@ class Single(Recipe):
 
     stage: Stage
 
-    @float64()
-    def fit(self, init: Any, data: Any, **options: Any) -> ModelResult:
+    def build(self, init: PyTree, data: Dataset, options: FitOptions) -> Problem:
         check_order(init, data)
 
         def problem(prepared: Prepared) -> tuple[Model, Any]:
@@ -34,6 +34,6 @@ class Single(Recipe):
 
         prepared = prepare_fully({"": self.stage}, data, options, problem)
         plan, (model, start) = prepared.stages[""].plan, problem(prepared)
-        with advised(plan):
-            result = api.fit(model, start, prepared.data, **with_defaults(options, plan, start))
-        return ModelResult.of_model(result, Context.of(prepared, ""), plan.title)
+        built = Problem.of(model, start, prepared.data, with_defaults(options, plan, start))
+        present = partial(ModelResult.of_model, Context.of(prepared, ""), plan.title)
+        return replace(built, advice=plan.advice, present=present)

@@ -1,6 +1,6 @@
 """Stages solved as one system of equations, so that each one's uncertainty reaches the next."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,10 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax import api
-from mest_jax.engine.runtime import float64
+from mest_jax.engine.settings import Route
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.models.arguments import advised, check_order, start_of, with_defaults
+from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.fitting import fit_problem
+from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.linearised import Linearised
+from mest_jax.models.arguments import check_order, start_of, with_defaults
 from mest_jax.models.context import Context
 from mest_jax.models.custom import users_stage
 from mest_jax.models.plan import Plan, Stage
@@ -21,17 +24,18 @@ from mest_jax.models.result import ModelResult
 from mest_jax.models.row import Planned, Reading, row_for
 from mest_jax.models.single import Single
 from mest_jax.models.source import scattered
-from mest_jax.problem.model import Model, Recipe
+from mest_jax.problem.definition import FitOptions, Problem, Recipe, only
+from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Parameters, read_parameters
 from mest_jax.problem.selection import DESIGN
 from mest_jax.problem.tree import in_order_of
 from mest_jax.results.result import Result
-from mest_jax.solvers.newton import Newton
+from mest_jax.types import Dataset, PyTree
 
 _OF_THE_WHOLE = {*DESIGN, "cov", "bounds", "fixed", "names", "solver"}
 _OBJECTIVES = ("loss", "loglik")
-# Enough for a tame problem. On equations, the search that follows a longer failure is slow.
-_BRIEFLY = Newton(max_steps=12)
+# A stage whose standard error is zero may still move by this share.
+_SAME_DIGITS = 1e-6
 
 
 def stack(*stacks: "Stack", **stages: Any) -> "Stack":
@@ -88,8 +92,7 @@ class Stack(Recipe):
     title: str = "stacked"
     main: str | None = None
 
-    @float64()
-    def fit(self, init: Any, data: Any, **options: Any) -> ModelResult:
+    def build(self, init: PyTree, data: Dataset, options: FitOptions) -> Problem:
         check_order(init, data)
         given = {} if init is None else init
         if not isinstance(given, Mapping) or not given.keys() <= self.stages.keys():
@@ -101,8 +104,16 @@ class Stack(Recipe):
         prepared = prepare_fully(self.stages, data, options, problem)
         model, start = problem(prepared)
         options = with_defaults(options, self._whole(prepared.stages, model, start), start)
-        result = _at_once(prepared, model, start, options) or _in_turn(prepared, given, options)
-        return ModelResult.of_model(result, Context.of(prepared, self.main), self.title)
+        present = partial(ModelResult.of_model, Context.of(prepared, self.main), self.title)
+        in_turn = partial(_in_turn, prepared, given, options, present)
+        is_steered = any(
+            options.get(key) is not None for key in ("bounds", "fixed", "solver", "starts")
+        )
+        has_one_root = all(stage.plan.has_one_root for stage in prepared.stages.values())
+        if is_steered or not has_one_root or not Route.JOINT_STAGES.is_enabled:
+            return in_turn()
+        joint = Problem.of(model, start, prepared.data, options)
+        return replace(joint, route=(Route.JOINT_STAGES,), fallback=in_turn, present=present)
 
     def _whole(self, stages: Mapping[str, Planned], model: Model, start: Any) -> Plan:
         """The names and bounds of all parameters."""
@@ -170,43 +181,37 @@ def _as_equations(name: str, output: Any, params: Any) -> Any:
     return output
 
 
-def _at_once(
-    prepared: Prepared, model: Model, start: Any, options: Mapping[str, Any]
-) -> Result | None:
-    """The regular root of all equations, if the stages could have no other."""
-    is_steered = any(
-        options.get(key) is not None for key in ("bounds", "fixed", "solver", "starts")
+def _in_turn(
+    prepared: Prepared,
+    given: Mapping[str, PyTree],
+    options: FitOptions,
+    present: Callable[[Result], Result],
+) -> Problem:
+    """All equations, from a start at each stage's own solution."""
+    limits = read_parameters(
+        _starts(prepared.stages, given, {}), *map(options.get, ("names", "bounds", "fixed"))
     )
-    if is_steered or not all(stage.plan.has_one_root for stage in prepared.stages.values()):
-        return None
-    try:
-        result = api.fit(model, start, prepared.data, **{**options, "solver": _BRIEFLY})
-    except (EstimationError, InputError):
-        return None  # Solving in turn finds the stage at fault.
-    return result if result.status == "regular" else None
-
-
-def _in_turn(prepared: Prepared, given: Mapping[str, Any], options: Mapping[str, Any]) -> Result:
-    """The root of all equations that lies at each stage's own solution."""
-    start = _starts(prepared.stages, given, {})
-    limits = read_parameters(start, *map(options.get, ("names", "bounds", "fixed")))
     solved, alone = _solve_stages(prepared, given, limits, options)
-    start = _starts(prepared.stages, given, solved)
-    careful = {k for k, own in alone.items() if own._fitted.rows_as_written.program.careful}
-    result = api.fit(_joint(prepared, careful), start, prepared.data, **options)
-    _check_stayed(result, alone)
-    return result
+    careful = {name for name, (own, _) in alone.items() if own.rows_as_written.program.careful}
+    problem = Problem.of(
+        _joint(prepared, careful), _starts(prepared.stages, given, solved), prepared.data, options
+    )
+    return replace(
+        problem,
+        route=(Route.STAGES_IN_TURN,),
+        present=lambda whole: present(_if_stayed(whole, alone)),
+    )
 
 
 def _solve_stages(
-    prepared: Prepared, given: Mapping[str, Any], limits: Parameters, options: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Result]]:
+    prepared: Prepared, given: Mapping[str, Any], limits: Parameters, options: FitOptions
+) -> tuple[dict[str, PyTree], dict[str, tuple[Fitted, Covariance]]]:
     """Solve up to the last objective, since a root of its gradient need not be its optimum.
 
     Returns those stages' parameters, and the fits of the ones that are not wholly fixed.
     """
     stages, sample = prepared.stages, prepared.sample
-    passed = {key: value for key, value in options.items() if key not in _OF_THE_WHOLE}
+    passed = only(options, options.keys() - _OF_THE_WHOLE)
     passed["starts"] = count if isinstance(count := options.get("starts"), int) else None
     if sample.n_left_out or sample.weights is not None or sample.counts is not None:
         weights = scattered(sample.row_weights, sample.positions, prepared.data.n_rows)
@@ -224,18 +229,16 @@ def _solve_stages(
             continue
         fixed = {names[k]: limits.start[span][k] for k in np.flatnonzero(~free)}
         model = replace(plan.model, function=partial(_given, name, stages, dict(solved)))
-        with advised(plan, f"Stage {name!r} failed. "):
-            result = api.fit(
-                model,
-                start,
-                prepared.data,
-                names=names,
-                bounds=(limits.lower[span], limits.upper[span]),
-                fixed=fixed,
-                **passed,
-            )
-            _check_has_equations(result)
-        solved[name], alone[name] = result.params, result
+        own: FitOptions = {
+            "names": names,
+            "bounds": (limits.lower[span], limits.upper[span]),
+            "fixed": fixed,
+        }
+        problem = Problem.of(model, start, prepared.data, passed | own)
+        problem = replace(problem, advice=plan.advice, label=f"Stage {name!r} failed. ")
+        _, fitted, covariance = fit_problem(problem)
+        _check_has_equations(problem, fitted.linearised)
+        solved[name], alone[name] = layout.unflatten(fitted.solution.estimate), (fitted, covariance)
     return solved, alone
 
 
@@ -249,23 +252,23 @@ def _given(
     return stages[name].plan.model(params, row_for(name, stages, solved, reading))
 
 
-def _check_has_equations(result: Result) -> None:
-    solution = result._fitted.solution
-    if (irregular := solution.on_bound | solution.not_normal).any():
-        raise EstimationError(
-            f"{listing([result.names[k] for k in np.flatnonzero(irregular)])} lies on a bound, a "
-            "kink or a jump, where it solves no estimating equation, so no sandwich can carry its "
-            "uncertainty. Hold it there with fixed=.",
-            result.estimate,
-            result.trace,
+def _check_has_equations(stage: Problem, fit: Linearised) -> None:
+    if (irregular := fit.on_bound | fit.not_normal).any():
+        names = listing([fit.layout.names[k] for k in np.flatnonzero(irregular)])
+        message = (
+            f"{stage.label}{names} lies on a bound, a kink or a jump, where it solves no "
+            "estimating equation, so no sandwich can carry its uncertainty. Hold it there with "
+            f"fixed=. {stage.advice}"
         )
+        raise EstimationError(message.strip(), fit.estimate, fit.trace())
 
 
-def _check_stayed(whole: Result, alone: Mapping[str, Result]) -> None:
+def _if_stayed(whole: Result, alone: Mapping[str, tuple[Fitted, Covariance]]) -> Result:
     """Refuse a joint root at which a stage has left the optimum that it had alone."""
-    for name, own in alone.items():
+    for name, parts in alone.items():
+        own = Result.of(*parts)
         joint = whole.estimate[[whole.names.index(label) for label in own.names]]
-        room = np.sqrt(np.diag(own.cov)) + 1e-6 * np.abs(own.estimate)
+        room = np.sqrt(np.diag(own.cov)) + _SAME_DIGITS * np.abs(own.estimate)
         if (np.abs(joint - own.estimate) > room).any():
             raise EstimationError(
                 f"Solving the later stages moved stage {name!r} away from its own solution. "
@@ -273,3 +276,4 @@ def _check_stayed(whole: Result, alone: Mapping[str, Result]) -> None:
                 whole.estimate,
                 whole.trace,
             )
+    return whole

@@ -1,7 +1,5 @@
 """The kinds of function that can be fitted."""
 
-import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -52,14 +50,6 @@ class Model:
 
     def __call__(self, params: Any, row: Any, *more: Any) -> Any:
         return self.function(params, row, *more)
-
-
-class Recipe(ABC):
-    """A model that builds its function, start and names once it has seen the data."""
-
-    @abstractmethod
-    def fit(self, init: Any, data: Any, **options: Any) -> Any:
-        """What `mx.fit(self, init, data, **options)` returns. `init` may be None."""
 
 
 def sign_of(kind: Kind) -> float:
@@ -119,7 +109,7 @@ def projected_moments(function: Callable[..., Any], count: int) -> Model:
 
 def as_model(model: Any) -> Model:
     """A bare function is a loss."""
-    ready_made = sys.modules.get("mest_jax.models")
-    if callable(model) and getattr(ready_made, getattr(model, "__name__", ""), None) is model:
+    name, home = (getattr(model, key, None) or "" for key in ("__qualname__", "__module__"))
+    if home.startswith("mest_jax.models.") and name.isidentifier():
         raise InputError("Call the model to make it, as in mx.fit(mx.models.linear(), data=...).")
     return model if isinstance(model, Model) else Model(model, "loss")

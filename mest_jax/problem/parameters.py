@@ -29,7 +29,7 @@ class Layout:
                 f"There are {self.size:,} parameters; the limit is {MAX_PARAMETERS:,}, because "
                 "the Hessian and the covariance are dense p-by-p matrices."
             )
-        self._positional = [
+        self.positional = [
             f"{name}[{','.join(map(str, index))}]" if shape else name
             for name, shape in zip(tree.names, shapes, strict=True)
             for index in np.ndindex(shape)
@@ -89,19 +89,19 @@ class Layout:
         longer, extra = copy.copy(self), [f"({name} {k})" for k in range(count)]
         longer.size = self.size + count
         longer._tree, longer._shapes, longer._ends = (
-            Flat([name], [], next),
+            Flat([name], []),
             [(longer.size,)],
             [longer.size],
         )
-        longer._positional, longer.names = [*self._positional, *extra], (*self.names, *extra)
+        longer.positional, longer.names = [*self.positional, *extra], (*self.names, *extra)
         return longer
 
     def _branch(self, name: str) -> list[int]:
         prefixes = (f"{name}[", f"{name}.")
-        return [j for j, n in enumerate(self._positional) if n == name or n.startswith(prefixes)]
+        return [j for j, n in enumerate(self.positional) if n == name or n.startswith(prefixes)]
 
     def _renamed(self, names: Any) -> tuple[str, ...]:
-        result = list(self._positional)
+        result = list(self.positional)
         if isinstance(names, Mapping):
             groups = [(self._branch(str(key)), new, repr(key)) for key, new in names.items()]
         else:

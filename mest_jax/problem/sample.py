@@ -2,12 +2,33 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mest_jax.problem.columns import compact
 from mest_jax.problem.replicate_weights import ReplicateWeights
+
+
+class DesignFacts(NamedTuple):
+    """What can be said of a sample without any of its rows.
+
+    Attributes:
+        n_reported: The observations, which are more than `n_obs` if each row is a whole cluster.
+        n_drawn: The clusters of the first way, absent ones included; or else the observations.
+    """
+
+    description: str
+    n_rows: int
+    n_obs: int
+    n_reported: int
+    n_drawn: int
+    n_ways: int
+    has_weights: bool
+    has_counts: bool
+    has_strata: bool
+    has_replicates: bool
+    is_census: bool
 
 
 @dataclass(frozen=True)
@@ -24,6 +45,7 @@ class Sample:
             whose rows have left is absent: it is still counted here, and its score is zero.
         fractions: Each stratum's sampling fraction, or None. They come with strata, if only one.
         is_subset: Whether the caller chose some of the rows.
+        members: If each row is a whole cluster, the sample of the observations in them.
     """
 
     positions: np.ndarray
@@ -37,6 +59,16 @@ class Sample:
     fractions: np.ndarray | None = None
     replicates: ReplicateWeights | None = None
     is_subset: bool = False
+    members: "Sample | None" = None
+
+    @cached_property
+    def facts(self) -> DesignFacts:
+        shown, drawn = self.members or self, int(self.stratum_sizes.sum())
+        counts = self.n_rows, self.n_obs, shown.n_obs, drawn, len(self.ways)
+        parts = self.weights, self.counts, self.strata, self.replicates
+        return DesignFacts._make(
+            [shown.description, *counts, *(x is not None for x in parts), self.is_census]
+        )
 
     @property
     def n_rows(self) -> int:

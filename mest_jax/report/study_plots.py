@@ -32,7 +32,7 @@ class _Run(Protocol):
     def bound(self) -> Array: ...
 
 
-def panels(ax: Sequence[Axes] | None) -> Sequence[Axes]:
+def panels(ax: Sequence[Axes] | np.ndarray | None) -> Sequence[Axes]:
     """The caller's pair of axes, or those of a new figure."""
     if ax is None:
         pyplot = optional("matplotlib.pyplot", "plot")
@@ -42,7 +42,7 @@ def panels(ax: Sequence[Axes] | None) -> Sequence[Axes]:
     return ax
 
 
-def paths(runs: Mapping[str, _Run], ax: Sequence[Axes] | None) -> Figure | SubFigure:
+def paths(runs: Mapping[str, _Run], ax: Sequence[Axes] | np.ndarray | None) -> Figure | SubFigure:
     left, right = panels(ax)
     for name, run in runs.items():
         marker = "." if len(run.errors) < _MAX_MARKERS else ""
@@ -98,7 +98,7 @@ def basin_map(grid: Mapping[str, Array], basin: Array, optima: Array, ax: Axes |
 
 
 def normality(
-    name: str, values: Array, centre: float, sd: float, ax: Sequence[Axes] | None
+    name: str, values: Array, centre: float, sd: float, ax: Sequence[Axes] | np.ndarray | None
 ) -> Figure | SubFigure:
     left, right = panels(ax)
     ordered = np.sort(values)

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import closures
 from mest_jax.errors import listing, optional
-from mest_jax.inference import profile
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.diagnostics import Diagnostics
-from mest_jax.inference.estimates import Estimates, Target, flat_directions
-from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.estimates import Estimates, Target
+from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.linearised import Linearised
 from mest_jax.report.figures import interval_labels
 from mest_jax.report.summary import Summary, summary
 from mest_jax.resample.draws import Draws
@@ -31,20 +29,12 @@ _COVARIANCES = {
 }
 
 
-def title(fitted: Fitted, target: Target) -> str:
-    base = (
-        _TITLES[fitted.kind]
-        if fitted.moments is None
-        else f"GMM estimate ({fitted.moments.method})"
-    )
+def title(fit: Linearised, target: Target) -> str:
+    base = _TITLES[fit.kind] if fit.weighting is None else f"GMM estimate ({fit.weighting})"
     return f"{base}, {target.label}" if target.label else base
 
 
-def sample_facts(fitted: Fitted) -> dict[str, str]:
-    return {"Observations": fitted.sample.description}
-
-
-def fit_facts(fitted: Fitted, target: Target, covariance: Covariance) -> dict[str, str]:
+def fit_facts(fit: Linearised, target: Target, covariance: Covariance) -> dict[str, str]:
     quantiles = "normal" if math.isinf(covariance.df) else f"t({covariance.df:g})"
     if np.ndim(covariance.df_of(target.right[:0])):
         quantiles = "Satterthwaite t"
@@ -60,14 +50,14 @@ def fit_facts(fitted: Fitted, target: Target, covariance: Covariance) -> dict[st
         )
         described = f"{kernel.capitalize()} kernel, {reach}"
     facts = {
-        **sample_facts(fitted),
+        "Observations": fit.design.description,
         "Covariance": f"{covariance.name} ({described}), {quantiles} quantiles",
         "Status": target.status,
     }
-    if fitted.kind == "loglik":
-        facts["Log-likelihood"] = f"{fitted.objective * fitted.sample.n_obs:.10g}"
-    if fitted.kind == "loss":
-        facts["Mean loss"] = f"{fitted.objective:.8g}"
+    if fit.kind == "loglik":
+        facts["Log-likelihood"] = f"{fit.objective * fit.design.n_obs:.10g}"
+    if fit.kind == "loss":
+        facts["Mean loss"] = f"{fit.objective:.8g}"
     return facts
 
 
@@ -90,58 +80,22 @@ def range_notes(estimates: Estimates) -> list[str]:
     ]
 
 
-def solution_notes(fitted: Fitted) -> list[str]:
-    notes, optima = [], fitted.solution.optima
-    if fitted.solution.ridge is not None:
+def solution_notes(fit: Linearised) -> list[str]:
+    notes, optima = [], fit.optima
+    if fit.ridge is not None:
         advice = "Fix or remove a parameter in each, or transform() to what is identified."
-        notes.append(f"{directions_note(flat_directions(fitted))} {advice}")
-    if profile.is_default(fitted):
+        notes.append(f"{directions_note(fit.flat_directions)} {advice}")
+    if fit.has_profile_intervals:
         notes.append(
             "The intervals and tests are from the profile, calibrated by this covariance. "
             "Standard errors treat the parameters on a bound as known."
         )
-    notes += _roughness_notes(fitted)
-    rows = fitted.rows_as_written if fitted.moments is None else fitted.moments.rows
-    if lengths := closures.summed_over(rows.program, rows.consts):
-        notes.append(
-            f"The function meets {max(lengths):,} values from its closure, which count as "
-            f"known exactly, as simulation draws may. {closures.TWO_SAMPLES}"
-        )
+    notes += fit.notes()
     if len(optima) > 1:
         reached = listing([str(optimum.starts) for optimum in optima])
         notes.append(
             f"The starts led to {len(optima)} distinct solutions ({reached} times). The "
-            f"{'first' if fitted.kind == 'equations' else 'best'} is shown; optima holds them all."
-        )
-    return notes
-
-
-def _roughness_notes(fitted: Fitted) -> list[str]:
-    roughness = fitted.solution.roughness
-    notes: list[str] = []
-    if roughness is None:
-        return notes
-    if len(roughness.bandwidths):
-        notes.append(
-            "The function has kinks. The bread is the derivative of the expected score, from a "
-            f"normal kernel of bandwidth {listing([f'{h:.3g}' for h in roughness.bandwidths], 4)} "
-            "(Hall-Sheather rule, in the units of each kink's argument)."
-        )
-    if roughness.measured is not None:
-        cause = (
-            f"Derivatives miss part of the slope, because of {listing(roughness.measured)}."
-            if roughness.measured
-            else "The function has kinks close together, or bends as sharply as a kink."
-        )
-        notes.append(f"{cause} The bread is the score's real change over a few standard errors.")
-    if not roughness.is_unique:
-        notes.append(
-            "The solution is not unique: a small region fits equally well. This is inside it."
-        )
-    if roughness.for_ties > 1.1 and roughness.measured is None:
-        notes.append(
-            "Many observations are tied on a kink, so the estimate moves in steps. The standard "
-            "errors allow for one step, and err on the large side."
+            f"{'first' if fit.kind == 'equations' else 'best'} is shown; optima holds them all."
         )
     return notes
 

@@ -11,7 +11,8 @@ from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.meat import in_time_order
 from mest_jax.resample import generators
-from mest_jax.resample.schemes import Multinomial, by_row
+from mest_jax.resample.scheme import by_row
+from mest_jax.resample.schemes import Multinomial
 
 
 class Blocks(Multinomial):

@@ -1,15 +1,16 @@
 """Which scheme to use: the one asked for, if it respects the fit's design, or the design's own."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mest_jax.errors import InputError, listing
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 from mest_jax.resample import rates
 from mest_jax.resample.blocks import Blocks
 from mest_jax.resample.given import Given
 from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.schemes import Bayesian, Crossed, Multinomial, Poisson, Scheme, Stratified
+from mest_jax.resample.scheme import Scheme
+from mest_jax.resample.schemes import Bayesian, Crossed, Multinomial, Poisson, Stratified
 from mest_jax.resample.wild import Wild
 
 _PLAIN = {
@@ -87,6 +88,13 @@ def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
         units = "observations" if sample.clusters is None else "clusters"
         raise InputError(f"m must be less than the {population:,} {units}, not {size:,}.")
     return Multinomial(rows, seed, size, replace=name == "m-out-of-n")
+
+
+def choose_wild(fitted: Fitted, covariance: Covariance, request: Request) -> Wild:
+    """`choose`, where no other kind will do."""
+    if (scheme := choose(fitted, covariance, request)).is_refit:
+        raise InputError(f'scheme must be "wild", "rademacher" or "webb", not {request.scheme!r}.')
+    return cast(Wild, scheme)
 
 
 def _name(fitted: Fitted, covariance: Covariance, request: Request) -> str:

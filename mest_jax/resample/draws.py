@@ -1,7 +1,7 @@
 """A finished bootstrap, and what may be concluded from it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,16 +13,17 @@ from mest_jax.engine.intervals import Interval
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import estimates, naming, wald
-from mest_jax.inference.covariance import Covariance
+from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.linearised import Lazy
 from mest_jax.resample import intervals, rates, studentize
 from mest_jax.resample.intervals import Evidence
-from mest_jax.resample.outcome import Outcome
-from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.records import Plan, Replicates, Subject
+from mest_jax.resample.records import Outcome, Plan, Replicates, Subject
 from mest_jax.resample.replicates import Lanes
-from mest_jax.resample.wild import Wild
 
-_RESUME = "The call that made the checkpoint returns the same replicates with the model, at once."
+_LEFT_BEHIND = (
+    "a loaded or pickled bootstrap lacks. The call that made it returns the same replicates with "
+    "the model; from a checkpoint, at once."
+)
 # A standard error this small beside the sample's is what the solver leaves of zero.
 _VANISHING = 1e-6
 _SEARCHED = (
@@ -46,11 +47,27 @@ class Source(NamedTuple):
     def subject(self) -> Subject:
         target, sandwich = self.target, self.sandwich
         blind = sandwich.is_blind_to(target.right) | (sandwich.problem is not None)
-        blind &= ~(target.irregular | target.constant | isinstance(self.lanes.scheme, Parametric))
-        return Subject.of(estimates.estimates(self.lanes.fitted, target, self.covariance), blind)
+        blind &= ~(target.irregular | target.constant | (not self.lanes.scheme.keeps_rows))
+        return Subject.of(self._estimates(), blind)
 
     def misjudged(self) -> np.ndarray:
-        return estimates.estimates(self.lanes.fitted, self.target, self.covariance).misjudged
+        return self._estimates().misjudged
+
+    def completed(self, plan: Plan, subject: Subject) -> tuple[Plan, Subject]:
+        """With what a live job asks its model when the need arises, since a stored one has none."""
+        if self.target.unproved and (misjudged := self.misjudged()).any():
+            reason = (
+                f"they need the derivative of {self.target.named(misjudged)}, which misleads here"
+            )
+            plan = plan._replace(
+                refused=dict.fromkeys(("bca", "studentized"), reason) | plan.refused
+            )
+        if "bca" not in plan.refused:
+            subject = subject._replace(acceleration=self.acceleration())
+        return plan, subject
+
+    def _estimates(self) -> estimates.Estimates:
+        return estimates.estimates(self.lanes.fitted.linearised, self.target, self.covariance)
 
     def acceleration(self) -> np.ndarray:
         fitted, scheme = self.lanes.fitted, self.lanes.scheme
@@ -69,12 +86,7 @@ class Source(NamedTuple):
         return errors(None, fitted.theta[None])[0]
 
     def weights(self, number: int) -> np.ndarray:
-        scheme, sample = self.lanes.scheme, self.lanes.fitted.sample
-        if isinstance(scheme, Parametric):
-            raise InputError("A parametric replicate has data of its own, not weights.")
-        counts = np.array(scheme.counts(np.array([number])), float)[0, : sample.n_rows]
-        if isinstance(scheme, Wild):
-            counts += 1 if sample.counts is None else sample.counts
+        counts, sample = self.lanes.scheme.observations(number), self.lanes.fitted.sample
         return counts if sample.weights is None else counts * sample.weights
 
 
@@ -84,6 +96,7 @@ class Draws:
 
     Attributes:
         range: As for a `Target`.
+        routes: How many replicates each solved, in this run of the job.
     """
 
     plan: Plan
@@ -91,20 +104,33 @@ class Draws:
     drawn: Replicates
     other_sizes: Mapping[int, Replicates]
     source: Source | None
-    range: Callable[[], Interval] | None = None
+    range: Lazy[Interval] | None = None
+    routes: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(plan: Plan, subject: Subject, by_size: dict[int, Replicates], source: Any) -> "Draws":
         others = {size: part for size, part in by_size.items() if size != plan.size}
-        return Draws(
-            plan, subject, by_size[plan.size], others, source, source and source.target.range
-        )
+        live = () if source is None else (source.target.range, dict(+source.lanes.routes))
+        return Draws(plan, subject, by_size[plan.size], others, source, *live)
+
+    def without_model(self) -> "Draws":
+        """It keeps the replicates' standard errors if they are known, or its default needs them."""
+        if self.source is None:
+            return self
+        (plan, subject), drawn = self.source.completed(self.plan, self.subject), self.drawn
+        if "_errors" in vars(self) or (
+            plan.method == "studentized" and plan.method not in plan.refused
+        ):
+            drawn = drawn._replace(errors=np.full(drawn.values.shape, np.nan))
+            drawn.errors[self.ok], own = self._errors
+            subject = subject._replace(error=own)
+        return replace(self, plan=plan, subject=subject, drawn=drawn, source=None)
 
     def transformed(self, g: Callable[[Any], Any], names: Any) -> "Draws":
         old, source = self.subject, self.source
         function, layout = estimates.on_vectors(g, old.layout, old.estimate, names)
         if source is not None:
-            target = estimates.transformed(source.lanes.fitted, source.target, g, names)
+            target = estimates.transformed(source.lanes.fitted.linearised, source.target, g, names)
             source = source._replace(target=target)
             subject, span = source.subject(), target.range
         else:
@@ -125,7 +151,7 @@ class Draws:
             return part._replace(values=values, errors=values[:, :0])
 
         drawn, others = mapped(self.drawn), {m: mapped(p) for m, p in self.other_sizes.items()}
-        return Draws(self.plan, subject, drawn, others, source, span)
+        return Draws(self.plan, subject, drawn, others, source, span, self.routes)
 
     @cached_property
     def replicates(self) -> np.ndarray:
@@ -318,7 +344,7 @@ class Draws:
 
     def _model(self, what: str) -> Source:
         if self.source is None:
-            raise InputError(f"{what} need the model, which a loaded job lacks. {_RESUME}")
+            raise InputError(f"{what} need the model and its rows, which {_LEFT_BEHIND}")
         return self.source
 
     @cached_property

@@ -5,16 +5,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from mest_jax.engine.graph import digest
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import aligned
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.mapped import require_readable
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.schemes import Refitting
 
 
-class Given(Scheme):
+class Given(Refitting):
     """Row b of a matrix holds replicate b's weights, in place of the fit's own."""
 
     drops_runs = True
@@ -46,7 +47,7 @@ class Given(Scheme):
                 f"see replicate {listing(np.flatnonzero(is_bad))} (counting from 0)."
             )
         super().__init__(rows.clustered_by(None), 0)
-        self.matrix, self._own = matrix, sample.row_weights
+        self.matrix, self._own, self.available = matrix, sample.row_weights, len(matrix)
         self._per_count = 1 / (sample.n_obs * np.broadcast_to(sample.unit_weights, sample.n_rows))
         self._check_they_replace_the_fits()
         if is_serial or sample.ways or sample.is_complex:
@@ -55,6 +56,9 @@ class Given(Scheme):
     @property
     def description(self) -> str:
         return self.name
+
+    def identity(self) -> dict[str, object]:
+        return super().identity() | {"replicate_weights": digest(self.matrix).hex()}
 
     def unit_counts(self, replicates: np.ndarray) -> jax.Array:
         counts, n_rows = aligned((len(replicates), self.width), float), self.matrix.shape[1]

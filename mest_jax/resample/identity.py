@@ -5,24 +5,20 @@ function changes with the version of JAX, and its last digits with the hardware.
 these keys and values, so a change here must leave those of a stored job as they were.
 """
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_128
 
 from mest_jax.engine import kernels
+from mest_jax.engine.graph import digest
 from mest_jax.engine.nudges import irregular_pattern
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.given import Given
-from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.schemes import Scheme
-from mest_jax.solvers.solution import standard_errors
+from mest_jax.resample.scheme import Scheme
+from mest_jax.solvers.gap import standard_errors
 
 # Probes lie this many standard errors from the estimate, around the region that replicates fill.
 _DISTANCES = (0.31, -1.3, 4.1, -4.3)
-_SIMULATED_ROWS = 2**16
 # How a message names a key whose value would tell a reader nothing.
 _WORDS = {
     "rows": "data",
@@ -85,12 +81,12 @@ def identify(
         "scores": ([slope.score for slope in slopes], 1e-9 * sizes),
         "estimate": (solution.estimate, 1e-4 * se + 1e-7 * np.abs(solution.estimate)),
         "transform": (values, 1e-9 * np.abs(values)),
-        "draws": _draws(scheme, fitted.sample.n_rows),
+        "draws": _draws(scheme),
     }
     if solution.cause in ("jump", "wall"):  # Their scores say little about the function.
         objectives = np.array([slope.value for slope in slopes])
         probes["objectives"] = objectives, 1e-9 * np.abs(objectives)
-    exact = {**_problem(fitted), **_scheme(scheme), "seed": int(scheme.seed), **options}
+    exact = {**_problem(fitted), **scheme.identity(), "seed": int(scheme.seed), **options}
     close = {key: np.array(values, float) for key, (values, _) in probes.items()}
     return Identity(exact, close, points, {key: slack for key, (_, slack) in probes.items()})
 
@@ -99,43 +95,25 @@ def _problem(fitted: Fitted) -> dict[str, Any]:
     sample, parameters = fitted.sample, fitted.parameters
     fixed = np.where(parameters.free, np.inf, parameters.start)
 
-    def digest(values: np.ndarray | None, dtype: str) -> str | None:
-        return None if values is None else _digest([values.astype(dtype, copy=False)])
+    def of(values: np.ndarray | None, dtype: str) -> str | None:
+        return None if values is None else digest([values.astype(dtype, copy=False)]).hex()
 
     return {
         "rows": sample.n_rows,
         "data": fitted.rows_as_written.digests(),
         # Weights are normalised by a sum, whose last digit may differ between machines.
-        "weights": digest(sample.weights, "<f4"),
-        "frequencies": digest(sample.counts, "<f8"),
-        "strata": digest(sample.strata, "<i8"),
-        "clusters": [digest(way, "<i8") for way in sample.ways] or None,
-        "absent_units": digest(sample.absent if sample.absent.any() else None, "<i8"),
-        "sampling_fractions": digest(sample.fractions, "<f8"),
-        "constraints": _digest([parameters.lower, parameters.upper, fixed]),
+        "weights": of(sample.weights, "<f4"),
+        "frequencies": of(sample.counts, "<f8"),
+        "strata": of(sample.strata, "<i8"),
+        "clusters": [of(way, "<i8") for way in sample.ways] or None,
+        "absent_units": of(sample.absent if sample.absent.any() else None, "<i8"),
+        "sampling_fractions": of(sample.fractions, "<f8"),
+        "constraints": digest([parameters.lower, parameters.upper, fixed]).hex(),
     }
 
 
-def _scheme(scheme: Scheme) -> dict[str, Any]:
-    given = {"replicate_weights": _digest(scheme.matrix)} if isinstance(scheme, Given) else {}
-    return {"scheme": scheme.key, **scheme.settings, **given}
-
-
-def _draws(scheme: Scheme, n_rows: int) -> tuple[float, Any]:
+def _draws(scheme: Scheme) -> tuple[float, float]:
     """A sum over the first replicate's counts or simulated data, and how far it may differ."""
-    is_simulated = isinstance(scheme, Parametric)
-    # Two samplers of discrete data can agree on one small sample.
-    count = np.clip(_SIMULATED_ROWS // n_rows, 1, 256) if is_simulated else 1
-    drawn = scheme.unit_counts(np.arange(count))
-    drawn = [*drawn.columns.values()] if is_simulated else [drawn]
+    drawn, share = scheme.first_draws()
     first = np.hstack([np.asarray(a, float)[:, : len(scheme.expected)].ravel() for a in drawn])
-    # Some schemes' weights are drawn in float32.
-    slack = (1e-10 if is_simulated else 1e-5) * np.linalg.norm(first)
-    return first @ irregular_pattern(len(first)), slack
-
-
-def _digest(arrays: Iterable[np.ndarray]) -> str:
-    state = xxh3_128()
-    for array in arrays:
-        state.update(np.ascontiguousarray(array).data)
-    return state.hexdigest()
+    return first @ irregular_pattern(len(first)), share * float(np.linalg.norm(first))

@@ -12,27 +12,27 @@ import numpy as np
 
 from mest_jax.engine import processes
 from mest_jax.engine.devices import Devices, read_devices, read_dtype
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.memory import memory_limit, require_room
 from mest_jax.engine.progress import Bar
 from mest_jax.engine.runtime import workers
+from mest_jax.engine.settings import current
 from mest_jax.engine.store import power_of_two
 from mest_jax.errors import InputError
-from mest_jax.inference.covariance import Covariance, read_kind
 from mest_jax.inference.covariance import covariance as covariance_of
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance, read_kind
 from mest_jax.problem.arguments import read_count, read_seed
 from mest_jax.resample import rates, recheck, wild
-from mest_jax.resample.choice import Request, choose
+from mest_jax.resample.choice import Request, choose, choose_wild
 from mest_jax.resample.draws import Draws, Source
-from mest_jax.resample.given import Given
 from mest_jax.resample.ledger import Ledger
 from mest_jax.resample.records import Plan, Replicates
 from mest_jax.resample.replicates import Batch, Lanes
-from mest_jax.resample.schemes import Multinomial, Scheme
+from mest_jax.resample.scheme import Scheme
+from mest_jax.resample.schemes import Multinomial
+from mest_jax.runtime.blas import serial_if_small
 
-SECONDS_BETWEEN_SAVES = 2.0
 # With eight ways of clusters, the numbers of a replicate's draws must still fit in 32 bits.
 _COUNT_BITS = 29
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-3}
@@ -79,9 +79,7 @@ def wild_test(
 ) -> wild.WildTest:
     reps = read_count(reps, "reps", bits=_COUNT_BITS)
     read_seed(request.seed)
-    scheme = choose(fitted, covariance, request)
-    if not isinstance(scheme, wild.Wild):
-        raise InputError(f'scheme must be "wild", "rademacher" or "webb", not {request.scheme!r}.')
+    scheme = choose_wild(fitted, covariance, request)
     # If there are no more sets of multipliers than `reps`, all of them are listed.
     sets = len(scheme.values) ** min(scheme.population, _COUNT_BITS + 1)
     is_listed = sets <= reps and not scheme.has_repeats
@@ -110,12 +108,12 @@ class _Job:
         self._options, self._shares_replicates = options, devices.spans_processes
         self._ledger = Ledger(options.checkpoint, devices.spans_processes or fitted.rows.is_spread)
 
-        usual = read_kind(None, fitted.kind, fitted.sample)
+        usual = read_kind(None, fitted.kind, fitted.sample.facts)
         is_usual = covariance.is_serial or covariance.kind == usual
         sandwich = covariance if is_usual else covariance_of(fitted, usual)
         scheme = choose(fitted, sandwich, request)
         # A stored job may have had the multinomial default for a fit whose default is wild.
-        is_wild_by_default = request.scheme is None and isinstance(scheme, wild.Wild)
+        is_wild_by_default = request.scheme is None and not scheme.is_refit
         if is_wild_by_default and self._ledger.scheme() == Multinomial.key:
             scheme = choose(fitted, sandwich, request._replace(scheme="multinomial"))
         self._plan = _plan(fitted, scheme, options.reps, request.rate)
@@ -191,7 +189,7 @@ class _Job:
         studentizer = lanes.studentizer(target, reps) if self._studentize else None
         is_finished = False
         while not is_finished:
-            wave, due, is_finished = [], monotonic() + SECONDS_BETWEEN_SAVES, True
+            wave, due, is_finished = [], monotonic() + current().seconds_between_saves, True
             self._is_due = False
             for batch, may_end in batches:
                 wave.append(batch)
@@ -235,22 +233,24 @@ def _fitting(batch_size: int, scheme: Scheme, reps: int) -> int:
 
 
 def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> Plan:
-    available = len(scheme.matrix) if isinstance(scheme, Given) else None
+    available = scheme.available
     if available and (reps or 0) > available:
         raise InputError(f"weights has {available:,} replicates, fewer than reps={reps:,}.")
     is_exponent = isinstance(rate, float | int) and 0 < rate < np.inf
     if not is_exponent and rate not in (None, "estimate"):
         raise InputError(f'rate must be a positive number or "estimate", not {rate!r}.')
-    cause, is_smaller = fitted.solution.cause, scheme.size < scheme.population
-    if rate is None and not (is_smaller and rates.needs_estimating(cause)):
+    cause = fitted.solution.cause
+    if rate is None and not (scheme.is_smaller and rates.needs_estimating(cause)):
         rate = 0.5
-    method, refused = "percentile", scheme.refused
-    if is_smaller:
-        reason = 'resamples smaller than the sample give only "basic" intervals'
-        others = "percentile", "normal", "bca", "studentized", "sup-t"
-        method, refused = "basic", dict.fromkeys(others, reason)
-    elif isinstance(scheme, wild.Wild) and scheme.units == "clusters":
-        method = "studentized"
-    job = fitted.sample.description, scheme.description, int(scheme.seed)
+    job = fitted.sample.facts.description, scheme.description, int(scheme.seed)
     sizes = int(reps or available or 2000), scheme.size, scheme.population
-    return Plan(*job, *sizes, scheme.replace, rate, cause, method, refused, scheme.note)
+    return Plan(
+        *job,
+        *sizes,
+        scheme.replace,
+        rate,
+        cause,
+        scheme.default_interval,
+        scheme.refused,
+        scheme.note,
+    )

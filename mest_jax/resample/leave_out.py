@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.progress import Bar
+from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import InputError
 from mest_jax.inference import leverage
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 from mest_jax.resample.procedure import lanes_for
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.schemes import Refitting
+from mest_jax.runtime.blas import serial_if_small
 
 # In standard errors. The bias multiplies each refit's error by the number of units.
 _TOLERANCE = 1e-9
 
 
-class LeaveOut(Scheme):
+class LeaveOut(Refitting):
     """Replicate g leaves out unit g. With strata, the rest of its stratum is weighted up.
 
     After the units that have rows, one replicate stands for all the absent units of a stratum.
@@ -58,18 +59,26 @@ def _leave_out(unit: Any, expected: Any, strata: Any, growth: Any, present: Any)
 
 @dataclass(frozen=True)
 class LeftOut:
-    """The target without each unit; NaN where that has no solution."""
+    """The target without each unit; NaN where that has no solution.
 
-    fitted: Fitted
+    Attributes:
+        strata, repeats, sizes: As in `LeaveOut`, of whose replicates the first `n_units` have rows.
+        weights: Each one's `(1 - f) (G - 1) / G`, times the units that it stands for.
+    """
+
+    sample: str
     target: Target
-    scheme: LeaveOut
     refits: np.ndarray
     is_exact: bool
+    n_units: int
+    strata: np.ndarray
+    repeats: np.ndarray
+    sizes: np.ndarray
+    weights: np.ndarray
 
     @property
     def replicates(self) -> np.ndarray:
-        """Those of the units that have rows."""
-        return self.refits[: len(self.scheme.expected)]
+        return self.refits[: self.n_units]
 
     @property
     def ok(self) -> np.ndarray:
@@ -78,26 +87,20 @@ class LeftOut:
     @property
     def bias(self) -> np.ndarray:
         """`(1 - f) (G - 1) (mean of the refits - estimate)`, summed over strata."""
-        return self._weights @ self._deviations
+        return self.weights @ self._deviations
 
     def cov(self, about_estimate: bool) -> np.ndarray:
         """`(1 - f) (G - 1) / G` times the sum of squares, summed over strata."""
-        scheme, deviations = self.scheme, self._deviations
+        deviations = self._deviations
         if not about_estimate:
-            sums = [np.bincount(scheme.strata, scheme.repeats * column) for column in deviations.T]
-            deviations = deviations - np.array(sums).T[scheme.strata] / scheme.sizes[:, None]
-        return (deviations.T * self._weights) @ deviations
-
-    @property
-    def _weights(self) -> np.ndarray:
-        scheme, fractions = self.scheme, self.fitted.sample.fractions
-        weights = scheme.repeats * (1 - 1 / scheme.sizes)
-        return weights if fractions is None else weights * (1 - fractions[scheme.strata])
+            sums = [np.bincount(self.strata, self.repeats * column) for column in deviations.T]
+            deviations = deviations - np.array(sums).T[self.strata] / self.sizes[:, None]
+        return outer_sum(deviations.T, self.weights)
 
     @property
     def _deviations(self) -> np.ndarray:
         """Zero in a census of a stratum, which needs no solution without any of its units."""
-        return np.where(self._weights[:, None] > 0, self.refits - self.target.estimate, 0.0)
+        return np.where(self.weights[:, None] > 0, self.refits - self.target.estimate, 0.0)
 
 
 def leave_out(
@@ -138,4 +141,9 @@ def leave_out(
     replicates = target.at(thetas)
     if target.unidentified.any():
         replicates = np.where(target.unidentified, np.nan, replicates)
-    return LeftOut(fitted, target, scheme, replicates, exact)
+    weights = scheme.repeats * (1 - 1 / scheme.sizes)
+    weights = (
+        weights if sample.fractions is None else weights * (1 - sample.fractions[scheme.strata])
+    )
+    design = len(scheme.expected), scheme.strata, scheme.repeats, scheme.sizes, weights
+    return LeftOut(sample.facts.description, target, replicates, exact, *design)

@@ -114,13 +114,7 @@ class _Claim:
 
 
 def _header(identity: Any, plan: Plan, subject: Subject, source: Source) -> dict[str, Any]:
-    """With what a live job asks its model when the need arises, since a loaded one has none."""
-    target = source.target
-    if target.unproved and (misjudged := source.misjudged()).any():
-        reason = f"they need the derivative of {target.named(misjudged)}, which misleads here"
-        plan = plan._replace(refused=dict.fromkeys(("bca", "studentized"), reason) | plan.refused)
-    if "bca" not in plan.refused:
-        subject = subject._replace(acceleration=source.acceleration())
+    target, (plan, subject) = source.target, source.completed(plan, subject)
     return schema.header(identity, plan, subject, target.range() if target.range else None)
 
 

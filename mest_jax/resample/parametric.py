@@ -10,11 +10,17 @@ from mest_jax.engine.sampler import Sampler
 from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import generators
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.schemes import Refitting
+from mest_jax.types import Array
+
+# Two samplers of discrete data can agree on one small sample.
+_COMPARED_ROWS = 2**16
+_FLOAT64_DRAWS = 1e-10
 
 
-class Parametric(Scheme):
+class Parametric(Refitting):
     key = name = "parametric"
+    keeps_rows = False
 
     def __init__(self, fitted: Fitted, seed: int, sampler: Callable[..., Any]) -> None:
         if not callable(sampler):
@@ -34,6 +40,13 @@ class Parametric(Scheme):
     @property
     def bytes_per_replicate(self) -> int:
         return sum(column.nbytes for column in self._sampler.columns)
+
+    def observations(self, number: int) -> np.ndarray:
+        raise InputError("A parametric replicate has data of its own, not weights.")
+
+    def first_draws(self) -> tuple[list[Array], float]:
+        count = np.clip(_COMPARED_ROWS // self.rows.n_rows, 1, 256)
+        return [*self.unit_counts(np.arange(count)).columns.values()], _FLOAT64_DRAWS
 
     def unit_counts(self, replicates: np.ndarray) -> Simulated:
         keys = generators.keys(self.seed, replicates)

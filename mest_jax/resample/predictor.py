@@ -22,7 +22,7 @@ from mest_jax.engine import indexes, kernels
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.runtime import OVER_ROWS
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.scheme import Scheme
 from mest_jax.solvers import secant
 from mest_jax.solvers.loop import all_finite
 

@@ -12,9 +12,9 @@ from mest_jax.engine import kernels
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import gmm, procedure
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample.outcome import Outcome
+from mest_jax.resample.records import Outcome
 from mest_jax.resample.replicates import Batch, Lanes
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.scheme import Scheme
 
 
 def lanes_for(fitted: Fitted, scheme_of: Callable[[Fitted], Scheme]) -> Lanes:

@@ -8,10 +8,8 @@ import numpy as np
 from mest_jax.engine import kernels
 from mest_jax.inference import estimates
 from mest_jax.resample.draws import Source
-from mest_jax.resample.outcome import Outcome
-from mest_jax.resample.records import Replicates
+from mest_jax.resample.records import Outcome, Replicates
 from mest_jax.resample.replicates import Batch
-from mest_jax.resample.wild import Wild
 
 _LARGEST_BATCH = 32
 _PROBES = 8
@@ -23,8 +21,7 @@ def confirmed(source: Source, stored: Replicates, tolerance: float) -> Iterator[
     """Those that solve their own equations, where that is quicker to check than to solve."""
     scheme, fitted = source.lanes.scheme, source.lanes.fitted
     solution, rows, estimate = fitted.solution, scheme.rows, fitted.theta
-    is_regular = not (solution.roughness or solution.ridge or solution.on_bound.any())
-    if not is_regular or isinstance(scheme, Wild) or scheme.size < scheme.population:
+    if not solution.is_regular or not scheme.is_refit or scheme.is_smaller:
         return
     se, thetas = _standard_errors(source), stored.thetas
     # A zeroed entry, or one of the other sign, may be a root too if the function is symmetric.
@@ -35,8 +32,8 @@ def confirmed(source: Source, stored: Replicates, tolerance: float) -> Iterator[
     for begin in range(0, len(places), size):
         batch = places[begin : begin + size]
         filled = np.resize(batch, size)
-        scores = rows.sum_batch(
-            kernels.score, scheme.counts(stored.numbers[filled]), thetas[filled]
+        scores = scheme.rows_of(stored.numbers[filled], rows).sum_batch(
+            kernels.score, thetas[filled]
         )
         steps = scores[: len(batch)] @ solution.left.T @ solution.right.T
         batch = batch[(np.abs(steps) <= tolerance * se).all(1)]
@@ -56,5 +53,5 @@ def come_again(source: Source, stored: Replicates, tolerance: float, dtype: Any)
 
 
 def _standard_errors(source: Source) -> np.ndarray:
-    fitted = source.lanes.fitted
-    return estimates.estimates(fitted, estimates.whole_of(fitted), source.sandwich).se
+    fit = source.lanes.fitted.linearised
+    return estimates.estimates(fit, estimates.whole_of(fit), source.sandwich).se

@@ -1,6 +1,7 @@
 """What a bootstrap consists of, apart from the model: all that a checkpoint holds."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,12 @@ from mest_jax.problem.parameters import Layout
 from mest_jax.resample import rates
 
 _REPLICATES_FOR_A_RATE = 200
+
+
+class Outcome(IntEnum):
+    SOLVED = 0
+    SINGULAR = 1
+    NO_SOLUTION = 2
 
 
 class Plan(NamedTuple):

@@ -1,7 +1,8 @@
 """Solving replicates in batches on every device: the fast path first, then Newton for the rest."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,12 @@ import numpy as np
 from mest_jax.engine.devices import is_out_of_memory
 from mest_jax.engine.processes import failing_together
 from mest_jax.engine.runtime import in_parallel, workers
+from mest_jax.engine.settings import Route
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import drawn, fast, rates, rough, smooth, studentize, wild
-from mest_jax.resample.outcome import Outcome
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample import rates, studentize
+from mest_jax.resample.records import Outcome
+from mest_jax.resample.scheme import Scheme
 from mest_jax.solvers import starts
 
 # Replicates times rows in one tile's temporaries, which a CPU should keep in its cache.
@@ -64,12 +66,13 @@ class _Stage:
 
 @dataclass(frozen=True)
 class Lanes:
-    """A fit and a scheme, to be repeated on each device."""
+    """A fit and a scheme, to be repeated on each device. `routes` counts the replicates solved."""
 
     fitted: Fitted
     scheme: Scheme
     devices: tuple[Any, ...]
     batch_size: int | None = None
+    routes: Counter[str] = field(default_factory=Counter)
 
     def solve(
         self,
@@ -84,17 +87,18 @@ class Lanes:
         """
         if not len(numbers):
             return
-        quick, thorough = self._stages(len(numbers), tolerance, dtype)
+        *first, (route, thorough) = self._stages(len(numbers), tolerance, dtype)
+        shortcut, quick = first[0] if first else (route, None)
         waiting = numbers if quick is None else numbers[:0]
         for batch in map(Batch._make, quick(numbers) if quick else ()):
             solved = batch.outcomes == Outcome.SOLVED
-            yield self._finished(*(values[solved] for values in batch))
+            yield self._finished(shortcut, *(values[solved] for values in batch))
             waiting = np.append(waiting, batch.numbers[~solved])
             many = 8 * thorough.size * len(self.devices)
             while len(waiting) >= (1 if is_urgent() else many):
-                yield from (self._finished(*batch) for batch in thorough(waiting[:many]))
+                yield from (self._finished(route, *batch) for batch in thorough(waiting[:many]))
                 waiting = waiting[many:]
-        yield from (self._finished(*batch) for batch in thorough(waiting))
+        yield from (self._finished(route, *batch) for batch in thorough(waiting))
 
     def studentizer(self, target: Target, reps: int) -> Callable[..., np.ndarray]:
         """From replicates' numbers and parameters to their standard errors."""
@@ -108,24 +112,24 @@ class Lanes:
         nothing = np.zeros((0, len(target.estimate)))
         return lambda *inputs: np.vstack([nothing, *(errors for _, errors in stage(*inputs))])
 
-    def _stages(self, reps: int, tolerance: float, dtype: Any) -> tuple[_Stage | None, _Stage]:
-        def build(fitted: Fitted, scheme: Scheme) -> tuple[Any, Any]:
-            if isinstance(scheme, wild.Wild):
-                return None, wild.one_step(fitted, scheme)
-            if fitted.solution.roughness is not None:
-                return rough.solvers(fitted, scheme)
-            return fast.solver(fitted, scheme, tolerance, dtype), smooth.safeguarded(fitted, scheme)
-
-        quick, thorough = map(list, zip(*self._on_each_device(build), strict=True))
-        size = newton_size = self._size(reps)
-        if not isinstance(self.scheme, wild.Wild):
-            # On walls and jumps every replicate takes many steps, each over a few rows.
-            is_brief = rates.needs_estimating(self.fitted.solution.cause)
-            on_cpu = 64 if is_brief and drawn.has_own_rows(self.scheme) else 16
-            most = min(size, on_cpu if self.devices[0].platform == "cpu" else 256)
-            newton_size = starts.batch_size(self.fitted.solution.attempt.system, most)
-        size = size if self.fitted.solution.roughness is None else newton_size
-        return _Stage(self, quick, size) if quick[0] else None, _Stage(self, thorough, newton_size)
+    def _stages(self, reps: int, tolerance: float, dtype: np.dtype) -> list[tuple[Route, _Stage]]:
+        # On walls and jumps every replicate takes many steps, each over a few rows.
+        is_brief = rates.needs_estimating(self.fitted.solution.cause) and self.scheme.has_own_rows
+        size, most = (
+            self._size(reps),
+            (64 if is_brief else 16) if self.devices[0].platform == "cpu" else 256,
+        )
+        smaller = starts.batch_size(self.fitted.solution.system, min(size, most))
+        each = self._on_each_device(
+            lambda fitted, scheme: scheme.proposers(fitted, tolerance, dtype)
+        )
+        return [
+            (
+                own[0].route,
+                _Stage(self, [p.solve for p in own], smaller if own[0].holds_matrices else size),
+            )
+            for own in zip(*each, strict=True)
+        ]
 
     def _on_each_device(self, build: Callable[[Fitted, Scheme], Any]) -> list[Any]:
         built = []
@@ -136,13 +140,16 @@ class Lanes:
                 built.append(build(*(part if is_here else part.on(device) for part in parts)))
         return built
 
-    def _finished(self, numbers: np.ndarray, thetas: np.ndarray, outcomes: np.ndarray) -> Batch:
+    def _finished(
+        self, route: Route, numbers: np.ndarray, thetas: np.ndarray, outcomes: np.ndarray
+    ) -> Batch:
         """Solutions a hair inside a bound are put on it."""
-        system, parameters = self.fitted.solution.attempt.system, self.fitted.parameters
-        if system.bounds is not None and not isinstance(self.scheme, wild.Wild):
+        system, parameters = self.fitted.solution.system, self.fitted.parameters
+        if system.bounds is not None and self.scheme.is_refit:
             thetas = np.where(parameters.free & (thetas <= system.lower), parameters.lower, thetas)
             thetas = np.where(parameters.free & (thetas >= system.upper), parameters.upper, thetas)
         solved = outcomes == Outcome.SOLVED
+        self.routes[str(route)] += int(solved.sum())
         return Batch(numbers, np.where(solved[:, None], thetas, np.nan), outcomes.astype(np.int8))
 
     def _size(self, reps: int, per_row: int = 0) -> int:

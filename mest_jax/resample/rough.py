@@ -1,40 +1,37 @@
 """Solving replicates of a function with kinks, jumps or walls."""
 
-from dataclasses import replace
-
 import numpy as np
 
+from mest_jax.engine.settings import Route
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import smooth
-from mest_jax.resample.drawn import system_of
-from mest_jax.resample.outcome import Outcome, Solver
-from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.records import Outcome
+from mest_jax.resample.scheme import Proposer, Scheme
 from mest_jax.solvers import interior, jumps
-from mest_jax.solvers.continuation import LAST_LEVEL, follow, levels, solve_at
+from mest_jax.solvers.continuation import follow, levels, solve_at
+from mest_jax.solvers.gap import standard_errors
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.solution import standard_errors
+from mest_jax.solvers.smoothing_path import LAST_LEVEL
 from mest_jax.solvers.system import System
 
 _ANNEALING_LEVELS = (0.03, 0.15, 0.5)
 
 
-def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
-    """The fast path, if there is one, and the solver for whatever it leaves."""
-    roughness, solved = fitted.solution.roughness, fitted.solution.attempt.system
+def proposers(fitted: Fitted, scheme: Scheme) -> list[Proposer]:
+    roughness, solved = fitted.solution.roughness, fitted.solution.system
     assert roughness is not None
-    if not roughness.family.surfaces:
-        return None, smooth.safeguarded(fitted, scheme)
+    if roughness.family is None:
+        return [smooth.safeguarded(fitted, scheme)]
     family, theta = roughness.family, fitted.solution.estimate[solved.free]
     like = roughness.coarse
     # Smoothing starts as wide as a replicate's typical move.
     level = min(5 * np.sqrt(len(theta) / scheme.size), 1.0)
     model = None
-    if not isinstance(scheme, Parametric):
+    if scheme.keeps_rows:
         model = interior.linearise(family, solved, theta, like, for_batches=True)
 
     def batch(numbers: np.ndarray) -> tuple[System, np.ndarray]:
-        return system_of(solved, scheme, numbers), np.tile(theta, (len(numbers), 1))
+        return solved.on(scheme.rows_of(numbers, solved.rows)), np.tile(theta, (len(numbers), 1))
 
     def snapped(thetas: np.ndarray) -> np.ndarray:
         """Many replicates end on the estimate's own kinks, but for the last trace of smoothing."""
@@ -45,7 +42,7 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
         return np.where(is_same, solution.estimate, thetas)
 
     def by_interior_point(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        system = replace(solved, counts=scheme.counts(numbers))
+        system = solved.on(solved.rows.resampled(scheme.counts(numbers)))
         assert model is not None
         found = solve_at(family, system, model.propose(system, level), LAST_LEVEL, like, 3)
         verified = found.stop == Stop.CONVERGED
@@ -66,5 +63,6 @@ def solvers(fitted: Fitted, scheme: Scheme) -> tuple[Solver | None, Solver]:
         )
 
     if roughness.cause == "jump":
-        return None, by_annealing
-    return (None if model is None else by_interior_point), by_continuation
+        return [Proposer(Route.ANNEALING, by_annealing)]
+    quick = [Proposer(Route.INTERIOR_POINT, by_interior_point)] * (model is not None)
+    return [*quick, Proposer(Route.CONTINUATION, by_continuation)]

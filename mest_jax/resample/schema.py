@@ -4,14 +4,13 @@ The keys belong to the format, and stay as they are when a field here is renamed
 "text" is only ever shown, so its wording may change.
 """
 
-from collections.abc import Callable
 from copy import copy
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mest_jax.engine.intervals import Interval
+from mest_jax.inference.linearised import Lazy
 from mest_jax.resample.records import Plan, Replicates, Subject
 from mest_jax.storage import layouts
 
@@ -37,7 +36,7 @@ _SUBJECT = {
     "acceleration": "acceleration",
     "studentizing_error": "error",
 }
-_RANGE = {
+RANGE = {
     "low": "low",
     "high": "high",
     "excludes_low": "is_low_open",
@@ -53,27 +52,27 @@ def header(
     words = {"refusals": plan.refused, "subject_notes": subject.notes}
     return {
         "identity": identity,
-        "plan": _by_key(_PLAN, plan) | {"refused": list(plan.refused)},
-        "subject": _by_key(_SUBJECT, subject) | layouts.encode(subject.layout),
-        "range": None if span is None else _by_key(_RANGE, span),
-        "text": _by_key(_PLAN_TEXT, plan) | words,
+        "plan": by_key(_PLAN, plan) | {"refused": list(plan.refused)},
+        "subject": by_key(_SUBJECT, subject) | layouts.encode(subject.layout),
+        "range": None if span is None else by_key(RANGE, span),
+        "text": by_key(_PLAN_TEXT, plan) | words,
     }
 
 
 def read_plan(header: dict[str, Any]) -> Plan:
     plan, text = header["plan"], header["text"]
     refused = {method: text["refusals"][method] for method in plan["refused"]}
-    return Plan(**_by_field(_PLAN, plan), **_by_field(_PLAN_TEXT, text), refused=refused)
+    return Plan(**by_field(_PLAN, plan), **by_field(_PLAN_TEXT, text), refused=refused)
 
 
 def read_subject(header: dict[str, Any]) -> Subject:
     subject, notes = header["subject"], header["text"]["subject_notes"]
-    return Subject(layouts.decode(subject), notes=notes, **_by_field(_SUBJECT, subject))
+    return Subject(layouts.decode(subject), notes=notes, **by_field(_SUBJECT, subject))
 
 
-def read_range(header: dict[str, Any]) -> Callable[[], Interval] | None:
+def read_range(header: dict[str, Any]) -> Lazy[Interval] | None:
     entries = header.get("range")
-    return entries and partial(Interval, **_by_field(_RANGE, entries))
+    return entries and Lazy.of(Interval(**by_field(RANGE, entries)))
 
 
 def columns(block: Replicates) -> dict[str, np.ndarray]:
@@ -97,10 +96,10 @@ def read_blocks(blocks: list[dict[str, Any]]) -> dict[int, list[Replicates]]:
     return found
 
 
-def _by_key(keys: dict[str, str], record: Any) -> dict[str, Any]:
+def by_key(keys: dict[str, str], record: Any) -> dict[str, Any]:
     return {key: getattr(record, field) for key, field in keys.items()}
 
 
-def _by_field(keys: dict[str, str], entries: dict[str, Any]) -> dict[str, Any]:
+def by_field(keys: dict[str, str], entries: dict[str, Any]) -> dict[str, Any]:
     # A view of an array would keep the whole file in memory.
     return {field: copy(entries[key]) for key, field in keys.items()}

@@ -1,13 +1,8 @@
-"""Resampling as counts: how much each unit counts in each replicate.
+"""The schemes that draw each unit's count, and refit."""
 
-A unit is a cluster if there are clusters, and otherwise an observation. A survey's absent units,
-whose rows have left the fit, are drawn like any other, and a draw of one adds nothing.
-"""
-
-import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +11,9 @@ from mest_jax.engine.rows import Rows
 from mest_jax.engine.store import rounded_up
 from mest_jax.errors import InputError
 from mest_jax.inference import meat
-from mest_jax.resample import generators
+from mest_jax.inference.fitted import Fitted
+from mest_jax.resample import fast, generators, rough, smooth, studentize
+from mest_jax.resample.scheme import Proposer, Sandwiches, Scheme, by_row
 
 # Past this many observations per row, it is cheaper to split totals than to draw one by one.
 _MAX_DRAWS_PER_ROW = 16
@@ -24,93 +21,19 @@ _MAX_DRAWS_PER_ROW = 16
 _FEW_UNITS = 2**14
 
 
-class Scheme:
-    """A way of drawing replicates.
+class Refitting(Scheme):
+    """Each replicate solves the fit's own equations on its resample."""
 
-    Attributes:
-        key, settings: What a checkpoint knows it by. Unlike its name, they must never change.
-        expected: The units in each position: 1, or the observations in a row that repeats.
-        width: The length of a vector of counts, padding included.
-        size: How many of the `population` of units a replicate stands for.
-        drops_runs: Whether a replicate can lose many units together, as it loses a block.
-        refused: The interval methods that do not hold under this scheme, and why.
-        note: What a reader of the results needs to know.
-    """
+    def proposers(self, fitted: Fitted, tolerance: float, dtype: np.dtype) -> list[Proposer]:
+        if fitted.solution.roughness is not None:
+            return rough.proposers(fitted, self)
+        return [*fast.proposers(fitted, self, tolerance, dtype), smooth.safeguarded(fitted, self)]
 
-    key = name = note = ""
-    drops_runs = False
-
-    def __init__(self, rows: Rows, seed: int) -> None:
-        sample = rows.sample
-        self.rows, self.seed, self.replace = rows, np.int64(seed), True
-        self.expected = np.broadcast_to(1.0, sample.n_units)
-        self.width = rows.padded_rows
-        self.refused: dict[str, str] = {}
-        self.settings: dict[str, Any] = {}
-        self._arrays: dict[str, Any] = {}
-        if sample.clusters is not None:
-            self.width = rounded_up(sample.n_units)
-            self._keep(clusters=self._over_rows(sample.clusters.astype(np.int32), self.width))
-            self._keep(repeats=None if sample.counts is None else self._over_rows(sample.counts))
-        elif sample.counts is not None:
-            self.expected = sample.counts
-        self.size = self.population = sample.n_clusters or sample.n_obs
-
-    @property
-    def units(self) -> str:
-        return "observations" if self.rows.sample.clusters is None else "clusters"
-
-    @property
-    def description(self) -> str:
-        return f"{self.name} over {self.units}"
-
-    @property
-    def has_repeats(self) -> bool:
-        return self.population > len(self.expected)
-
-    @property
-    def bytes_per_replicate(self) -> int:
-        """Of the counts, and of drawing them."""
-        return 8 * self.rows.padded_rows + 24 * self.width
-
-    def on(self, device: Any) -> Self:
-        twin = copy.copy(self)
-        twin.rows, twin._arrays = self.rows.on(device), jax.device_put(self._arrays, device)
-        return twin
-
-    def unit_counts(self, replicates: np.ndarray) -> Any:
-        """Replicates by `width`."""
-        raise NotImplementedError
-
-    def row_counts(self, unit_counts: Any) -> Any:
-        """Replicates by padded rows: the observations that each row stands for."""
-        if "clusters" not in self._arrays:
-            return unit_counts
-        return by_row(unit_counts, self._arrays["clusters"], self._arrays["repeats"])
-
-    def counts(self, replicates: np.ndarray) -> Any:
-        """What `Rows.sum_batch` takes."""
-        return self.row_counts(self.unit_counts(replicates))
-
-    def powers(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sums of the squares and of the cubes of the units' values, as the draws vary them."""
-        return self.expected @ values**2, self.expected @ values**3
-
-    def padded(self, table: np.ndarray) -> np.ndarray:
-        """A table with units on its first axis, and zeros up to `width`."""
-        return np.pad(table, [(0, self.width - len(table))] + [(0, 0)] * (table.ndim - 1))
-
-    def _keep(self, **arrays: Any) -> None:
-        self._arrays.update(self.rows.put(arrays))
-
-    def _over_rows(self, values: np.ndarray, filler: int = 0) -> np.ndarray:
-        return np.pad(values, (0, self.rows.padded_rows - len(values)), constant_values=filler)
-
-    def _on_host(self, replicates: np.ndarray, draw: Any) -> jax.Array:
-        return generators.on_host(self.seed, replicates, draw, self.width)
+    def sandwiches(self, fitted: Fitted) -> Sandwiches:
+        return studentize.refitted_sandwiches(fitted, self)
 
 
-class Multinomial(Scheme):
+class Multinomial(Refitting):
     """Draw units with or without replacement: as many as there are, or `size` of them."""
 
     key = name = "multinomial"
@@ -120,7 +43,11 @@ class Multinomial(Scheme):
     ) -> None:
         super().__init__(rows, seed)
         self.size, self.replace = size or self.population, replace
-        if self.size < self.population:
+        if self.is_smaller:
+            reason = 'resamples smaller than the sample give only "basic" intervals'
+            self.refused = dict.fromkeys(
+                ("percentile", "normal", "bca", "studentized", "sup-t"), reason
+            )
             self.key, self.settings = "m-out-of-n" if replace else "subsampling", {"m": self.size}
         # A smaller resample needs rows to refit on, so it is drawn from the units that have any.
         is_domain = size is None and rows.sample.sizes is not None
@@ -165,7 +92,7 @@ class Multinomial(Scheme):
         return generators.with_replacement(*job, n, 0, size, unit_of, *shape, _dtype(self))
 
 
-class Stratified(Scheme):
+class Stratified(Refitting):
     """Rao and Wu's: draw n - 1 of a stratum's n units, and count each draw `n / (n - 1)` times.
 
     Drawing all n would understate the variance by `(n - 1) / n`: by half in a paired design.
@@ -217,8 +144,12 @@ class Stratified(Scheme):
         counts = by_row(counts, None, arrays["growth"])
         return counts if arrays["least"] is None else counts + arrays["least"]
 
+    def sandwiches(self, fitted: Fitted) -> Sandwiches:
+        if ((self.sizes < 3) & (self.rows.sample.unsampled > 0)).any():
+            raise InputError("Studentized intervals need at least three units in each stratum.")
+        return super().sandwiches(fitted)
+
     def unshrunk(self, counts: np.ndarray) -> np.ndarray:
-        """The units' counts as they were before the finite-population correction."""
         shrinkage = self._shrinkage[self.strata]
         return (counts - self._least) / np.where(shrinkage > 0, shrinkage, 1.0)
 
@@ -236,7 +167,7 @@ class Stratified(Scheme):
         return counts
 
 
-class Poisson(Scheme):
+class Poisson(Refitting):
     """Each unit counts a Poisson(1) number of times."""
 
     key, name = "poisson", "Poisson"
@@ -247,7 +178,7 @@ class Poisson(Scheme):
         return generators.poisson(self.seed, replicates, self.population, self.width)
 
 
-class Bayesian(Scheme):
+class Bayesian(Refitting):
     """Rubin's: flat Dirichlet weights, under which no unit is ever left out."""
 
     key, name = "bayesian", "Bayesian"
@@ -258,7 +189,7 @@ class Bayesian(Scheme):
         return generators.dirichlet(self.seed, replicates, self.population, self.width)
 
 
-class Crossed(Scheme):
+class Crossed(Refitting):
     """Owen's pigeonhole bootstrap: each way is resampled alone, and a row's counts multiply."""
 
     drops_runs = True
@@ -303,13 +234,6 @@ def _outermost(ways: Sequence[np.ndarray]) -> list[np.ndarray]:
         if not any(is_within(way, other) for other in kept):
             kept = [*(other for other in kept if not is_within(other, way)), way]
     return kept
-
-
-@jax.jit
-def by_row(counts: jax.Array, units: jax.Array | None, factors: jax.Array | None) -> jax.Array:
-    """Each row's unit's count, times a factor. Padding has a unit past the end, and gets 0."""
-    counts = counts if units is None else counts.at[:, units].get(mode="fill", fill_value=0)
-    return counts if factors is None else counts * factors
 
 
 @jax.jit

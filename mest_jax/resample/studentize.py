@@ -7,18 +7,13 @@ import jax
 import numpy as np
 
 from mest_jax.engine import indexes, kernels
-from mest_jax.engine.groups import Groups, suits_clusters
-from mest_jax.engine.tile import Tile
-from mest_jax.errors import InputError
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.stack import Segments, suits_clusters
+from mest_jax.engine.tile import Kernel, Sums, Tile
 from mest_jax.inference import meat
 from mest_jax.inference.estimates import Target
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import wild
-from mest_jax.resample.parametric import Parametric
-from mest_jax.resample.schemes import Scheme, Stratified
-
-# From replicate numbers, or None for the sample itself, and their parameters to standard errors.
-Errors = Callable[[np.ndarray | None, np.ndarray], np.ndarray]
+from mest_jax.resample.scheme import Sandwiches, Scheme
 
 
 def numbers_per_row(fitted: Fitted, scheme: Scheme) -> int:
@@ -28,54 +23,53 @@ def numbers_per_row(fitted: Fitted, scheme: Scheme) -> int:
     return len(fitted.theta) * (has_units and not suits_clusters(scheme.rows))
 
 
-def standard_errors(fitted: Fitted, target: Target, scheme: Scheme) -> Errors:
-    left, right = frame = fitted.solution.left, fitted.solution.right
-    sample = scheme.rows.sample
-    if isinstance(scheme, Stratified) and ((scheme.sizes < 3) & (sample.unsampled > 0)).any():
-        raise InputError("Studentized intervals need at least three units in each stratum.")
-    if isinstance(scheme, wild.Wild):
-        shares = wild.Shares.of(scheme, fitted, fitted.theta, *frame)
-    rows, curved = fitted.rows, fitted.curved.system.rows
-    is_plain = sample.clusters is None and not isinstance(scheme, Stratified)
-    clusters = None if is_plain or isinstance(scheme, wild.Wild) else Groups.of_clusters(rows)
-    sandwich = kernels.sandwich if isinstance(scheme, Parametric) else indexes.sandwich
+def standard_errors(
+    fitted: Fitted, target: Target, scheme: Scheme
+) -> Callable[[np.ndarray | None, np.ndarray], np.ndarray]:
+    """From what `Sandwiches` take, to the target's standard errors."""
+    sandwiches, right = scheme.sandwiches(fitted), fitted.solution.right
 
-    def parts(numbers: np.ndarray | None, thetas: np.ndarray) -> tuple[Any, Any]:
-        if numbers is None:
-            drawn = scheme.padded(scheme.expected)[None]
-        else:
-            drawn = scheme.unit_counts(numbers)
-        if isinstance(scheme, wild.Wild):
-            identity = np.eye(len(left))
-            return identity, np.asarray(wild.moves_and_meats(shares, identity, drawn)[1])
+    def errors(numbers: np.ndarray | None, thetas: np.ndarray) -> np.ndarray:
+        jacobians, meats = sandwiches(numbers, thetas)
+        is_usable = np.abs(np.linalg.det(np.nan_to_num(jacobians)))[..., None, None] > 0
+        inverses = np.linalg.inv(np.where(is_usable, jacobians, np.eye(right.shape[1])))
+        contrasts = target.slopes(thetas, right) @ np.where(is_usable, inverses, np.nan)
+        return np.sqrt(np.vecdot(contrasts @ meats, contrasts))
+
+    return errors
+
+
+def refitted_sandwiches(fitted: Fitted, scheme: Scheme) -> Sandwiches:
+    left, _ = frame = fitted.solution.left, fitted.solution.right
+    sample, rows, curved = scheme.rows.sample, fitted.rows, fitted.curved.system.rows
+    is_plain = sample.clusters is None and sample.strata is None
+    clusters = None if is_plain else Segments.of_clusters(rows)
+
+    def sandwiches(numbers: np.ndarray | None, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        drawn = (
+            scheme.padded(scheme.expected)[None] if numbers is None else scheme.unit_counts(numbers)
+        )
         counts = None if numbers is None else scheme.row_counts(drawn)
+
+        def sums(over: Rows, kernel: Kernel) -> Sums:
+            return over.resampled(counts).sum_batch(kernel, thetas, shared=frame)
+
         if not is_plain:
-            jacobians = curved.sum_batch(indexes.jacobian, counts, thetas, shared=frame)
-            return jacobians, unit_meats(drawn, thetas, numbers is not None)
+            return sums(curved, indexes.jacobian), unit_meats(drawn, thetas, numbers is not None)
         if fitted.solution.roughness is None:
-            return rows.sum_batch(sandwich, counts, thetas, shared=frame)
-        jacobians = curved.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[0]
-        return jacobians, rows.sum_batch(kernels.sandwich, counts, thetas, shared=frame)[1]
+            return sums(rows, indexes.sandwich if scheme.keeps_rows else kernels.sandwich)
+        return sums(curved, kernels.sandwich)[0], sums(rows, kernels.sandwich)[1]
 
     def unit_meats(drawn: Any, thetas: np.ndarray, is_resample: bool) -> np.ndarray:
         if clusters is None:
             scores = rows.unit_sums(kernels.row_scores_at_each, thetas, left).transpose(1, 2, 0)
         else:
-            scores = left @ clusters.sum(_scores_at_each, shared=(thetas,)).transpose(1, 2, 0)
-        counts = np.asarray(drawn, float)[:, : scores.shape[-1]]
-        if isinstance(scheme, Stratified):
-            counts = scheme.unshrunk(counts)
+            scores = left @ clusters.sum_batch(_scores_at_each, shared=(thetas,)).transpose(1, 2, 0)
+        counts = scheme.unshrunk(np.asarray(drawn, float)[:, : scores.shape[-1]])
         # A resample has one unit fewer in each stratum.
         return meat.of_units(scores, sample, counts, lost=is_resample)
 
-    def errors(numbers: np.ndarray | None, thetas: np.ndarray) -> np.ndarray:
-        jacobians, meats = parts(numbers, thetas)
-        is_usable = np.abs(np.linalg.det(np.nan_to_num(jacobians)))[..., None, None] > 0
-        inverses = np.linalg.inv(np.where(is_usable, jacobians, np.eye(len(left))))
-        contrasts = target.slopes(thetas, right) @ np.where(is_usable, inverses, np.nan)
-        return np.sqrt(np.vecdot(contrasts @ meats, contrasts))
-
-    return errors
+    return sandwiches
 
 
 def _scores_at_each(tile: Tile, thetas: jax.Array) -> jax.Array:

@@ -16,14 +16,16 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.engine.runtime import OVER_ROWS
+from mest_jax.engine.settings import Route
+from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import InputError
 from mest_jax.inference import estimates, hypotheses
-from mest_jax.inference.covariance import Covariance
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
 from mest_jax.inference.leverage import cluster_shares
 from mest_jax.resample import generators, predictor
-from mest_jax.resample.outcome import Outcome, Solver
-from mest_jax.resample.schemes import Scheme
+from mest_jax.resample.records import Outcome
+from mest_jax.resample.scheme import Proposer, Sandwiches, Scheme
 
 MULTIPLIERS = {
     "rademacher": np.array([-1, 1], np.int8),
@@ -37,6 +39,8 @@ _product = jax.jit(predictor.product, compiler_options=OVER_ROWS)
 
 class Wild(Scheme):
     """Its counts are the multipliers, summed over a row's observations; their mean is 0."""
+
+    is_refit = False
 
     def __init__(self, fitted: Fitted, seed: int, multipliers: str | None) -> None:
         super().__init__(fitted.rows, seed)
@@ -61,18 +65,37 @@ class Wild(Scheme):
         job = self.seed, replicates, self.values
         return generators.equally_likely(*job, self.population, self.width)
 
+    @property
+    def default_interval(self) -> str:
+        return "studentized" if self.units == "clusters" else "percentile"
 
-def one_step(fitted: Fitted, scheme: Wild) -> Solver:
-    """The estimate, moved by its units' influence times the scheme's multipliers."""
-    solution = fitted.solution
-    totals = scheme.rows.unit_sums(kernels.row_projected_scores, fitted.theta, solution.left)
-    table = scheme.rows.put(scheme.padded(totals))
+    def observations(self, number: int) -> np.ndarray:
+        own = self.rows.sample.counts
+        return super().observations(number) + (1 if own is None else own)
 
-    def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        moves = np.asarray(_product(scheme.unit_counts(numbers), table)) @ solution.right.T
-        return solution.estimate - moves, np.full(len(numbers), Outcome.SOLVED)
+    def proposers(self, fitted: Fitted, tolerance: float, dtype: np.dtype) -> list[Proposer]:
+        """The estimate, moved by its units' influence times the multipliers."""
+        solution = fitted.solution
+        totals = self.rows.unit_sums(kernels.row_projected_scores, fitted.theta, solution.left)
+        table = self.rows.put(self.padded(totals))
 
-    return solve
+        def solve(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            moves = np.asarray(_product(self.unit_counts(numbers), table)) @ solution.right.T
+            return solution.estimate - moves, np.full(len(numbers), Outcome.SOLVED)
+
+        return [Proposer(Route.ONE_STEP, solve, holds_matrices=False)]
+
+    def sandwiches(self, fitted: Fitted) -> Sandwiches:
+        solution, identity = fitted.solution, np.eye(len(fitted.solution.left))
+        shares = Shares.of(self, fitted, fitted.theta, solution.left, solution.right)
+
+        def of(numbers: np.ndarray | None, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            drawn = (
+                self.padded(self.expected)[None] if numbers is None else self.unit_counts(numbers)
+            )
+            return identity, np.asarray(moves_and_meats(shares, identity, drawn)[1])
+
+        return of
 
 
 class Shares(NamedTuple):
@@ -101,10 +124,10 @@ def moves_and_meats(shares: Shares, contrasts: Any, multipliers: Any) -> tuple[A
     moves = z @ contrasts.T
     if repeats is None:
         scores = v[:, None] * own + jnp.tensordot(z, jacobians, 1)
-        return moves, scores @ scores.mT
+        return moves, outer_sum(scores)
     mean = v / jnp.maximum(repeats, 1)
     scores = mean[:, None] * own + jnp.tensordot(z, jacobians, 1)
-    return moves, (scores * repeats) @ scores.mT + (own * (repeats - v * mean)[:, None]) @ own.T
+    return moves, outer_sum(scores, repeats) + outer_sum(own, repeats - v * mean)
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +148,7 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
     solution = fitted.solution
     tested, theta, restricted = hypotheses.restrict(fitted, fixed)
     contrasts = solution.right[tested]
-    se = estimates.estimates(fitted, estimates.whole_of(fitted), covariance).se
+    se = estimates.estimates(fit := fitted.linearised, estimates.whole_of(fit), covariance).se
     if np.isnan(se[tested]).any():
         raise InputError("The test needs a standard error for each tested parameter.")
     if len(tested) >= scheme.population - 1:

@@ -1,9 +1,8 @@
 """What `Result.bootstrap` returns."""
 
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,13 +11,16 @@ from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import wald
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
-from mest_jax.report.summary import Printable, Summary, summary
-from mest_jax.resample import intervals, loading
+from mest_jax.report.summary import Summary, summary
+from mest_jax.resample import intervals
 from mest_jax.resample.draws import Draws
+from mest_jax.results import schema
+from mest_jax.results.portable import Portable
+from mest_jax.storage.container import Entries
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bootstrap(Printable):
+class Bootstrap(Portable):
     """Bootstrap replicates of a fit's parameters, or of a function of them."""
 
     _draws: Draws
@@ -56,6 +58,11 @@ class Bootstrap(Printable):
     def failures(self) -> dict[str, int]:
         """How many replicates failed, by cause."""
         return self._draws.failures
+
+    @property
+    def routes(self) -> dict[str, int]:
+        """How many replicates each route solved, not counting those read from a checkpoint."""
+        return dict(self._draws.routes)
 
     @property
     def notes(self) -> list[str]:
@@ -155,6 +162,12 @@ class Bootstrap(Printable):
         table = tables.coefficients(draws.subject, self._columns(ends), level, np.inf)
         return summary("Bootstrap", tables.bootstrap_facts(draws, method), table, notes)
 
+    def _without_rows(self) -> Self:
+        return replace(self, _draws=self._draws.without_model())
+
+    def _entries(self) -> Entries:
+        return {"kind": "bootstrap", **schema.of_draws(self._draws)}
+
     def _null(self, null: Any) -> np.ndarray:
         is_one = np.isscalar(null) or getattr(null, "shape", None) == ()
         null = np.full(len(self.estimate), null) if is_one else null
@@ -172,18 +185,3 @@ class MonteCarloError(NamedTuple):
     bias: np.ndarray
     pvalues: np.ndarray
     conf_int: np.ndarray
-
-
-@float64()
-def load(path: Any) -> Bootstrap:
-    """Read a bootstrap's checkpoint, finished or not. It needs neither the model nor the data.
-
-    Damaged replicates are left out, with a `RuntimeWarning` and a note that say which.
-
-    Raises:
-        InputError: If the file is not a checkpoint, or holds no replicate that can be trusted.
-    """
-    draws = loading.load(path)
-    if draws.plan.warning:
-        warnings.warn(draws.plan.warning, RuntimeWarning, stacklevel=3)
-    return Bootstrap(draws)

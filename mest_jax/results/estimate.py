@@ -1,40 +1,56 @@
 """Estimates with their uncertainty."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from mest_jax.engine.runtime import float64
-from mest_jax.errors import InputError, listing
-from mest_jax.inference import covariance, estimates, hypotheses, wald
+from mest_jax.errors import NEEDS_ROWS, InputError, listing
+from mest_jax.inference import covariance, estimates, hypotheses, kinds, wald
 from mest_jax.inference.fitted import Fitted
+from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.linearised import Linearised
+from mest_jax.inference.satterthwaite import ClusterShares
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
-from mest_jax.report.summary import Printable, Summary, summary
+from mest_jax.report.summary import Summary, summary
 from mest_jax.resample import choice, job
 from mest_jax.resample.leave_out import leave_out
+from mest_jax.results import schema
 from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.jackknife import Jackknife
+from mest_jax.results.portable import Portable
+from mest_jax.storage.container import Entries
+
+Chosen = TypeVar("Chosen")
 
 _COLUMNS = ("estimate", "se", "statistic", "pvalue", "lower", "upper")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimate(Printable):
+class Estimate(Portable):
     """Estimates with their covariance: a fit's parameters, or a function of them.
 
     Everything is NumPy float64 and read-only. What cannot be known is NaN, and `notes` says why.
     """
 
-    _fitted: Fitted
-    _covariance: covariance.Covariance
+    _fit: Linearised
+    _covariance: Covariance
     _estimates: estimates.Estimates
+    _live: Fitted | None = None
 
     @classmethod
-    def of(cls, fitted: Fitted, chosen: covariance.Covariance, target: estimates.Target) -> Self:
-        return cls(fitted, chosen, estimates.estimates(fitted, target, chosen))
+    def of(cls, fitted: Fitted, chosen: Covariance, target: estimates.Target | None = None) -> Self:
+        """By default, of the parameters."""
+        fit = fitted.linearised
+        return cls(
+            fit,
+            chosen,
+            estimates.estimates(fit, target or estimates.parameters_of(fit), chosen),
+            fitted,
+        )
 
     @property
     def estimate(self) -> np.ndarray:
@@ -68,7 +84,8 @@ class Estimate(Printable):
     @property
     def df(self) -> Any:
         """Of the t quantiles; infinite for normal ones. For CR2 and CR3, one for each estimate."""
-        return self._estimates.df
+        df = self._estimates.df
+        return read_only(df) if isinstance(df, np.ndarray) else df
 
     @property
     def status(self) -> str:
@@ -78,7 +95,7 @@ class Estimate(Printable):
     @property
     def n_obs(self) -> int:
         """The rows used, each counted as often as its frequency weight says."""
-        return self._fitted.sample.n_obs
+        return self._fit.design.n_reported
 
     @property
     def notes(self) -> list[str]:
@@ -107,7 +124,7 @@ class Estimate(Printable):
             hypothesis: The function g; a name or a list of names; `{name: value}`; or a matrix
                 R for `R @ estimate`.
         """
-        g = hypotheses.restriction(self._target.layout, hypothesis, value)
+        g = hypotheses.restriction(self._target.layout, self._expanded(hypothesis), value)
         gaps = self.transform(g)._estimates
         test = hypotheses.wald(gaps)
         if len(impossible := np.flatnonzero(~gaps.target.can_be(0.0))):
@@ -129,10 +146,14 @@ class Estimate(Printable):
         Args:
             scheme: "rademacher" or "webb". By default, Webb's weights below 12 clusters.
         """
-        if self._target.function is not None and self._fitted.moments is None:
+        if self._target.is_derived and self._fit.weighting is None:
             raise InputError("wild_test is for a fit's own parameters; call it on the fit.")
         return job.wild_test(
-            self._fitted, self._covariance, fixed, reps, choice.Request(scheme, seed)
+            self._fitted,
+            self._covariance,
+            self._expanded(fixed),
+            reps,
+            choice.Request(scheme, seed),
         )
 
     @float64()
@@ -146,20 +167,19 @@ class Estimate(Printable):
         Args:
             names: By default the keys that g returns; or for a map of each estimate, their names.
         """
-        target = estimates.transformed(self._fitted, self._target, g, names)
-        return Estimate.of(self._fitted, self._covariance, target)
+        return self._derived(estimates.transformed(self._fit, self._target, g, names))
 
     @float64()
     def with_cov(self, kind: Any) -> Self:
         """The same estimates with another covariance, without refitting."""
-        fitted = self._fitted
-        model = (
-            "moments"
-            if fitted.moments and fitted.n_auxiliary == len(fitted.moments.centre)
-            else fitted.kind
+        fit = self._fit
+        kind = kinds.read_kind(kind, "moments" if fit.is_gmm_alone else fit.kind, fit.design)
+        is_enough = self._live is None and not fit.has_profile_intervals
+        other = kinds.without_rows(fit, self._covariance, kind) if is_enough else None
+        other = other or covariance.covariance(self._fitted, kind)
+        return replace(
+            self, _covariance=other, _estimates=estimates.estimates(fit, self._target, other)
         )
-        other = covariance.covariance(fitted, covariance.read_kind(kind, model, fitted.sample))
-        return self.of(fitted, other, self._target)
 
     @float64()
     def influence(self) -> np.ndarray:
@@ -233,12 +253,14 @@ class Estimate(Printable):
 
     def plot(self, names: Any = None, level: float = 0.95, ax: Any = None) -> Any:
         """The estimates and their intervals, for all or some names. Takes and returns axes."""
-        return plots.coefficients(self._target, self.conf_int(level), names, level, ax)
+        return plots.coefficients(
+            self._target, self.conf_int(level), self._expanded(names), level, ax
+        )
 
     def plot_influence(self, name: str | int = 0, ax: Any = None) -> Any:
         """By how many standard errors each row moves one estimate."""
         j = self._target.layout.position(name)
-        moves = self.influence()[:, j] / self.n_obs / self._estimates.se[j]
+        moves = self.influence()[:, j] / self._fit.design.n_obs / self._estimates.se[j]
         return plots.influence(self.names[j], self._fitted.sample.positions, moves, ax)
 
     def to_frame(self, level: float = 0.95) -> Any:
@@ -248,12 +270,40 @@ class Estimate(Printable):
     def summary(self, level: float = 0.95) -> Summary:
         """The table of estimates, as text that notebooks show as HTML."""
         table = tables.coefficients(self._target, self._columns(level), level, self.df)
-        facts = tables.fit_facts(self._fitted, self._target, self._covariance)
-        return summary(tables.title(self._fitted, self._target), facts, table, self.notes)
+        facts = tables.fit_facts(self._fit, self._target, self._covariance)
+        return summary(tables.title(self._fit, self._target), facts, table, self.notes)
 
     @property
     def _target(self) -> estimates.Target:
         return self._estimates.target
+
+    @property
+    def _fitted(self) -> Fitted:
+        if self._live is None:
+            raise InputError(NEEDS_ROWS)
+        return self._live
+
+    def _derived(self, target: estimates.Target) -> "Estimate":
+        found = estimates.estimates(self._fit, target, self._covariance)
+        return Estimate(self._fit, self._covariance, found, self._live)
+
+    def _expanded(self, given: Chosen) -> Chosen:
+        """With the name of each of a model's terms replaced by those of its columns."""
+        return given
+
+    def _without_rows(self) -> Self:
+        chosen, found = self._covariance, self._estimates
+        if isinstance(chosen.satterthwaite, ClusterShares):
+            known = np.vstack([self._fit.right, self._target.right])
+            chosen = replace(chosen, satterthwaite=chosen.satterthwaite.summed(known))
+        found = replace(found, target=replace(found.target, misjudged=found.misjudged))
+        return replace(self, _covariance=chosen, _estimates=found, _live=None)
+
+    def _entries(self) -> Entries:
+        return {
+            "kind": "estimate",
+            **schema.of_estimates(self._fit, self._covariance, self._estimates),
+        }
 
     def _statistics(self) -> np.ndarray:
         return wald.statistics(self._estimates)

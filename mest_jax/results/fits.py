@@ -30,6 +30,7 @@ class Record:
     n_obs: np.ndarray
     status: np.ndarray
     message: np.ndarray
+    route: np.ndarray
     cov_type: str = ""
 
     @staticmethod
@@ -37,17 +38,25 @@ class Record:
         p = len(names)
         unknown = np.full((size, p), np.nan), np.full((size, p, p), np.nan)
         rest = np.full((size, p), np.inf), np.full(size, np.nan), np.zeros(size, np.int64)
-        words = np.full(size, "", "U9"), np.full(size, "", object)
+        words = np.full(size, "", "U9"), np.full(size, "", object), np.full(size, "", object)
         return Record(names, template, *unknown, *rest, *words)
 
     def store(
-        self, at: Any, estimate: Any, cov: Any, objective: Any, n_obs: Any, cov_type: str
+        self,
+        at: Any,
+        estimate: Any,
+        cov: Any,
+        objective: Any,
+        n_obs: Any,
+        cov_type: str,
+        route: tuple[str, ...],
     ) -> None:
         self.estimate[at], self.cov[at], self.objective[at] = estimate, cov, objective
         self.n_obs[at], self.status[at], self.cov_type = n_obs, "regular", cov_type
+        self.route[at] = ", ".join(route)
 
     def copy_from(self, single: "Record", at: int) -> None:
-        for name in ("estimate", "cov", "df", "objective", "n_obs", "status", "message"):
+        for name in ("estimate", "cov", "df", "objective", "n_obs", "status", "message", "route"):
             getattr(self, name)[at] = getattr(single, name)[0]
         self.cov_type = single.cov_type
 
@@ -114,6 +123,11 @@ class Fits(Printable):
     def messages(self) -> np.ndarray:
         """Each member's error or notes; empty if it has none."""
         return read_only(self._record.message)
+
+    @property
+    def routes(self) -> np.ndarray:
+        """Each member's `Result.route`, joined by commas. It starts "vectorised" if in a batch."""
+        return read_only(self._record.route)
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
         """Wald intervals, members by parameters by 2. NaN for a member on a boundary."""

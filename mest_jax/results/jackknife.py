@@ -70,7 +70,7 @@ class Jackknife(Printable):
             notes.append(f"There is no unique solution without unit {failed} (counting from 0).")
         title = "Jackknife" if left_out.is_exact else "One-step jackknife"
         table = tables.coefficients(left_out.target, columns, 0.95, np.inf)
-        return summary(title, tables.sample_facts(left_out.fitted), table, notes)
+        return summary(title, {"Observations": left_out.sample}, table, notes)
 
     def _cov(self, about_estimate: bool) -> np.ndarray:
         """Replicates move too little to cross a kink or a jump, and so miss it as autodiff does."""

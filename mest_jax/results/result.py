@@ -1,14 +1,13 @@
 """What `fit` returns."""
 
-from collections.abc import Callable
-from dataclasses import fields, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
 from mest_jax.engine.runtime import float64
-from mest_jax.errors import InputError
+from mest_jax.errors import NEEDS_ROWS, InputError
 from mest_jax.inference import (
     averages,
     bias,
@@ -16,13 +15,12 @@ from mest_jax.inference import (
     covariance,
     diagnostics,
     estimates,
-    gmm,
     hypotheses,
+    kinds,
     sensitivity,
 )
 from mest_jax.inference import profile as profiles
 from mest_jax.problem.model import sign_of
-from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary
@@ -30,68 +28,83 @@ from mest_jax.results.convergence import Convergence
 from mest_jax.results.estimate import Estimate
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Optimum
+from mest_jax.storage.container import Entries
+
+# On a boundary the default intervals take refits, so a result keeps these when it leaves its rows.
+_KEPT_LEVELS = (0.9, 0.95, 0.99)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Result(Estimate):
     """A verified fit."""
+
+    _answers: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def objective(self) -> float:
         """The function's weighted mean; NaN for equations, and `gbar' W gbar` for GMM."""
-        return self._fitted.objective
+        return self._fit.objective
 
     @property
     def loglik(self) -> float:
         """The total log-likelihood; NaN unless the function is marked as one."""
-        return self.objective * self.n_obs if self._fitted.kind == "loglik" else np.nan
+        return self.objective * self.n_obs if self._fit.kind == "loglik" else np.nan
 
     @property
     def aic(self) -> float:
         """`2 p - 2 loglik`, with p the parameters estimated."""
-        return 2 * self._fitted.rank - 2 * self.loglik
+        return 2 * self._fit.rank - 2 * self.loglik
 
     @property
     def bic(self) -> float:
         """`p log n - 2 loglik`."""
-        return float(self._fitted.rank * np.log(self.n_obs) - 2 * self.loglik)
+        return float(self._fit.rank * np.log(self.n_obs) - 2 * self.loglik)
 
     @property
     @float64()
     def tic(self) -> float:
         """Takeuchi's `2 tr(A^-1 B) - 2 loglik`, which allows for misspecification and clusters."""
-        return 2 * covariance.effective_parameters(self._fitted, self._covariance) - 2 * self.loglik
+        if self._fit.kind != "loglik":
+            return np.nan
+        if self._live is None:
+            return float(self._answers["tic"])
+        return 2 * covariance.effective_parameters(self._live, self._covariance) - 2 * self.loglik
 
-    @cached_property
-    @float64()
+    @property
     def trace(self) -> Trace:
         """The solver's path."""
-        fitted = self._fitted
-        if fitted.moments is not None:
-            return fitted.moments.trace.as_written(2.0)
-        return fitted.solution.trace.as_written(sign_of(fitted.kind))
+        return self._fit.trace().as_written(1.0)
+
+    @property
+    def route(self) -> tuple[str, ...]:
+        """The methods that led to the estimate, in order."""
+        return self._fit.route
 
     @property
     def rows(self) -> np.ndarray:
         """The positions in the data of the rows used; per-row outputs follow this order."""
-        return read_only(self._fitted.sample.positions)
+        if (kept := self._fit.kept()) is None:
+            raise InputError(NEEDS_ROWS)
+        count = self.n_obs if self.n_obs != self._fit.design.n_obs else self._fit.design.n_rows
+        return read_only(np.flatnonzero(np.unpackbits(kept)) if len(kept) else np.arange(count))
 
     @property
     def optima(self) -> list[Optimum]:
         """With `starts=`, the distinct solutions found: estimate, objective and starts."""
-        sign = np.nan if self._fitted.kind == "equations" else sign_of(self._fitted.kind)
+        sign = np.nan if self._fit.kind == "equations" else sign_of(self._fit.kind)
         return [
             Optimum(read_only(estimate), sign * objective, starts)
-            for estimate, objective, starts in self._fitted.solution.optima
+            for estimate, objective, starts in self._fit.optima
         ]
 
     @property
     def flat_directions(self) -> list[dict[str, float]]:
         """In a singular fit, the changes of parameters, by name, that leave it as it is."""
-        return estimates.flat_directions(self._fitted)
+        return self._fit.flat_directions
 
     @property
     def notes(self) -> list[str]:
-        return [*super().notes, *tables.solution_notes(self._fitted)]
+        return [*super().notes, *tables.solution_notes(self._fit)]
 
     @float64()
     def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
@@ -102,8 +115,13 @@ class Result(Estimate):
                 fit's covariance) or "profile" (the same, but classical for a likelihood of
                 independent rows). The default is Wald's; on a "boundary", the robust profile.
         """
-        if method is None and profiles.is_default(self._fitted):
+        if method is None and self._fit.has_profile_intervals:
             method = "robust-profile"
+        if (
+            method == "robust-profile"
+            and (known := self._answers.get(f"interval {level}")) is not None
+        ):
+            return known.copy()
         if method in ("profile", "robust-profile"):
             parts = self._fitted, self._estimates, self._covariance
             return profiles.interval(*parts, level, robust=method != "profile")
@@ -126,7 +144,7 @@ class Result(Estimate):
 
     def fisher_information(self) -> np.ndarray:
         """One observation's information: minus the mean Hessian of the log-likelihood."""
-        if self._fitted.kind != "loglik":
+        if self._fit.kind != "loglik":
             raise InputError("Fisher information needs a function wrapped in mx.loglik.")
         return -self.hessian()
 
@@ -161,7 +179,7 @@ class Result(Estimate):
 
         After `with_cov("model")` it is Rao's classical test.
         """
-        return hypotheses.score(self._fitted, self._covariance, fixed)
+        return hypotheses.score(self._fitted, self._covariance, self._expanded(fixed))
 
     @float64()
     def lr_test(self, fixed: Any, *, classical: bool = False) -> hypotheses.Test:
@@ -170,7 +188,9 @@ class Result(Estimate):
         Its p-value holds under misspecification and clustering, and for any loss. With
         `classical`, it is the plain chi-square's, which trusts the likelihood.
         """
-        return hypotheses.likelihood_ratio(self._fitted, self._covariance, fixed, classical)
+        return hypotheses.likelihood_ratio(
+            self._fitted, self._covariance, self._expanded(fixed), classical
+        )
 
     @float64()
     def information_test(self) -> hypotheses.Test:
@@ -180,7 +200,7 @@ class Result(Estimate):
     @float64()
     def j_test(self) -> hypotheses.Test:
         """Hansen's test of the over-identifying restrictions of a GMM fit."""
-        return gmm.j_test(self._fitted, self._covariance.estimator)
+        return hypotheses.j_test(self._fitted, self._covariance.estimator)
 
     @float64()
     def average(
@@ -192,9 +212,9 @@ class Result(Estimate):
         that the model does not: the same rows in the same order, with any further columns.
         """
         stacked, layout = averages.stack_average(self._fitted, g, data, names)
-        kind = covariance.read_kind(self._covariance.kind, "equations", stacked.sample)
+        kind = kinds.read_kind(self._covariance.kind, "equations", stacked.sample.facts)
         chosen = covariance.covariance(stacked, kind, self._covariance.estimator)
-        means = estimates.whole_of(stacked).part(
+        means = estimates.whole_of(stacked.linearised).part(
             slice(-layout.size, None), layout, "means over rows"
         )
         return Estimate.of(stacked, chosen, means)
@@ -218,9 +238,7 @@ class Result(Estimate):
             if method == "explicit"
             else bias.implicit_shift(self._fitted, self._covariance)
         )
-        return Estimate.of(
-            self._fitted, self._covariance, self._target.shifted(shift, f"{method} bias reduction")
-        )
+        return self._derived(self._target.shifted(shift, f"{method} bias reduction"))
 
     @float64()
     def fewest_to_flip(
@@ -235,7 +253,7 @@ class Result(Estimate):
     def diagnose(self) -> "Diagnosis":
         """How well the conditions behind the standard errors hold, with their figures."""
         figures = diagnostics.diagnose(self._fitted, self._covariance)
-        return Diagnosis(*(getattr(figures, field.name) for field in fields(figures)))
+        return Diagnosis(*(getattr(figures, own.name) for own in fields(figures)))
 
     @float64()
     def convergence(self) -> Convergence:
@@ -247,14 +265,24 @@ class Result(Estimate):
         """The reference levels, on which the parameters' meaning depends."""
         return ()
 
-    def _from(self, origin: Origin) -> Self:
-        return replace(self, _fitted=replace(self._fitted, origin=origin))
+    def _without_rows(self) -> Self:
+        if self._live is None:
+            return self
+        answers = {"tic": np.asarray(self.tic)}
+        if self._fit.has_profile_intervals:
+            answers["statistics"] = self._statistics()
+            answers |= {f"interval {level}": self.conf_int(level) for level in _KEPT_LEVELS}
+        return replace(super()._without_rows(), _answers=answers)
+
+    def _entries(self) -> Entries:
+        return super()._entries() | {"kind": "fit", "answers": dict(self._answers)}
 
     def _statistics(self) -> np.ndarray:
-        wald = super()._statistics()
-        if not profiles.is_default(self._fitted):
-            return wald
-        return profiles.signed_roots(self._fitted, self._estimates, wald)
+        if not self._fit.has_profile_intervals:
+            return super()._statistics()
+        if self._live is None:
+            return self._answers["statistics"]
+        return profiles.signed_roots(self._live, self._estimates, super()._statistics())
 
 
 class Diagnosis(Printable, diagnostics.Diagnostics):

@@ -8,17 +8,14 @@ All sizes are in standard errors. With a leading axis, each function judges a ba
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial.legendre import Legendre
 
 from mest_jax.engine import secants
-from mest_jax.engine.kernels import Local
 from mest_jax.engine.nudges import irregular_pattern
-from mest_jax.solvers.attempt import Attempt, prediction_error
-from mest_jax.solvers.frames import Diagonal
-from mest_jax.solvers.gap import Gap
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.system import System
 
 # An error in the slope that no reader of a standard error would notice.
@@ -58,22 +55,9 @@ class Disagreement(NamedTuple):
 AGREES = Disagreement(np.False_, np.False_, np.False_)
 
 
-class Evaluated(Protocol):
-    """A point that Newton's method has judged."""
-
-    @property
-    def theta(self) -> np.ndarray: ...
-    @property
-    def local(self) -> Local: ...
-    @property
-    def diagonal(self) -> Diagonal: ...
-    @property
-    def gap(self) -> Gap: ...
-
-
 def compare(
     system: System,
-    found: Evaluated,
+    found: Attempt,
     is_proved: bool,
     stays: Callable[[np.ndarray], Any] | None = None,
     matters: Any = np.True_,
@@ -85,7 +69,7 @@ def compare(
     `matters` marks the members of a batch that need an answer.
     """
     if is_proved:
-        if system.rows.program.is_polynomial:
+        if system.program.is_polynomial:
             return AGREES
         matters = matters & ~_is_seen_on_path(system, found)
     if not matters.any():
@@ -105,16 +89,16 @@ def is_straight(found: Attempt) -> bool:
     return bool(lines.is_straight(lines.steps()[0], _CURVATURE))
 
 
-def _is_seen_on_path(system: System, found: Evaluated) -> np.ndarray:
+def _is_seen_on_path(system: System, found: Attempt) -> np.ndarray:
     """Whether the score at a point that the solver passed is what the Jacobian predicts."""
     theta, diagonal, se = found.theta, found.diagonal, found.gap.se
-    visited = [(at[: len(theta)], score[: len(theta)]) for at, score in system.visited]
+    visited = system.visited(theta)
     if not visited:
         return np.zeros(theta.shape[:-1], bool)
     points, scores = map(np.array, zip(*visited, strict=True))
     unit = np.where(se > 0, se, np.inf)
-    sizes = np.abs(np.matvec(diagonal.right_inverse, points - theta) / unit).max(-1)
-    errors = np.abs(prediction_error(diagonal, points - theta, scores) / unit).max(-1)
+    sizes = np.abs(diagonal.step_of(points - theta) / unit).max(-1)
+    errors = np.abs(diagonal.prediction_error(points - theta, scores) / unit).max(-1)
     is_near = (_WITNESS_RANGE[0] <= sizes) & (sizes <= _WITNESS_RANGE[1])
     tolerance = np.clip(_CURVATURE_OF_ONE_ROW / np.sqrt(system.n_obs), _CURVATURE, 3 * _CURVATURE)
     return (is_near & (errors <= tolerance * sizes)).any(0)
@@ -140,11 +124,11 @@ def is_misderived(system: System, theta: np.ndarray) -> bool:
 class _Lines:
     """Lines through a solution, given as steps in its frame."""
 
-    def __init__(self, system: System, found: Evaluated) -> None:
+    def __init__(self, system: System, found: Attempt) -> None:
         theta, diagonal, self._value = found.theta, found.diagonal, found.local.value
         self._system, self._theta, self._diagonal = system, theta, diagonal
         inverse = diagonal.compliance
-        cov = np.nan_to_num(diagonal.meat * inverse[..., None] * inverse[..., None, :], posinf=0.0)
+        cov = np.nan_to_num(diagonal.covariance, posinf=0.0)
         se = np.sqrt(np.abs(np.diagonal(cov, 0, -2, -1)))
         # The variance of a direction in which no row varies is rounding error.
         varies = se > 1e-6 * np.sqrt(np.trace(diagonal.meat, 0, -2, -1))[..., None] * abs(inverse)
@@ -171,7 +155,10 @@ class _Lines:
         if self._system.bounds is None:
             return step
         lower, upper = self._system.bounds
-        move, room = np.abs(self._move(step)), np.minimum(self._theta - lower, upper - self._theta)
+        move, room = (
+            np.abs(self._diagonal.move(step)),
+            np.minimum(self._theta - lower, upper - self._theta),
+        )
         return step * np.where(move > 0, 0.9 * room / move, 1.0).min(-1, keepdims=True, initial=1.0)
 
     def is_straight(self, step: np.ndarray, tolerance: float) -> np.ndarray:
@@ -195,11 +182,11 @@ class _Lines:
 
     def _misses(self, step: np.ndarray) -> tuple[Any, Any, Any]:
         """How far the score, as a step, and the objective are from prediction; and its size."""
-        diagonal, move = self._diagonal, self._move(step)
+        diagonal, move = self._diagonal, self._diagonal.move(step)
         there = self._system.slope_near(self._theta + move)
         rise = np.vecdot(step, diagonal.score + diagonal.curvature * step / 2)
         return (
-            prediction_error(diagonal, move, there.score),
+            diagonal.prediction_error(move, there.score),
             there.value - self._value - rise,
             there.size,
         )
@@ -217,7 +204,7 @@ class _Lines:
     def integrate(self, step: np.ndarray, stays: Any) -> Disagreement:
         system, diagonal = self._system, self._diagonal
         for _ in range(_MAX_SHORTENINGS):
-            move = self._move(step)
+            move = self._diagonal.move(step)
             slopes, changes = zip(*(self._at(t, step) for t in _NODES), strict=True)
             values, sizes, scores = map(np.array, zip(*slopes, strict=True))
             is_usable = (self._size(np.array(changes)) <= _NEAR_A_POLE * self._size(step)).all(0)
@@ -229,7 +216,7 @@ class _Lines:
             step = step / np.where(is_usable, 1.0, 4.0)[..., None]
         unit = np.minimum(self._size(step), 1.0)
         mean, centre = (np.tensordot(own, changes, 1) for own in (_WEIGHTS, _TO_CENTRE))
-        real = np.matvec(diagonal.left, scores[-1] - scores[0]) * diagonal.compliance / 2
+        real = diagonal.solve(scores[-1] - scores[0]) / 2
         miss, spike = (
             (self._size(e) - self._rounding) / unit for e in (real - mean, centre - step)
         )
@@ -244,18 +231,15 @@ class _Lines:
 
     def _at(self, share: float, step: np.ndarray) -> tuple[Any, np.ndarray]:
         """The `Slope` part of the way along, and there the Jacobian times the step, as a step."""
-        system, diagonal, move = self._system, self._diagonal, self._move(step)
+        system, diagonal, move = self._system, self._diagonal, self._diagonal.move(step)
         theta = self._theta + share * move
-        if system.checks_with_hessian:
+        if system.checks_with_hessian(theta):
             local = system.local(theta, diagonal.left, diagonal.right)
             return local[:3], np.matvec(local.jacobian, step) * diagonal.compliance
         whole = system.full(self._theta + move) - system.full(self._theta)
         slope, change = system.sum(secants.slope_and_change, theta, whole)
-        change = np.matvec(diagonal.left, change[..., system.equations]) * diagonal.compliance
+        change = diagonal.solve(change[..., system.equations])
         return slope._replace(score=slope.score[..., system.equations]), change
-
-    def _move(self, step: np.ndarray) -> np.ndarray:
-        return np.matvec(self._diagonal.right, step)
 
     def _size(self, step: np.ndarray) -> np.ndarray:
         return np.abs(np.matvec(self._gauge, step)).max(-1)

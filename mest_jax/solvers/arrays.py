@@ -11,6 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.types import Array
+
+EPS = float(np.finfo(np.float64).eps)
+# Added to a divisor that may be zero.
+TINY = 1e-300
 _LARGEST_DIRECT_INVERSE = 64
 
 
@@ -18,7 +23,24 @@ def namespace(array: Any) -> Any:
     return _NUMPY if isinstance(array, np.ndarray | np.generic) else jnp
 
 
-def lower_inverse(matrix: Any) -> Any:
+def inverse_root(matrix: Array) -> tuple[Array, Array]:
+    """The inverse of the Cholesky factor, and that factor. NaN unless it is positive definite.
+
+    Under a leading axis, one failure stops no other, as it would in NumPy.
+    """
+    if matrix.ndim == 2:
+        root = namespace(matrix).linalg.cholesky(matrix)
+        return _lower_inverse(root), root
+    size = matrix.shape[1]
+    work = np.empty((size, 2 * size, len(matrix)))
+    work[:, :size], work[:, size:] = matrix.T, np.eye(size)[..., None]
+    for k in range(size - 1):
+        work[k + 1 :] -= (work[k + 1 :, k] / work[k, k])[:, None] * work[k]
+    work = np.moveaxis(work / np.sqrt(np.diagonal(work).T)[:, None], -1, 0)
+    return work[..., size:].copy(), work[..., :size].mT
+
+
+def _lower_inverse(matrix: Any) -> Any:
     if namespace(matrix) is jnp:
         from jax.scipy.linalg import solve_triangular
 
@@ -27,7 +49,10 @@ def lower_inverse(matrix: Any) -> Any:
         return _NUMPY.linalg.inv(matrix.T).T
     # SciPy has a routine for this, but its BLAS threads and NumPy's would spin against each other.
     k, inverse = len(matrix) // 2, np.zeros_like(matrix)
-    inverse[:k, :k], inverse[k:, k:] = lower_inverse(matrix[:k, :k]), lower_inverse(matrix[k:, k:])
+    inverse[:k, :k], inverse[k:, k:] = (
+        _lower_inverse(matrix[:k, :k]),
+        _lower_inverse(matrix[k:, k:]),
+    )
     inverse[k:, :k] = -inverse[k:, k:] @ (matrix[k:, :k] @ inverse[:k, :k])
     return inverse
 
@@ -37,16 +62,6 @@ def exceeds(matrix: np.ndarray, least: float) -> bool:
     shifted = matrix.copy()
     shifted.flat[:: len(matrix) + 1] -= least
     return bool(np.isfinite(_NUMPY.linalg.cholesky(shifted)[-1:, -1:]).all())
-
-
-def repeat_while(
-    goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: Any, xp: Any
-) -> Any:
-    if xp is jnp:
-        return jax.lax.while_loop(goes_on, step, state)
-    while goes_on(state):
-        state = step(state)
-    return state
 
 
 def settle(refine: Callable[[Any], Any], positive: Any, rounds: int) -> Any:
@@ -72,6 +87,10 @@ def _nan_on_failure(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(lambda x: x * np.nan, function(np.eye(len(matrix)), *others))
 
     return safe
+
+
+def diagonal_of(matrix: Array) -> Array:
+    return matrix.diagonal(0, -2, -1)
 
 
 def _norm(x: np.ndarray, axis: int | None = None) -> Any:

@@ -5,19 +5,13 @@ from statistics import NormalDist
 import numpy as np
 
 from mest_jax.problem.sample import Sample
+from mest_jax.solvers.smoothing_path import typical_size
 
 _NORMAL = NormalDist()
 # The normal kernel's standard deviation, as a share of the window's width.
 _KERNEL_SHARE = 0.4
 # The far side of a window over a normal sample's last rows is about this many times the near side.
 _MOST_LOPSIDED = 2.5
-
-
-def typical_size(values: np.ndarray) -> np.ndarray:
-    """Each column's median absolute value; if most are tied at 0, their mean."""
-    sizes = np.abs(values[:: len(values) // 4096 + 1])
-    medians, upper = np.quantile(sizes, [0.5, 0.9], axis=0)
-    return np.where(medians > 1e-7 * upper, medians, sizes.mean(0))
 
 
 def step_between_ties(u: np.ndarray, sample: Sample, n_parameters: int, h: float) -> float:

@@ -1,46 +1,66 @@
 """BFGS steps in a frame where the Hessian is roughly the identity. They only propose a point."""
 
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from mest_jax.engine.kernels import Local, Slope
+from mest_jax.solvers import loop
+from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
+from mest_jax.types import Array
+
+# Armijo's share of the promised gain, and the objective's rounding error as a share of its size.
+_SUFFICIENT_GAIN, _NOISE = 1e-4, 1e-13
+_SHORTEST_SHARE = 1e-3
+
+Path = list[tuple[Array, Slope | Local]]
 
 
-def descend(
-    system: System, theta: np.ndarray, here: Slope | Local, right: np.ndarray, shortest: float
-) -> Iterator[tuple[np.ndarray, Slope]]:
-    """Yield each lower point, until a step's squared length is `shortest` or convexity fails."""
-    gradient, share = here.score @ right, 1.0
-    pairs: list[Any] = []
-    while share >= 1e-3:
-        step = -share * _times_inverse(gradient, pairs)
-        if not step @ step > shortest:
-            return
+class _Pair(NamedTuple):
+    """A step s, its change of gradient y over s'y, and s'y."""
+
+    step: Array
+    change: Array
+    curvature: Array
+
+
+class _State(NamedTuple):
+    path: Path
+    gradient: Array
+    pairs: list[_Pair]
+    share: float = 1.0
+    stop: Stop = Stop.RUNNING
+
+
+def descend(system: System, path: Path, right: Array, shortest: float, max_steps: int) -> Path:
+    """Extend the path with lower points, until a step's squared length is `shortest`."""
+
+    def advance(state: _State) -> _State:
+        theta, here = state.path[-1]
+        step = -state.share * _times_inverse(state.gradient, state.pairs)
+        if not step @ step > shortest or state.share < _SHORTEST_SHARE:
+            return state._replace(stop=Stop.STALLED)
         trial = theta + right @ step
         there = system.slope(trial) if (system.clip(trial) == trial).all() else None
-        highest = here.value + 1e-4 * step @ gradient + 1e-13 * here.size
+        highest = here.value + _SUFFICIENT_GAIN * step @ state.gradient + _NOISE * here.size
         if there is None or not there.value <= highest:
-            share /= 4
-            continue
-        change = there.score @ right - gradient
+            return state._replace(share=state.share / 4)
+        change = there.score @ right - state.gradient
         if not change @ step > 0:
-            return
-        pairs.append((step, change / (change @ step), change @ step))
-        theta, here, gradient, share = trial, there, gradient + change, 1.0
-        yield theta, there
+            return state._replace(stop=Stop.DECLINED)
+        pair = _Pair(step, change / (change @ step), change @ step)
+        return _State([*state.path, (trial, there)], state.gradient + change, [*state.pairs, pair])
+
+    return loop.run(advance, _State(path, path[-1][1].score @ right, []), max_steps).path
 
 
-def _times_inverse(vector: np.ndarray, pairs: list[Any]) -> np.ndarray:
-    """The two-loop recursion, over each step s, its change of gradient y over s'y, and s'y."""
+def _times_inverse(vector: Array, pairs: list[_Pair]) -> Array:
+    """The two-loop recursion."""
     shares = []
     for step, change, _ in pairs[::-1]:
         shares.append(step @ vector)
         vector = vector - shares[-1] * change
     if pairs:
-        vector = vector / (pairs[-1][2] * pairs[-1][1] @ pairs[-1][1])
+        vector = vector / (pairs[-1].curvature * pairs[-1].change @ pairs[-1].change)
     for (step, change, curvature), share in zip(pairs, shares[::-1], strict=True):
         vector = vector + (share / curvature - change @ vector) * step
     return vector

@@ -10,18 +10,12 @@ import numpy as np
 from mest_jax.engine import kinks
 from mest_jax.engine.nudges import nudged
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.bandwidth import bandwidth, step_between_ties
-from mest_jax.solvers.continuation import LAST_LEVEL, Family
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import (
-    Roughness,
-    Solution,
-    locate,
-    rounding_in_unit_frame,
-    unit_frame,
-)
-from mest_jax.solvers.system import System
+from mest_jax.solvers.smoothing_path import LAST_LEVEL, Family
+from mest_jax.solvers.solution import Roughness, Solution, locate, without_bread
 
 # Where the fit is much less certain than usual, as in a small or noisy group, the common
 # bandwidth would hold almost no rows. There it widens to this many standard errors of u.
@@ -44,6 +38,13 @@ def with_bread(
     """The bread is the Jacobian at `theta` under a normal kernel; the meat is that of `finest`."""
     exact, sample = family.unsmoothed(finest.system), family.exact.sample
     point = exact.full(theta)
+
+    def without(cause: str) -> Solution:
+        roughness = Roughness(
+            family.exact, family, coarse.diagonal, replace(coarse, route=finest.route), cause
+        )
+        return without_bread(roughness, theta, trace, parameters)
+
     u = kinks.arguments(family.exact, family.surfaces, point)
     widths, strengths = family.bandwidths(LAST_LEVEL), 1.0 * ~family.is_wall
     frame = _square(exact.frame(coarse.diagonal.left, coarse.diagonal.right)[1].T)
@@ -52,7 +53,7 @@ def with_bread(
     moves &= kinks.matters(family.exact, family.surfaces, point)
     touches = moves & (np.abs(u) <= 1e3 * widths)
     if (touches & family.is_wall).any():
-        return without_bread(family, coarse, theta, trace, "wall", parameters)
+        return without("wall")
 
     is_spread = (
         (np.ptp(u, axis=0) > 1e3 * widths)
@@ -73,7 +74,7 @@ def with_bread(
         bread = family.smoothed(finest.system, "normal", widths, strengths, widening)
         # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
         count = 3 if stuck.any() else 1
-        return attempt(bread, beside, count, boldness=0.0, like=coarse.diagonal, confirm=False)
+        return newton.evaluate(bread, beside, count, coarse.diagonal)
 
     curved, factors, widened, is_narrow = evaluated(None), np.ones(1), None, False
     for _ in range(_MAX_WIDENINGS):
@@ -91,7 +92,7 @@ def with_bread(
         curved = evaluated(widened)
     diagonal = curved.diagonal
     if diagonal.flat.any() or not (diagonal.curvature > 0).all():
-        return without_bread(family, coarse, theta, trace, "sparse", parameters)
+        return without("sparse")
     for_ties = np.ones(len(steps))
     if steps.any():
         errors = _standard_moves(curved, finest)
@@ -109,12 +110,20 @@ def with_bread(
         not_normal |= terms[1 : len(point) + 1, stuck, 0].any(1)
     solution = locate(curved, parameters, theta)
     cause = "kink" if stuck.any() else None
-    facts = family, coarse.diagonal, curved, cause, widths[is_spread], float(for_ties.max())
+    facts = (
+        family.exact,
+        family,
+        coarse.diagonal,
+        curved,
+        cause,
+        widths[is_spread],
+        float(for_ties.max()),
+    )
     convolved = partial(evaluated, widened, 1.0 * ~family.is_wall)
     return replace(
         solution,
-        attempt=replace(finest, regular=np.asarray(False)),
-        meat=_meat(solution.left, finest),
+        attempt=replace(finest, gap=finest.gap._replace(step=0 * finest.gap.step)),
+        meat=finest.meat_along(solution.left),
         value=float(exact.slope(theta).value),
         path=trace,
         not_normal=not_normal & parameters.free,
@@ -122,72 +131,12 @@ def with_bread(
     )
 
 
-def with_measured_slope(
-    solution: Solution, exact: System, curved: Attempt, operations: tuple[str, ...]
-) -> Solution:
-    """The same solution, with the bread of `curved`."""
-    roughness, none = solution.roughness, np.zeros(0)
-    if roughness is None:
-        family = Family(exact.rows, (), none, none, solution.estimate)
-        roughness = Roughness(family, solution.attempt.diagonal, curved, None, none, 1.0, True)
-    left, right, _ = unit_frame(curved)
-    return replace(
-        solution,
-        left=left,
-        right=right,
-        meat=_meat(left, solution.attempt),
-        rounding=rounding_in_unit_frame(curved),
-        roughness=roughness._replace(curved=curved, bandwidths=none, measured=operations),
-    )
-
-
-def withheld(solution: Solution) -> Solution:
-    """The same solution, without standard errors: too few rows show the slope."""
-    assert solution.roughness is not None
-    free = np.isin(np.arange(len(solution.estimate)), solution.attempt.system.free)
-    roughness = solution.roughness._replace(cause="sparse", bandwidths=np.zeros(0))
-    return replace(solution, not_normal=free, roughness=roughness)
-
-
-def _meat(left: np.ndarray, finest: Attempt) -> np.ndarray:
-    change = np.linalg.solve(finest.diagonal.left.T, left[:, finest.system.equations].T).T
-    return change @ finest.diagonal.meat @ change.T
-
-
 def _standard_moves(curved: Attempt, finest: Attempt) -> np.ndarray:
     """Rows whose outer products sum to the sandwich covariance."""
-    left, right, _ = unit_frame(curved)
-    variances, axes = np.linalg.eigh(np.nan_to_num(_meat(left, finest)))
+    left, right, _ = curved.unit_frame()
+    variances, axes = np.linalg.eigh(np.nan_to_num(finest.meat_along(left)))
     return _square((right @ axes * np.sqrt(np.abs(variances))).T)
 
 
 def _square(moves: np.ndarray) -> np.ndarray:
     return np.pad(moves, ((0, moves.shape[1] - len(moves)), (0, 0)))
-
-
-def without_bread(
-    family: Family,
-    found: Attempt,
-    theta: np.ndarray,
-    trace: Callable[[], Trace],
-    cause: str,
-    parameters: Parameters,
-) -> Solution:
-    """A solution to which normal theory does not apply, for the reason `cause`."""
-    exact = family.unsmoothed(found.system)
-    point, size = exact.full(theta), len(exact.base)
-    nowhere = np.zeros(size, bool)
-    return Solution(
-        found,
-        point,
-        float(exact.slope(theta).value),
-        trace,
-        left=np.zeros((0, size)),
-        right=np.zeros((size, 0)),
-        meat=np.zeros((0, 0)),
-        rounding=np.zeros(0),
-        on_bound=nowhere,
-        unidentified=nowhere,
-        not_normal=parameters.free,
-        roughness=Roughness(family, found.diagonal, found, cause, np.zeros(0), 1.0, True),
-    )

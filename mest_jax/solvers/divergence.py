@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mest_jax.engine.nudges import irregular_pattern
-from mest_jax.solvers.attempt import Attempt, attempt, inspect
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.system import System
 
 _MAX_TESTED = 300
@@ -168,7 +169,7 @@ def _profile(found: Attempt, move: np.ndarray) -> float:
     if not len(rest.free) or not system.is_objective:
         return float(system.badness(system.slope(further)))
     starts = (system.full(point)[rest.free] for point in (further, found.theta))
-    return min(float(attempt(rest, x, _PROFILE_STEPS, confirm=False).badness) for x in starts)
+    return min(float(newton.propose(rest, x, _PROFILE_STEPS).badness) for x in starts)
 
 
 def _noise(system: System, moves: np.ndarray, theta: np.ndarray) -> float:
@@ -180,7 +181,7 @@ def _noise(system: System, moves: np.ndarray, theta: np.ndarray) -> float:
 
 def sensitivity(found: Attempt) -> np.ndarray:
     """How much a unit of each parameter matters, judged at the start, where none had faded."""
-    there = inspect(found.system, found.trace.estimates[0][found.system.free], confirm=False)
+    there = newton.evaluate(found.system, found.trace.estimates[0][found.system.free])
     return np.nan_to_num(np.linalg.norm(there.diagonal.right_inverse, axis=0), nan=1.0)
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers import failure
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers import failure, newton
+from mest_jax.solvers.attempt import Attempt
 
 # Distances from a bound, as shares of the start's distance from it.
 _SHARES = 10.0 ** -np.arange(2, 21, 2)
@@ -50,5 +50,5 @@ def backed_off(found: Attempt, parameters: Parameters) -> Attempt:
     edge = points[1 + int(np.argmax(is_growing[1:]))]
     lower = np.where(is_near & (inward > 0), edge, system.lower)
     upper = np.where(is_near & (inward < 0), edge, system.upper)
-    retry = attempt(replace(system, lower=lower, upper=upper), edge[system.free], _MAX_STEPS)
+    retry = newton.solve(replace(system, lower=lower, upper=upper), edge[system.free], _MAX_STEPS)
     return retry.after(found) if retry.regular else found

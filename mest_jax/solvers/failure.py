@@ -12,7 +12,7 @@ from mest_jax.solvers.divergence import along_asymptotes, along_path, along_rays
 from mest_jax.solvers.loop import Stop
 
 _SHORT_STEP = 1e-4
-RUNAWAY_ADVICE = (
+_RUNAWAY_ADVICE = (
     "A fit runs off when a covariate separates the outcomes, a group has no events, or the "
     "objective is unbounded. Remove or merge such terms, add a penalty, or set bounds. "
     "A non-linear model may also need another start, or starts=20."
@@ -24,7 +24,7 @@ def no_finite_solution(found: Attempt, names: tuple[str, ...], signs: np.ndarray
     message = (
         f"No finite solution was found: the fit keeps improving as it sends {listing(heading)}."
     )
-    return error(found, f"{message} {RUNAWAY_ADVICE}")
+    return error(found, f"{message} {_RUNAWAY_ADVICE}")
 
 
 def unbounded(found: Attempt, names: tuple[str, ...], limits: dict[int, float]) -> Exception:
@@ -37,16 +37,16 @@ def unbounded(found: Attempt, names: tuple[str, ...], limits: dict[int, float]) 
 
 
 def explain(
-    found: Attempt, names: tuple[str, ...], max_steps: int, others: Iterable[Attempt] = ()
+    found: Attempt, names: tuple[str, ...], max_steps: int | None, others: Iterable[Attempt] = ()
 ) -> Exception:
     """The error for the best attempt, which is not a solution.
 
     If it has leapt to where the function has lost its digits, one of the `others` may show the way.
+    `max_steps` is the limit that the attempt had, if the caller can raise it.
     """
     system, trace = found.system, found.trace
-    had_time = found.stop != Stop.RUNNING or max_steps >= 100
     tests = into_noise, along_rays, along_path, along_asymptotes
-    for witness in (found, *others) if had_time else ():
+    for witness in () if found.is_cut_short else (found, *others):
         lead = system.full(found.theta) - witness.system.full(witness.theta)
         for test in tests:
             if ((signs := test(witness)) * lead >= 0).all() and divergence.goes_on(witness, signs):
@@ -65,7 +65,7 @@ def explain(
     def named(mask: np.ndarray) -> str:
         return listing([names[j] for j in system.free[mask]])
 
-    if found.stop == Stop.RUNNING and max_steps:
+    if found.stop == Stop.RUNNING and max_steps is not None:
         cause = f"The solver had not converged after {max_steps:,} steps."
         advice = "Start nearer the solution, or raise max_steps."
     elif len(undefined := _beyond_the_edge(found)):
@@ -109,6 +109,14 @@ def _beyond_the_edge(found: Attempt) -> np.ndarray:
     if not np.isfinite(ahead).all() or np.isfinite(system.badness(system.slope(ahead))):
         return np.zeros(0, int)
     return faults.rows_not_finite(system.rows, kernels.row_outputs, system.full(ahead))
+
+
+def add_advice(error: EstimationError, advice: str, prefix: str = "") -> None:
+    """Put what a ready-made model knows ahead of the general advice."""
+    cause, general, rest = str(error).partition(_RUNAWAY_ADVICE)
+    error.args = (
+        " ".join(part.strip() for part in (prefix + cause, advice, general + rest) if part),
+    )
 
 
 def error(found: Attempt, message: str) -> EstimationError:

@@ -5,20 +5,26 @@ and then a Hessian supplies a gauge for that, and the last one verifies the poin
 For equations, the methods minimise half the squared norm of their mean.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import descent, faults, kernels
+from mest_jax.engine.graph import Value
 from mest_jax.engine.program import Program
+from mest_jax.engine.settings import Route
+from mest_jax.engine.store import Chunk
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.solvers import loop, secant
-from mest_jax.solvers.attempt import Attempt, glance
-from mest_jax.solvers.gap import PROMISED_TOLERANCE
+from mest_jax.solvers import loop, newton
+from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.gap import PROMISED_TOLERANCE, gauge
 from mest_jax.solvers.gradient_descent import GradientDescent
 from mest_jax.solvers.lbfgs import LBFGS
 from mest_jax.solvers.loop import Progress, Stop, Trace, all_finite, choose, first_reason
@@ -26,12 +32,28 @@ from mest_jax.solvers.method import Iterate, Method
 from mest_jax.solvers.newton import Newton
 from mest_jax.solvers.optax_optimiser import Optax
 from mest_jax.solvers.system import System
+from mest_jax.solvers.verify import verify
+from mest_jax.types import Array, PyTree
 
-_BURST = 256
+_BURST, _MAX_BURSTS = 256, 64
+# In standard errors: where a method stops, and beyond what a crude frame shows that it must go on.
+_AIM, _FAR = PROMISED_TOLERANCE / 10, 1e-2
+
+FirstOrderSolver: TypeAlias = GradientDescent | LBFGS | Optax
+Solver: TypeAlias = Newton | FirstOrderSolver
+
+
+class Optimiser(Protocol):
+    """One of optax's."""
+
+    @property
+    def init(self) -> Callable[..., PyTree]: ...
+    @property
+    def update(self) -> Callable[..., PyTree]: ...
 
 
 class Setting(NamedTuple):
-    """`max |gauge @ score|` estimates the distance to the solution in standard errors."""
+    """`max |gauge @ score|` estimates the distance to the solution, over that at which to stop."""
 
     base: Any
     free: Any
@@ -39,11 +61,6 @@ class Setting(NamedTuple):
     lower: Any
     upper: Any
     gauge: Any
-
-    @staticmethod
-    def of(system: System, gauge: Any) -> "Setting":
-        bounds = system.lower[system.free], system.upper[system.free]
-        return Setting(system.base, system.free, system.equations, *bounds, gauge)
 
 
 class State(NamedTuple):
@@ -53,6 +70,10 @@ class State(NamedTuple):
     memory: Any
     steps_left: Any
 
+    @property
+    def stop(self) -> Array:
+        return self.progress.stop
+
     @staticmethod
     def at(start: np.ndarray, memory: Any, max_steps: int) -> "State":
         """Before the first evaluation. A leading axis on `start` and `memory` makes a batch."""
@@ -61,7 +82,7 @@ class State(NamedTuple):
         return State(progress, 0 * start, start, memory, count + max_steps)
 
 
-def read_solver(solver: Any) -> Any:
+def read_solver(solver: Solver | Optimiser | None) -> Solver:
     if solver is None:
         return Newton()
     if isinstance(solver, Newton | GradientDescent | LBFGS | Optax):
@@ -74,33 +95,60 @@ def read_solver(solver: Any) -> Any:
     )
 
 
-def run(system: System, start: np.ndarray, solver: Any) -> Attempt:
+def solve(system: System, start: np.ndarray, solver: FirstOrderSolver) -> Attempt:
     """Run `solver` until Newton's check passes, or finds the point stationary but singular."""
-    found = glance(system, start)
+    found = assess(system, start)
     if found.stop == Stop.NOT_FINITE:
         faults.check_finite(system.rows, system.full(start))
-        system = replace(system, rows=system.rows.carefully())
-        found = glance(system, start)
+        found = assess(system := system.carefully(), start)
     method, memory = solver.init(start, scales_at(found))
-    rows = system.rows.in_one_chunk()
-    burst = rows.program.compiled(run_burst, method)
-
-    def advance(setting: Setting, state: State) -> tuple[State, Progress]:
-        # As NumPy, the state has the same types in every call, and so compiles once.
-        return burst(rows.consts, rows.chunks[0], setting, jax.tree.map(np.asarray, state))
-
-    state = State.at(start, memory, solver.max_steps)
-    path, bursts = [found.trace], 1
+    state, joined = State.at(start, memory, solver.max_steps), system.on(system.rows.in_one_chunk())
+    path, count = [found.trace], 1
     while not found.is_stationary:
-        setting = Setting.of(system, _gauge(found))
-        state = state._replace(progress=state.progress._replace(stop=np.int64(Stop.RUNNING)))
-        state, history = loop.run(partial(advance, setting), state, bursts)
-        path.append(system.trace(history))
-        found, bursts = glance(system, history.theta[-1], found.diagonal), min(2 * bursts, 64)
-        gave_up = history.stop[-1] in (Stop.STALLED, Stop.NOT_FINITE)
-        if gave_up and not found.is_stationary:
-            raise _failure(found, Trace.join(path), history.stop[-1], int(state.steps_left))
-    return found.after(lambda: Trace.join(path))
+        state = state._replace(
+            progress=state.progress._replace(stop=np.asarray(Stop.RUNNING, np.int64))
+        )
+        states, histories = zip(
+            *islice(bursts(joined, method, state, _gauge(found)), count), strict=True
+        )
+        state, path = states[-1], [*path, *map(system.trace, histories)]
+        found, count = (
+            assess(system, state.progress.theta, found.diagonal),
+            min(2 * count, _MAX_BURSTS),
+        )
+        if state.stop in (Stop.STALLED, Stop.NOT_FINITE) and not found.is_stationary:
+            raise _failure(found, Trace.join(path), int(state.stop), int(state.steps_left))
+    return replace(found, route=(Route.FIRST_ORDER,)).after(lambda: Trace.join(path))
+
+
+def bursts(
+    system: System, method: Method, state: State, gauge: Array
+) -> Iterator[tuple[State, Progress]]:
+    """Yield each burst's last state and its iterates, until `max |gauge @ score| <= 1`.
+
+    The rows must be in one chunk. In a batch, the progress is evaluations by members.
+    """
+    rows, bounds = system.rows, (system.lower[system.free], system.upper[system.free])
+    setting = Setting(system.base, system.free, system.equations, *bounds, gauge)
+    burst = rows.program.compiled(_burst if state.trial.ndim == 1 else _burst_each, method)
+    # As NumPy, the state has the same types in every call, and so compiles once.
+    state = jax.tree.map(np.asarray, state)
+    while not state.stop.all():
+        state, history = jax.tree.map(
+            np.asarray, burst(rows.consts, rows.chunks[0], setting, state)
+        )
+        is_running = (history.stop == Stop.RUNNING).reshape(_BURST, -1).any(1)
+        yield state, Progress(*(field[: is_running.sum() + 1] for field in history))
+
+
+def assess(system: System, theta: np.ndarray, like: Diagonal | None = None) -> Attempt:
+    """The verdict at `theta`: from one evaluation, if that shows a solution or a point far off."""
+    found = verify(newton.evaluate(system, theta, 1, like))
+    return (
+        found
+        if found.regular or found.gap.distance > _FAR
+        else verify(newton.evaluate(system, theta))
+    )
 
 
 def scales_at(found: Attempt) -> np.ndarray:
@@ -111,9 +159,8 @@ def scales_at(found: Attempt) -> np.ndarray:
 
 def _gauge(found: Attempt) -> np.ndarray:
     diagonal = found.diagonal
-    inverse = diagonal.compliance
-    meat = diagonal.meat * np.outer(inverse, inverse)
-    return secant.gauge(diagonal.right, meat, 0.0 * found.theta) * inverse @ diagonal.left
+    sizes = gauge(diagonal.right, diagonal.covariance, 0.0 * found.theta)
+    return sizes * diagonal.compliance @ diagonal.left / _AIM
 
 
 def _failure(found: Attempt, trace: Trace, stop: int, steps_left: int) -> EstimationError:
@@ -129,8 +176,26 @@ def _failure(found: Attempt, trace: Trace, stop: int, steps_left: int) -> Estima
     return EstimationError(message, trace.estimates[-1], trace)
 
 
-def run_burst(
-    program: Program, method: Method, consts: Any, chunk: Any, setting: Setting, state: State
+def _burst_each(
+    program: Program,
+    method: Method,
+    consts: list[Value],
+    chunk: Chunk,
+    setting: Setting,
+    state: State,
+) -> tuple[State, Progress]:
+    return jax.vmap(partial(_burst, program, method, consts, chunk, setting), out_axes=(0, 1))(
+        state
+    )
+
+
+def _burst(
+    program: Program,
+    method: Method,
+    consts: list[Value],
+    chunk: Chunk,
+    setting: Setting,
+    state: State,
 ) -> tuple[State, Progress]:
     def evaluate(theta: Any) -> tuple[kernels.Slope, Any]:
         full = setting.base.at[setting.free].set(theta)
@@ -148,11 +213,7 @@ def run_burst(
     def advance(state: State) -> State:
         return _step(method, state, *evaluate(state.trial), objective, setting)
 
-    def once(state: State, _: None) -> tuple[State, Progress]:
-        state = jax.lax.cond(state.progress.stop == Stop.RUNNING, advance, lambda s: s, state)
-        return state, state.progress
-
-    return jax.lax.scan(once, state, length=_BURST)
+    return loop.record(advance, state, _BURST, on_device=True)
 
 
 def _step(
@@ -182,7 +243,7 @@ def _step(
     reasons = {
         Stop.NOT_FINITE: (~finite & (not method.backtracks)) | ~all_finite(state.trial),
         Stop.STALLED: (state.steps_left <= 1) | vanished | (accepted & ~gradient.any()),
-        Stop.CONVERGED: accepted & (distance <= PROMISED_TOLERANCE / 10),
+        Stop.CONVERGED: accepted & (distance <= 1),
     }
     progress = state.progress._replace(stop=first_reason(reasons))
     return state._replace(progress=progress, steps_left=state.steps_left - 1)

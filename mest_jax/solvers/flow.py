@@ -6,45 +6,54 @@ there. But equation j nearly always pushes parameter j towards its solution, so 
 """
 
 from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from mest_jax.engine.kernels import Local
+from mest_jax.solvers import loop
+from mest_jax.solvers.arrays import TINY
+from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 500
+_LEAST_DAMPING = 1e-10
+# As shares of an equation's spread over rows: where Newton takes over, and a step's allowed miss.
+_NEAR_A_ROOT, _MAX_SURPRISE = 1e-7, 0.25
 
 
 def follow_flow(system: System, start: np.ndarray) -> Iterator[list[np.ndarray]]:
     """Paths that end near a root, with psi read as a score and then as a loss's gradient."""
-    identity = np.eye(len(start))
-    local = system.local(start, identity, identity)
+    local = system.unit_local(start)
     slopes = np.sign(np.diag(local.jacobian))
     usual = 1.0 if slopes.sum() > 0 else -1.0
     orientations = [usual + 0 * slopes, np.where(slopes == 0, usual, slopes), -usual + 0 * slopes]
     for orientation in dict.fromkeys(map(tuple, orientations)):
-        yield _follow(system, start, np.array(orientation))
+        step = partial(_step, system, np.array(orientation))
+        yield loop.run(step, _State([start], local), _MAX_STEPS).path
 
 
-def _follow(system: System, theta: np.ndarray, orientation: np.ndarray) -> list[np.ndarray]:
-    identity = np.eye(len(theta))
-    local, damping = system.local(theta, identity, identity), 4.0
-    path = [theta]
-    for _ in range(_MAX_STEPS):
-        size = np.sqrt(local.spread) + 1e-300
-        slopes = np.abs(np.diag(local.jacobian))
-        stiffness = np.where(slopes > 0, slopes, size / np.maximum(np.abs(theta), 1.0))
-        jacobian = orientation[:, None] * local.jacobian / stiffness[:, None]
-        if not np.isfinite(jacobian).all() or np.abs(local.score / size).max() < 1e-7:
-            break
-        # Too little damping would step against the flow where it is unstable.
-        damping = max(damping, -2 * np.linalg.eigvals(jacobian).real.min(), 1e-10)
-        push = -orientation * local.score / stiffness
-        trial = system.clip(theta + np.linalg.solve(jacobian + damping * identity, push))
-        there = system.local(trial, identity, identity)
-        surprise = np.abs(there.score - local.score - local.jacobian @ (trial - theta)) / size
-        if np.isfinite(there.jacobian).all() and surprise.max() <= 0.25:
-            theta, local, damping = trial, there, damping / 3
-            path.append(theta)
-        else:
-            damping = 4 * damping + 0.1
-    return path
+class _State(NamedTuple):
+    path: list[np.ndarray]
+    local: Local
+    damping: float = 4.0
+    stop: Stop = Stop.RUNNING
+
+
+def _step(system: System, orientation: np.ndarray, state: _State) -> _State:
+    theta, local = state.path[-1], state.local
+    size, slopes = np.sqrt(local.spread) + TINY, np.abs(np.diag(local.jacobian))
+    stiffness = np.where(slopes > 0, slopes, size / np.maximum(np.abs(theta), 1.0))
+    jacobian = orientation[:, None] * local.jacobian / stiffness[:, None]
+    if not np.isfinite(jacobian).all() or np.abs(local.score / size).max() < _NEAR_A_ROOT:
+        return state._replace(stop=Stop.STALLED)
+    # Too little damping would step against the flow where it is unstable.
+    damping = max(state.damping, -2 * np.linalg.eigvals(jacobian).real.min(), _LEAST_DAMPING)
+    push = -orientation * local.score / stiffness
+    trial = system.clip(theta + np.linalg.solve(jacobian + damping * np.eye(len(theta)), push))
+    there = system.unit_local(trial)
+    surprise = np.abs(there.score - local.score - local.jacobian @ (trial - theta)) / size
+    if np.isfinite(there.jacobian).all() and surprise.max() <= _MAX_SURPRISE:
+        return _State([*state.path, trial], there, damping / 3)
+    return state._replace(damping=4 * damping + 0.1)

@@ -8,8 +8,8 @@ parameters or the function are scaled.
 from typing import Any, NamedTuple
 
 from mest_jax.engine.kernels import Local
-from mest_jax.solvers.arrays import lower_inverse, namespace, settle
-from mest_jax.solvers.system import EPS
+from mest_jax.solvers.arrays import EPS, inverse_root, namespace, settle
+from mest_jax.types import Array
 
 # A frame stretches no direction by more than 1e6, or it would amplify rounding error.
 _RIDGE = 1e-12
@@ -57,6 +57,34 @@ class Diagonal(NamedTuple):
         """The inverse curvature, and 0 in the directions that do not move."""
         return namespace(self.score).where(self.flat | self.pinned, 0.0, 1 / self.curvature)
 
+    def move(self, step: Array) -> Array:
+        """The change of the parameters that is `step` in the frame."""
+        return namespace(self.score).matvec(self.right, step)
+
+    def step_of(self, move: Array) -> Array:
+        return namespace(self.score).matvec(self.right_inverse, move)
+
+    def solve(self, change: Array) -> Array:
+        """The step that changes the mean of psi by `change`."""
+        return namespace(self.score).matvec(self.left, change) * self.compliance
+
+    def prediction_error(self, move: Array, score: Array) -> Array:
+        """How far the `score` after a `move` is from its linear prediction, as a step."""
+        response = (namespace(move).matvec(self.left, score) - self.score) / self.curvature
+        return response - self.step_of(move)
+
+    @property
+    def covariance(self) -> Array:
+        """The sandwich of the frame's coordinates."""
+        compliance = self.compliance
+        return self.meat * compliance[..., None] * compliance[..., None, :]
+
+    @property
+    def jacobian(self) -> Array:
+        """In the parameters' and equations' own units."""
+        linalg = namespace(self.score).linalg
+        return linalg.solve(self.left, self.curvature[:, None] * self.right_inverse)
+
 
 def diagonalise_objective(point: Point, on_bound: Any) -> Diagonal:
     """Eigenvectors of the Hessian in a metric made of its size and the scores' spread."""
@@ -69,7 +97,7 @@ def diagonalise_objective(point: Point, on_bound: Any) -> Diagonal:
     inverse = xp.linalg.inv(point.right)
     own_scale = xp.sum(inverse * (metric @ inverse), axis=0)
     metric += _RIDGE * point.right.T @ (own_scale[:, None] * point.right)
-    whiten = _inverse_root(metric).T
+    whiten = _whitening(metric).T
 
     curvature, rotation, pinned = _eigen(
         whiten.T @ hessian @ whiten, point.right @ whiten, on_bound
@@ -103,13 +131,13 @@ def diagonalise_equations(point: Point, on_bound: Any) -> Diagonal:
     balanced = jacobian / scale[:, None] / column_scale
     ridge = _RIDGE * xp.eye(len(scale))
     row_metric = raw_meat * xp.outer(to_spread, to_spread) + balanced @ balanced.T + ridge
-    left_change = (_inverse_root(row_metric) / scale) @ left_inverse
+    left_change = (_whitening(row_metric) / scale) @ left_inverse
 
     tall = left_change @ local.jacobian
     own_scale = xp.sum((tall @ right_inverse) ** 2, axis=0)
     metric = tall.T @ tall + point.memory * xp.eye(len(scale))
     metric += _RIDGE * point.right.T @ (own_scale[:, None] * point.right)
-    whiten = _inverse_root(metric).T
+    whiten = _whitening(metric).T
 
     row_rotation, curvature, rotation = xp.linalg.svd(tall @ whiten)
     left_change, change = row_rotation.T @ left_change, whiten @ rotation.T
@@ -131,10 +159,7 @@ def diagonalise_equations(point: Point, on_bound: Any) -> Diagonal:
 
 def is_lagging(spread: Any, diagonal: Diagonal) -> bool:
     """Whether an equation's scale is still on its way down from that of a far start."""
-    jacobian = namespace(spread).linalg.solve(
-        diagonal.left, diagonal.curvature[:, None] * diagonal.right_inverse
-    )
-    further = _balance(jacobian, spread, diagonal.equation_scale)[0]
+    further = _balance(diagonal.jacobian, spread, diagonal.equation_scale)[0]
     return bool(((spread > 0) & (3 * further < diagonal.equation_scale)).any())
 
 
@@ -181,15 +206,14 @@ def _released(right: Any, on_bound: Any, pinned: Any) -> Any:
     return right if on_bound is None else xp.where(on_bound[:, None] & ~pinned, 0.0, right)
 
 
-def _inverse_root(metric: Any) -> Any:
+def _whitening(metric: Any) -> Any:
     """A triangular W with `W @ metric @ W.T` the identity; empty directions keep their scale."""
     xp = namespace(metric)
     scale = xp.sqrt(_positive(xp.diag(metric)))
     identity = xp.eye(len(metric))
     correlation = xp.where(identity > 0, 1 + 1e-13, metric / scale / scale[:, None])
-    root = xp.linalg.cholesky((correlation + correlation.T) / 2)
-    root = xp.where(xp.isfinite(root).all(), root, identity)
-    return lower_inverse(root) / scale
+    whiten, _ = inverse_root((correlation + correlation.T) / 2)
+    return xp.where(xp.isfinite(whiten).all(), whiten, identity) / scale
 
 
 def _positive(x: Any, otherwise: Any = 1.0) -> Any:

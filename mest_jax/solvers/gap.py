@@ -1,14 +1,21 @@
 """How far a point is from a solution, in standard errors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mest_jax.solvers.arrays import namespace
+import numpy as np
+
+from mest_jax.solvers.arrays import EPS, diagonal_of, namespace
 from mest_jax.solvers.frames import Diagonal
-from mest_jax.solvers.system import EPS
+from mest_jax.types import Array
 
-# In standard errors. The looser one applies once rounding error stops further progress.
+# In standard errors. Methods aim for the first; the second holds even where rounding stops them.
 TOLERANCE = 1e-8
 PROMISED_TOLERANCE = 1e-6
+# A direction in which no row's score varies borrows this share of the others' spread.
+_BORROWED = 1e-7
+# Two solves of one problem differ by less: in standard errors, and as a share of the value.
+_SAME_IN_ERRORS, _SAME_IN_DIGITS = 1e-4, 1e-9
+_LEAST_ERROR = 1e-150  # Its square is still a number.
 
 
 class Gap(NamedTuple):
@@ -21,28 +28,50 @@ class Gap(NamedTuple):
         distance: The step in standard errors: the largest over parameters and coordinates.
     """
 
-    step: Any
-    se: Any
-    rounding: Any
-    distance: Any
+    step: Array
+    se: Array
+    rounding: Array
+    distance: Array
+
+    @property
+    def is_within_promise(self) -> Array:
+        is_rounding = (abs(self.step) <= self.rounding).all(-1)
+        return (self.distance <= PROMISED_TOLERANCE / 2) | is_rounding
 
 
-def measure_gap(theta: Any, diagonal: Diagonal) -> Gap:
+def measure_gap(theta: Array, diagonal: Diagonal) -> Gap:
     """The unit-free distance to the solution, by which every route to it is judged."""
-    xp = namespace(diagonal.score)
-    moves = ~(diagonal.flat | diagonal.pinned)
-    inverse = diagonal.compliance
-    step = -diagonal.score * inverse
-    cov = diagonal.meat * xp.outer(inverse, inverse)
-    se = xp.sqrt(xp.abs(xp.diag(cov)))
-    parameter_se = xp.sqrt(xp.abs(xp.sum((diagonal.right @ cov) * diagonal.right, axis=1)))
-    root = xp.sqrt(xp.abs(diagonal.curvature))
-    grain = xp.linalg.norm(moves * root * (xp.abs(diagonal.right_inverse) @ xp.abs(theta)))
-    rounding = xp.where(moves, 2 * EPS * grain / root, 0.0)
-    # A direction in which no row's score varies borrows a little from the others.
-    borrowed = 1e-7 * xp.sqrt(xp.trace(diagonal.meat)) * xp.abs(inverse)
-    excess = xp.append(
-        xp.abs(diagonal.right @ step) - 2 * EPS * xp.abs(theta), xp.abs(step) - rounding
+    xp, moves = namespace(diagonal.score), ~(diagonal.flat | diagonal.pinned)
+    compliance, cov = diagonal.compliance, diagonal.covariance
+    step, se = -diagonal.score * compliance, xp.sqrt(abs(diagonal_of(cov)))
+    root = xp.sqrt(abs(diagonal.curvature))
+    grain = moves * root * xp.matvec(abs(diagonal.right_inverse), abs(theta))
+    rounding = xp.where(moves, 2 * EPS * xp.sqrt((grain**2).sum(-1, keepdims=True)) / root, 0.0)
+    spread = xp.sqrt(diagonal_of(diagonal.meat).sum(-1, keepdims=True))
+    excess = xp.concatenate(
+        [abs(diagonal.move(step)) - 2 * EPS * abs(theta), abs(step) - rounding], -1
     )
-    ratios = xp.where(excess <= 0, 0.0, excess / xp.append(parameter_se, se + borrowed))
-    return Gap(step, se, rounding, ratios.max())
+    errors = [standard_errors(diagonal.right, cov), se + _BORROWED * spread * abs(compliance)]
+    ratios = xp.where(excess <= 0, 0.0, excess / xp.concatenate(errors, -1))
+    return Gap(step, se, rounding, ratios.max(-1))
+
+
+def standard_errors(right: Array, meat: Array) -> Array:
+    return namespace(right).sqrt(abs(((right @ meat) * right).sum(-1)))
+
+
+def gauge(right: Array, meat: Array, floor: Array) -> Array:
+    """Rows that express a step in standard errors: each parameter's, then each coordinate's.
+
+    A parameter's standard error counts as at least `floor`.
+    """
+    se = np.maximum(standard_errors(right, meat), np.maximum(floor, _LEAST_ERROR))
+    by_parameter = right / se[:, None]
+    pooled = max(np.sqrt(np.trace(meat)), 1 / np.abs(by_parameter).max())
+    return np.vstack([by_parameter, np.eye(len(meat)) / pooled])
+
+
+def is_real_change(change: Array, values: Array, right: Array, meat: Array) -> Array:
+    """Whether `values` changed by more than two solves of one problem could differ."""
+    room = _SAME_IN_ERRORS * standard_errors(right, meat) + _SAME_IN_DIGITS * np.abs(values)
+    return ~(np.abs(change) <= room)

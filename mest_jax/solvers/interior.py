@@ -18,12 +18,17 @@ import numpy as np
 from mest_jax.engine import kernels, kinks
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.nudges import irregular_pattern
+from mest_jax.engine.passes import Simulated
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.settings import Route
 from mest_jax.engine.store import rounded_up
-from mest_jax.solvers.arrays import namespace, repeat_while
-from mest_jax.solvers.continuation import LAST_LEVEL, Family
+from mest_jax.solvers import loop
+from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.smoothing_path import LAST_LEVEL, Family
 from mest_jax.solvers.system import System
+from mest_jax.types import Array
 
 _MAX_TABLE_ENTRIES = 2**26
 # Compiling takes a second for each size of table. With fewer entries, it saves milliseconds.
@@ -64,6 +69,11 @@ class _Iterate(NamedTuple):
     below: Any
 
 
+class _State(NamedTuple):
+    iterate: _Iterate
+    stop: Array
+
+
 @dataclass(frozen=True)
 class Linearisation:
     family: Family
@@ -72,14 +82,15 @@ class Linearisation:
     table: _Table
 
     def propose(self, system: System, level: float) -> np.ndarray:
-        """The solution under `system.counts` if there are any, starting from smoothing `level`."""
-        exact, counts = self.family.unsmoothed(system), system.counts
+        """The solution, or that of each resample of the rows, starting from smoothing `level`."""
+        exact, counts = self.family.unsmoothed(system), system.rows.counts
         theta, left, right = self.theta, self.diagonal.left, self.diagonal.right
         if counts is None:
             own = exact.rows.sample.counts
             solve = _solve if isinstance(self.table.u, np.ndarray) else _solve_one
             counts = _padded(exact.rows, 1.0 if own is None else own)
         else:
+            assert not isinstance(counts, Simulated)
             solve = _solve_batch
             theta, left, right = (np.stack([x] * len(counts)) for x in (theta, left, right))
         score, jacobian = exact.sum(kernels.score_and_jacobian, theta, *exact.frame(left, right))
@@ -102,7 +113,11 @@ def linearise(
     rows, size = family.exact, len(theta)
     sample, n_surfaces = rows.sample, len(family.surfaces)
     too_large = share * sample.n_rows * n_surfaces * 2 * rows.program.size > _MAX_TABLE_ENTRIES
-    if too_large or any(surface.kind != kinks.Break.KINK for surface in family.surfaces):
+    if (
+        too_large
+        or not Route.INTERIOR_POINT.is_enabled
+        or any(surface.kind != kinks.Break.KINK for surface in family.surfaces)
+    ):
         return None
     # Exactly on a kink, rounding would decide a row's side, and not the same way each time.
     se = np.sqrt(np.trace(diagonal.meat) / size)
@@ -154,8 +169,8 @@ def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) ->
     live, size = weight > 0, len(score)
     constant = score - table.jumps @ (weight * table.state)
 
-    def step(carry: tuple[_Iterate, Any, Any]) -> tuple[_Iterate, Any, Any]:
-        now, _, count = carry
+    def step(state: _State) -> _State:
+        now = state.iterate
         per_on, per_off = 1 / now.on, 1 / now.off
         give = 1 / (now.above * per_off + now.below * per_on)
         if table.outer is None:
@@ -195,19 +210,14 @@ def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) ->
             aim - second_order * trial.below, aim + second_order * trial.above
         )
         is_done = has_arrived & (shrinkage < 1e-2)
-        return (
-            advanced(change, xp.minimum(1, _TO_BOUNDARY / shrinkage)),
-            is_done | xp.isnan(shrinkage),
-            count + 1,
-        )
+        stop = loop.first_reason({Stop.CONVERGED: is_done, Stop.NOT_FINITE: xp.isnan(shrinkage)})
+        return _State(advanced(change, xp.minimum(1, _TO_BOUNDARY / shrinkage)), stop)
 
     root = xp.sqrt(table.u**2 + level**2)
     above, below = (root + table.u + level) / 2, (root - table.u + level) / 2
     first = _Iterate(xp.zeros(size), level / 2 / below, level / 2 / above, above, below)
-    last, _, _ = repeat_while(
-        lambda c: ~c[1] & (c[2] < _MAX_STEPS), step, (first, xp.bool(False), 0), xp
-    )
-    return last.z
+    state = _State(first, xp.zeros((), np.int64))
+    return loop.run(step, state, _MAX_STEPS, on_device=not isinstance(counts, np.ndarray)).iterate.z
 
 
 _solve_one = jax.jit(_solve)

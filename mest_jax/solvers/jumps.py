@@ -1,18 +1,20 @@
 """Searching an objective that jumps, such as a count of errors. Derivatives see none of it."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.engine.kinks import Surface
-from mest_jax.solvers.attempt import attempt
-from mest_jax.solvers.bread import without_bread
-from mest_jax.solvers.continuation import LAST_LEVEL, Family, follow, levels
-from mest_jax.solvers.solution import Solution
+from mest_jax.engine.settings import Route
+from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers import newton
+from mest_jax.solvers.continuation import follow, levels
+from mest_jax.solvers.smoothing_path import LAST_LEVEL, Family
+from mest_jax.solvers.solution import Roughness, Solution, without_bread
 from mest_jax.solvers.starts import Starts, other_points
 from mest_jax.solvers.system import System
-from mest_jax.solvers.verdict import Judge
 
 _DEFAULT_STARTS = 8
 _LINE_SEARCHES_PER_PARAMETER = 40
@@ -21,14 +23,18 @@ _STEPS_PER_LEVEL = 15
 
 
 def solve(
-    system: System, surfaces: tuple[Surface, ...], judge: Judge, starts: Starts | None, seed: int
+    system: System,
+    surfaces: tuple[Surface, ...],
+    parameters: Parameters,
+    starts: Starts | None,
+    seed: int,
 ) -> Solution:
     """The best point found; an objective that jumps offers no test of having found the best."""
     start = system.base[system.free]
     family = Family.around(system, surfaces, start)
     convex = _surrogate_solution(family, system, start)
     family = Family.around(system, surfaces, convex if np.isfinite(convex).all() else start)
-    coarse = attempt(family.at(system, 1.0), convex, 1)
+    coarse = newton.propose(family.at(system, 1.0), convex, 1)
     count = _DEFAULT_STARTS if starts is None else starts
     points = np.vstack([convex, start, other_points(coarse, count, seed)])
     ends = np.array([anneal(family, system, point) for point in points])
@@ -42,18 +48,15 @@ def solve(
 
     # Parameters in which the objective is smooth are finished without crossing any jump.
     family = Family.around(system, surfaces, theta)
-    found = attempt(family.at(system, LAST_LEVEL), theta, 30, confirm=False)
+    found = newton.propose(family.at(system, LAST_LEVEL), theta, 30)
     if system.slope(found.theta).value < system.slope(theta).value:
         theta = found.theta
     trace = partial(system.trace_through, [start, best, theta])
-    return without_bread(
-        family,
-        coarse,
-        theta,
-        trace,
-        "scale-free jump" if is_scale_free else "jump",
-        judge.parameters,
+    cause = "scale-free jump" if is_scale_free else "jump"
+    roughness = Roughness(
+        family.exact, family, coarse.diagonal, replace(coarse, route=(Route.ANNEALING,)), cause
     )
+    return without_bread(roughness, theta, trace, parameters)
 
 
 def anneal(
@@ -91,7 +94,7 @@ def anneal(
 def _surrogate_solution(family: Family, system: System, start: np.ndarray) -> np.ndarray:
     """The minimum of the convex surrogate; for a count of errors, the logistic regression."""
     surrogate = family.at(system, 1.0, "logistic")
-    return attempt(surrogate, start, 50, confirm=False).theta
+    return newton.propose(surrogate, start, 50).theta
 
 
 def _refine(

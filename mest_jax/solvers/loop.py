@@ -1,8 +1,8 @@
 """The loop that every solver runs in, and the record that it keeps.
 
-A method is a pure `step(state, evaluation) -> state` that judges the trial point just
-evaluated and names the next one. It never sees rows, so one step serves a single fit and,
-under `vmap`, a batch of them.
+A method is a pure `step(state) -> state` that evaluates its trial point, judges it, and names the
+next one. One fit takes its steps on the host in NumPy, which needs no compiling. The same step runs
+on the device, for a batch or under the caller's transformations.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 from operator import and_
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,8 @@ import numpy as np
 
 from mest_jax.problem.parameters import read_only
 from mest_jax.solvers.arrays import namespace
+from mest_jax.types import Array
 
-State = TypeVar("State")
 Tree = TypeVar("Tree")
 
 
@@ -32,6 +32,22 @@ class Stop(IntEnum):
     STALLED = 3
     DRIFTING = 4
     NOT_FINITE = 5
+    DECLINED = 6  # By a method without safeguards, on a problem that may need them.
+
+
+class _Stops(Protocol):
+    @property
+    def stop(self) -> Array | int:
+        """A `Stop`, or one for each member of a batch."""
+
+
+class _Reports(_Stops, Protocol):
+    @property
+    def progress(self) -> "Progress": ...
+
+
+State = TypeVar("State", bound=_Stops)
+Reporting = TypeVar("Reporting", bound=_Reports)
 
 
 class Progress(NamedTuple):
@@ -75,19 +91,43 @@ class Trace:
 
 
 def run(
-    advance: Callable[[State], tuple[State, Progress]], state: State, max_calls: int
-) -> tuple[State, Progress]:
-    """Call `advance` until every member has stopped. Returns the state and all progress.
-
-    `advance` takes one step or several, and reports them along a leading axis.
-    """
-    history = []
-    for _ in range(max_calls):
-        state, progress = advance(state)
-        history.append(Progress(*map(np.asarray, progress)))
-        if (history[-1].stop[-1] != Stop.RUNNING).all():
+    step: Callable[[State], State], state: State, max_steps: int, on_device: bool = False
+) -> State:
+    """Step until every member has stopped. On the device, this is traced into one loop."""
+    if on_device:
+        return jax.lax.while_loop(
+            lambda carry: (carry[0] < max_steps) & jnp.any(carry[1].stop == Stop.RUNNING),
+            lambda carry: (carry[0] + 1, step(carry[1])),
+            (0, state),
+        )[1]
+    for _ in range(max_steps):
+        if np.asarray(state.stop).all():
             break
-    return state, Progress(*map(np.concatenate, zip(*history, strict=True)))
+        state = step(state)
+    return state
+
+
+def record(
+    step: Callable[[Reporting], Reporting],
+    state: Reporting,
+    max_steps: int,
+    on_device: bool = False,
+) -> tuple[Reporting, Progress]:
+    """`run`, with the progress after each step. The device repeats the last up to `max_steps`."""
+    if on_device:
+
+        def once(state: Reporting, _: None) -> tuple[Reporting, Progress]:
+            state = jax.lax.cond(state.stop == Stop.RUNNING, step, lambda same: same, state)
+            return state, state.progress
+
+        return jax.lax.scan(once, state, length=max_steps)
+    history = []
+
+    def noted(state: Reporting) -> Reporting:
+        history.append((state := step(state)).progress)
+        return state
+
+    return run(noted, state, max_steps), Progress(*map(np.array, zip(*history, strict=True)))
 
 
 def choose(condition: Any, if_true: Tree, if_false: Tree) -> Tree:

@@ -5,13 +5,11 @@ rows' worth of information in a direction, c is `1.3 m^(1/6)`, the rate of Hall 
 window. The standard errors come from the bread, so the two are found in turn until they settle.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from mest_jax.engine import secants
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.solution import standard_errors, unit_frame
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.system import System
 
 # Each row holds a p-by-p matrix of differences.
@@ -45,7 +43,7 @@ def measure(system: System, theta: np.ndarray, guess: Attempt) -> Attempt | None
 
 def ratio_of_errors(first: Attempt, second: Attempt) -> float:
     """The largest factor between the standard errors that two breads give."""
-    errors = np.array([standard_errors(*unit_frame(found)[1:]) for found in (first, second)])
+    errors = np.array([found.standard_errors() for found in (first, second)])
     return float(np.nanmax(errors.max(0) / errors.min(0), initial=1.0))
 
 
@@ -60,8 +58,6 @@ def _differenced(system: System, theta: np.ndarray, known: Attempt, reach: float
     moves[:count, system.free] = (diagonal.right * lengths).T
     dual[:count, system.free] = diagonal.right_inverse / np.where(lengths, lengths, np.inf)[:, None]
     rows = secants.linearised(system.rows, system.full(theta), moves, dual)
-    found = attempt(
-        replace(system, rows=rows), theta, 3, boldness=0.0, like=diagonal, confirm=False
-    )
+    found = newton.evaluate(system.on(rows), theta, 3, diagonal)
     is_usable = np.isfinite(found.local.jacobian).all() and (found.diagonal.curvature > 0).all()
     return found if is_usable and not found.diagonal.flat.any() else None

@@ -16,14 +16,20 @@ import numpy as np
 from mest_jax.engine.kernels import Local
 from mest_jax.engine.lapack import one_matrix_at_a_time
 from mest_jax.engine.runtime import QUICK_TO_COMPILE
+from mest_jax.engine.settings import Route
 from mest_jax.problem.arguments import whole_number
-from mest_jax.solvers import frames
+from mest_jax.solvers import frames, loop
 from mest_jax.solvers.arrays import namespace
+from mest_jax.solvers.attempt import Attempt, Watch
 from mest_jax.solvers.frames import Diagonal, Point
 from mest_jax.solvers.gap import PROMISED_TOLERANCE, TOLERANCE, Gap, measure_gap
 from mest_jax.solvers.loop import Progress, Stop, all_finite, choose, first_reason
+from mest_jax.solvers.system import System
+from mest_jax.solvers.verify import verify
+from mest_jax.types import Array
 
 _MEMORY = 0.5
+_PASSES_TO_SETTLE = 4
 _DAMPING_LADDER = np.append(0.0, 2.0 ** np.linspace(-80, 0, 161))[:, None]
 _MAX_REJECTIONS = 60
 _MAX_IDLE_STEPS = 12
@@ -45,10 +51,11 @@ class Newton:
 
 
 class Settings(NamedTuple):
-    """`boldness` is the first radius, as a share of the first Newton step."""
+    """`initial_radius` is a share of the first Newton step. Without `moves`, it stays put."""
 
     tolerance: float = TOLERANCE
-    boldness: float = 1.0
+    initial_radius: float = 1.0
+    moves: bool = True
 
 
 class Search(NamedTuple):
@@ -66,18 +73,6 @@ class Search(NamedTuple):
     blocked: Any
 
 
-class Watch(NamedTuple):
-    """What the path so far suggests. The counts are of consecutive steps, except `accepted`."""
-
-    accepted: Any
-    rejected: Any
-    idle: Any
-    parallel: Any
-    last_move: Any
-    met_concavity: Any
-    met_nan: Any
-
-
 class State(NamedTuple):
     progress: Progress
     point: Point
@@ -86,29 +81,86 @@ class State(NamedTuple):
     search: Search
     watch: Watch
 
+    @property
+    def stop(self) -> Array:
+        return self.progress.stop
 
-def init(theta: np.ndarray, like: Diagonal | None = None) -> State:
-    """The state before the first evaluation. A leading axis of `theta` makes a batch.
+
+def solve(
+    system: System,
+    start: Array,
+    max_steps: int,
+    like: Diagonal | None = None,
+    initial_radius: float = 1.0,
+) -> Attempt:
+    """`propose`, and verify."""
+    return verify(propose(system, start, max_steps, like, initial_radius))
+
+
+def propose(
+    system: System,
+    start: Array,
+    max_steps: int,
+    like: Diagonal | None = None,
+    initial_radius: float = 1.0,
+    tolerance: float = TOLERANCE,
+) -> Attempt:
+    """Run from `start`, or from each row of it.
 
     `like` is the frame of a nearby solution, which spares the steps that find one.
     """
-    number, vector = np.zeros(theta.shape[:-1]), np.zeros(theta.shape)
-    matrix = np.zeros((*theta.shape, theta.shape[-1]))
+    return _run(system, start, max_steps, like, Settings(tolerance, initial_radius))
+
+
+def evaluate(
+    system: System,
+    theta: Array,
+    passes: int = _PASSES_TO_SETTLE,
+    like: Diagonal | None = None,
+    tolerance: float = PROMISED_TOLERANCE / 2,
+) -> Attempt:
+    """Judge `theta` without moving. Each pass refines the frame of the last."""
+    return _run(system, theta, passes, like, Settings(tolerance, moves=False))
+
+
+def _run(
+    system: System, start: Array, max_steps: int, like: Diagonal | None, settings: Settings
+) -> Attempt:
+    first = init(system.clip(start), like)
+    state, history = loop.record(partial(advance, system, settings), first, max_steps)
+    return concluded(system, state if start.ndim == 1 else jax.tree.map(np.asarray, state), history)
+
+
+def advance(system: System, settings: Settings, state: State) -> State:
+    trial = state.search.trial
+    local = system.local(trial, state.diagonal.left, state.diagonal.right)
+    take = step if trial.ndim == 1 else _step_each
+    return take(system.is_objective, state, local, system.bounds, settings)
+
+
+def concluded(system: System, state: State, history: Progress | None) -> Attempt:
+    last = state.point.theta, state.point.local, state.stop, state.diagonal, state.gap, state.watch
+    return Attempt(system, *last, history, (Route.TRUST_REGION,))
+
+
+def init(theta: Array, like: Diagonal | None = None) -> State:
+    """The state before the first evaluation. A leading axis of `theta` makes a batch."""
+    xp = namespace(theta)
+    number, vector = xp.zeros(theta.shape[:-1]), xp.zeros(theta.shape)
+    matrix = xp.zeros((*theta.shape, theta.shape[-1]))
     if like is None:
-        identity = matrix + np.eye(theta.shape[-1])
-        right = identity * np.where(theta == 0, 1.0, np.abs(theta))[..., None]
+        right = np.eye(theta.shape[-1]) * xp.where(theta == 0, 1.0, abs(theta))[..., None]
         left, scale = right, vector
     else:
         left, right, scale = matrix + like.left, matrix + like.right, vector + like.equation_scale
-    no, nowhere, count = number > 0, vector > 0, number.astype(np.int64)
-    local = Local(number, number, vector, matrix, matrix, vector)
+    nowhere, local = vector > 0, Local(number, number, vector, matrix, matrix, vector)
     return State(
-        Progress(theta, number, number, count),
+        Progress(theta, number, number, number.astype(np.int64)),
         Point(theta, local, left, right, number, scale),
         Diagonal(left, right, matrix, vector + 1, vector, matrix, nowhere, nowhere, scale),
         Gap(vector, vector, vector, number + np.inf),
-        Search(theta, vector, no, number + np.nan, nowhere),
-        Watch(count + (like is not None), count, number, count, vector, no, no),
+        Search(theta, vector, number > 0, number + np.nan, nowhere),
+        Watch.after(int(like is not None), theta),
     )
 
 
@@ -144,18 +196,22 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
 
     gap = measure_gap(point.theta, diagonal)
     stagnant = ~is_first & (~accepted | (gap.distance > state.gap.distance / 2))
-    at_limit = (gap.distance <= PROMISED_TOLERANCE / 2) | (xp.abs(gap.step) <= gap.rounding).all()
     # The first evaluations are made in frames too crude to judge rank or give a covariance.
     flats = diagonal.flat.sum()
     settled = (watch.accepted >= 2 + (flats > 0)) & (flats == old.flat.sum())
-    converged = convex & settled & ((gap.distance <= settings.tolerance) | (stagnant & at_limit))
+    converged = (
+        convex
+        & settled
+        & ((gap.distance <= settings.tolerance) | (stagnant & gap.is_within_promise))
+    )
 
     model = _quadratic_model(is_objective, diagonal)
     radius = xp.where(stood_still | (predicted <= 0), search.radius, _resized(search, ratio))
     # A radius that shrank while other directions were closed says nothing about these.
     opened = (flats < old.flat.sum()) | (diagonal.pinned.sum() < old.pinned.sum())
     restart = is_first | opened | (accepted & (radius == 0))
-    first_radius = settings.boldness * _first_radius(*model, convex, point.local.size)
+    first_radius = settings.initial_radius * _first_radius(*model, convex, point.local.size)
+    first_radius *= settings.moves
     radius = xp.where(restart, first_radius, radius)
     proposal, is_full_step = _within_radius(*model, radius, gap)
     move = diagonal.right @ proposal
@@ -186,22 +242,16 @@ def step(is_objective: bool, state: State, local: Local, bounds: Any, settings: 
     return State(progress, point, diagonal, gap, search, watch)
 
 
-def step_one(is_objective: bool, *args: Any) -> tuple[State, Progress]:
-    state = step(is_objective, *args)
-    return state, Progress(*(np.asarray(x)[None] for x in state.progress))
-
-
 @partial(jax.jit, static_argnums=0, compiler_options=QUICK_TO_COMPILE)
-def step_batch(
+def _step_each(
     is_objective: bool, state: State, local: Local, bounds: Any, settings: Settings
-) -> tuple[State, Progress]:
+) -> State:
     def member(own: State, local: Local, bounds: Any) -> State:
         running = own.progress.stop == Stop.RUNNING
         return choose(running, step(is_objective, own, local, bounds, settings), own)
 
     bounds = jax.tree.map(lambda b: jnp.broadcast_to(b, state.point.theta.shape), bounds)
-    state = one_matrix_at_a_time(jax.vmap(member))(state, local, bounds)
-    return state, jax.tree.map(lambda x: x[None], state.progress)
+    return one_matrix_at_a_time(jax.vmap(member))(state, local, bounds)
 
 
 def _watched(state: State, accepted: Any, idleness: Any, went_well: Any) -> Watch:

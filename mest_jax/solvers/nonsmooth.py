@@ -7,20 +7,24 @@ import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.engine.kinks import Break, Surface
+from mest_jax.engine.settings import Route
 from mest_jax.errors import EstimationError
-from mest_jax.solvers import failure, interior, jumps, polish
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers import failure, interior, jumps, newton, polish
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.bread import with_bread
-from mest_jax.solvers.continuation import LAST_LEVEL, Family, follow, levels, solve_at
+from mest_jax.solvers.continuation import follow, levels, solve_at
+from mest_jax.solvers.gap import standard_errors
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.search import Searcher
-from mest_jax.solvers.solution import Optimum, Solution, standard_errors
+from mest_jax.solvers.search import Budget, Searcher
+from mest_jax.solvers.smoothing_path import LAST_LEVEL, Family
+from mest_jax.solvers.solution import Optimum, Solution
 from mest_jax.solvers.starts import Starts, other_points, tally
 from mest_jax.solvers.system import System
-from mest_jax.solvers.verdict import Judge
+from mest_jax.solvers.verdict import classify
 
 _MAX_LINEARISATIONS = 6
 _SMALLEST_PILOT = 2000
+_COARSE_STEPS = 100
 _NARROW_LEVEL = 1e-3
 _HANGS = 1.0  # In standard errors.
 
@@ -28,26 +32,28 @@ _HANGS = 1.0  # In standard errors.
 def solve(
     system: System,
     surfaces: tuple[Surface, ...],
-    judge: Judge,
+    searcher: Searcher,
     starts: Starts | None,
     seed: int,
 ) -> Solution:
     if any(surface.kind == Break.JUMP for surface in surfaces):
-        solution = jumps.solve(system, surfaces, judge, starts, seed)
+        solution = jumps.solve(system, surfaces, searcher.parameters, starts, seed)
     elif starts is None and (plain := _if_untouched(system, surfaces, system.base[system.free])):
-        return judge.conclude(system, plain)
+        return classify(searcher, system, plain)
     else:
-        solution = _by_smoothing(system, surfaces, judge, starts, seed)
-        solution = _no_worse_than_start(system, surfaces, judge, solution)
+        solution = _by_smoothing(system, surfaces, searcher, starts, seed)
+        solution = _no_worse_than_start(system, surfaces, searcher, solution)
     if solution.ridge is None and (
         plain := _if_untouched(system, surfaces, solution.estimate[system.free])
     ):
-        return replace(judge.conclude(system, plain.after(solution.path)), optima=solution.optima)
+        return replace(
+            classify(searcher, system, plain.after(solution.path)), optima=solution.optima
+        )
     return solution
 
 
 def _no_worse_than_start(
-    system: System, surfaces: tuple[Surface, ...], judge: Judge, solution: Solution
+    system: System, surfaces: tuple[Surface, ...], searcher: Searcher, solution: Solution
 ) -> Solution:
     """Wide smoothing can carry a non-convex fit out of the basin in which it was started."""
     start = system.base[system.free]
@@ -55,8 +61,8 @@ def _no_worse_than_start(
     if not solution.value > here.value + 1e-9 * here.size:
         return solution
     family = Family.around(system, surfaces, start)
-    narrow = attempt(family.at(system, _NARROW_LEVEL), start, 100, confirm=False)
-    nearer = _descend(family, narrow, narrow.theta, _NARROW_LEVEL, judge, rescale=False)
+    narrow = newton.propose(family.at(system, _NARROW_LEVEL), start, 100)
+    nearer = _descend(family, narrow, narrow.theta, _NARROW_LEVEL, searcher, rescale=False)
     return nearer if nearer.value < solution.value else solution
 
 
@@ -64,12 +70,11 @@ def _if_untouched(
     system: System, surfaces: tuple[Surface, ...], start: np.ndarray
 ) -> Attempt | None:
     """A regular solve, if every row stays on one side of each surface, as with a guard."""
-    identity = np.eye(len(start))
     if not kinks.are_untouched(system.rows, surfaces, system.full(start)):
         return None
-    if not system.local(start, identity, identity).jacobian.any():
+    if not system.unit_local(start).jacobian.any():
         return None
-    found = attempt(system, start, 60)
+    found = newton.solve(system, start, 60)
     stayed = found.regular and kinks.are_untouched(system.rows, surfaces, system.full(found.theta))
     return found if stayed else None
 
@@ -77,21 +82,21 @@ def _if_untouched(
 def _by_smoothing(
     system: System,
     surfaces: tuple[Surface, ...],
-    judge: Judge,
+    searcher: Searcher,
     starts: Starts | None,
     seed: int,
 ) -> Solution:
-    if starts is None and (solution := _by_way_of_a_subsample(system, surfaces, judge)):
+    if starts is None and (solution := _by_way_of_a_subsample(system, surfaces, searcher)):
         return solution
-    family, coarse = _coarsest(system, surfaces, judge.searcher)
+    family, coarse = _coarsest(system, surfaces, searcher)
     verdict = None
     if coarse.stop in (Stop.FLAT, Stop.DRIFTING) and not family.is_wall.any():
-        verdict = judge.conclude(coarse.system, coarse)
+        verdict = classify(searcher, coarse.system, coarse)
         coarse = verdict.attempt
     start = coarse.system.base[coarse.system.free] if coarse.stop == Stop.DRIFTING else coarse.theta
-    solution = _descend(family, coarse, start, 1.0, judge)
+    solution = _descend(family, coarse, start, 1.0, searcher)
     if starts is not None:
-        solution = _best_of_starts(family, coarse, solution, judge, starts, seed)
+        solution = _best_of_starts(family, coarse, solution, searcher, starts, seed)
     if verdict is None or verdict.ridge is None:
         return solution
     witness = verdict.ridge.witness - verdict.estimate + solution.estimate
@@ -100,15 +105,17 @@ def _by_smoothing(
 
 
 def _by_way_of_a_subsample(
-    system: System, surfaces: tuple[Surface, ...], judge: Judge
+    system: System, surfaces: tuple[Surface, ...], searcher: Searcher
 ) -> Solution | None:
     """A subsample's solution settles the side of most rows (Portnoy and Koenker's idea)."""
     n_rows, size = system.rows.sample.n_rows, len(system.free)
     n_chosen = max(int((np.sqrt(size) * n_rows) ** (2 / 3)), _SMALLEST_PILOT)
-    if 4 * n_chosen > n_rows:
+    if 4 * n_chosen > n_rows or not (
+        Route.SUBSAMPLE.is_enabled and Route.INTERIOR_POINT.is_enabled
+    ):
         return None
-    pilot = replace(system, rows=system.rows.subsample(n_chosen, system.rows.shape))
-    family, coarse = _coarsest(pilot, surfaces, judge.searcher)
+    pilot = system.on(system.rows.subsample(n_chosen, system.rows.shape))
+    family, coarse = _coarsest(pilot, surfaces, searcher)
     model = (
         interior.linearise(family, pilot, coarse.theta, coarse.diagonal) if coarse.regular else None
     )
@@ -117,7 +124,9 @@ def _by_way_of_a_subsample(
     start = system.clip(model.propose(pilot, 1.0))
     family = replace(family, exact=system.rows)
     coarse = replace(coarse, system=family.at(system, 1.0))
-    return _descend(family, coarse, start, 0.3, judge, undecided=4 * np.sqrt(size / n_chosen))
+    return _descend(family, coarse, start, 0.3, searcher, 4 * np.sqrt(size / n_chosen)).by_way_of(
+        Route.SUBSAMPLE
+    )
 
 
 def _coarsest(
@@ -127,7 +136,7 @@ def _coarsest(
     theta = system.base[system.free]
     family, searcher = (
         Family.around(system, surfaces, theta),
-        replace(searcher, max_steps=100, is_loss=False),
+        replace(searcher, budget=Budget(_COARSE_STEPS), is_loss=False),
     )
     for rounds in range(20):
         found = searcher.first(family.at(system, 1.0), theta)
@@ -147,27 +156,33 @@ def _descend(
     coarse: Attempt,
     start: np.ndarray,
     level: float,
-    judge: Judge,
+    searcher: Searcher,
     undecided: float = 1.0,
     rescale: bool = True,
 ) -> Solution:
     """Take the smoothing away, finish on the exact function, and estimate the bread."""
     system, exact = coarse.system, family.unsmoothed(coarse.system)
-    stages = _by_interior_point(family, coarse, start, level, undecided) or list(
-        follow(family, system, start, levels(level / 10), coarse.diagonal)
+    route, stages = (
+        Route.INTERIOR_POINT,
+        _by_interior_point(family, coarse, start, level, undecided),
     )
-    finest, limit = stages[-1]
+    if not stages:
+        route, stages = (
+            Route.CONTINUATION,
+            [*follow(family, system, start, levels(level / 10), coarse.diagonal)],
+        )
+    finest, limit = replace(stages[-1][0], route=(route,)), stages[-1][1]
     # The finest level counts as exact only next to the spread at the solution itself.
     actual = Family.around(exact, family.surfaces, finest.theta, coarse)
     if (family.scales > 100 * actual.scales).any() and rescale:
-        return _descend(actual, coarse, finest.theta, 1.0, judge, rescale=False)
+        return _descend(actual, coarse, finest.theta, 1.0, searcher, rescale=False)
     if not finest.is_stationary:
-        raise failure.explain(finest.after(coarse), judge.names, 0)
+        raise failure.explain(finest.after(coarse), searcher.names, None)
     shared, is_unique = polish.finish(family, exact, finest, limit)
     theta = polish.with_exact_followers(family, exact, shared)
     path = [system.base[system.free], start, *(stage.theta for stage, _ in stages), theta]
     trace = partial(exact.trace_through, path)
-    solution = with_bread(family, coarse, finest, theta, trace, is_unique, judge.parameters)
+    solution = with_bread(family, coarse, finest, theta, trace, is_unique, searcher.parameters)
     if theta is shared or solution.cause is not None:
         return solution
     # What hangs on the side that many tied rows take jumps when the estimate leaves them.
@@ -207,7 +222,7 @@ def _best_of_starts(
     family: Family,
     coarse: Attempt,
     best: Solution,
-    judge: Judge,
+    searcher: Searcher,
     starts: Starts,
     seed: int,
 ) -> Solution:
@@ -215,7 +230,7 @@ def _best_of_starts(
     solutions = [best]
     for start in other_points(coarse, starts, seed):
         try:
-            solutions.append(_descend(family, coarse, start, 0.1, judge))
+            solutions.append(_descend(family, coarse, start, 0.1, searcher))
         except EstimationError:
             continue
     resolution = 1e-9 * coarse.local.size
@@ -230,4 +245,4 @@ def _best_of_starts(
         return is_level or np.allclose(known.estimate, solutions[k].estimate, rtol=1e-6, atol=0)
 
     optima = tally([Optimum(s.estimate, s.value, 1) for s in solutions], is_same)
-    return replace(solutions[0], optima=optima)
+    return replace(solutions[0], optima=optima).by_way_of(Route.MULTISTART)

@@ -6,9 +6,10 @@ import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.engine.kernels import Slope
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.continuation import LAST_LEVEL, Family
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.smoothing_path import LAST_LEVEL, Family
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 20
@@ -63,7 +64,7 @@ def with_exact_followers(family: Family, exact: System, theta: np.ndarray) -> np
         return theta
     rows, frame = kinks.some_of(family.exact, near), exact.frame(identity, identity)
     normals = kinks.linear_terms(rows, family.surfaces, point, *frame)[1 : len(theta) + 1]
-    jacobian = exact.local(theta, identity, identity).jacobian
+    jacobian = exact.unit_local(theta).jacobian
     follows = ~normals.any((1, 2)) & jacobian.any(0)
     # Those that enter another parameter's equation would disturb it.
     while (leads := follows & jacobian[~follows].any(0)).any():
@@ -71,7 +72,7 @@ def with_exact_followers(family: Family, exact: System, theta: np.ndarray) -> np
     if not follows.any():
         return theta
     rest = exact.holding(exact.free[~follows], point, exact.equations[~follows])
-    found = attempt(rest, theta[follows], _MAX_STEPS, confirm=False)
+    found = newton.propose(rest, theta[follows], _MAX_STEPS)
     return rest.full(found.estimate)[exact.free] if found.is_stationary else theta
 
 

@@ -8,32 +8,53 @@ import numpy as np
 
 from mest_jax.engine import faults, kernels
 from mest_jax.engine.nudges import nudged
+from mest_jax.engine.settings import Route
 from mest_jax.errors import InputError, rows_named
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.problem.parameters import Parameters
+from mest_jax.solvers import newton, undamped, warm_start
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.flow import follow_flow
 from mest_jax.solvers.frames import is_lagging
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.system import System
-from mest_jax.solvers.undamped import undamped_attempt
-from mest_jax.solvers.warm_start import warm_attempt
+from mest_jax.solvers.system import Form, System
 
-_CAUTIOUS = 0.03
+CAUTIOUS = 0.03
 _MAX_LEAPS = 4
+_PILOT_STEPS = 500
+# In standard errors: where Gauss-Newton steps give way to Newton's.
+_HANDOVER = 1e-3
 _FRESH_STEPS = 6
 
 
 @dataclass(frozen=True)
+class Budget:
+    """How hard to try: the most steps in one attempt, and whether others follow if it fails."""
+
+    max_steps: int
+    has_restarts: bool = True
+
+
+@dataclass(frozen=True)
 class Searcher:
-    """Ways of running Newton's method.
+    """The proposers, in the order in which they are tried.
 
     Attributes:
         is_loss: Whether the function is a plain loss, which may well be a sum of squares.
         is_pilot: Whether the rows are a subsample, whose solution is only a start.
     """
 
-    max_steps: int
+    parameters: Parameters
+    budget: Budget
     is_loss: bool
     is_pilot: bool = False
+
+    @property
+    def max_steps(self) -> int:
+        return self.budget.max_steps
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.parameters.layout.names
 
     def first(
         self,
@@ -41,52 +62,56 @@ class Searcher:
         start: np.ndarray,
         narrow: Callable[[System, np.ndarray], System] | None = None,
     ) -> Attempt:
-        """The attempt that ordinary problems need. If plain steps fail, `narrow` the system."""
-
-        pilot = Searcher(min(self.max_steps, 500), self.is_loss, is_pilot=True)
+        """The attempt that ordinary problems need. If shortcuts decline, `narrow` the system."""
+        pilot = replace(self, budget=Budget(min(self.max_steps, _PILOT_STEPS)), is_pilot=True)
         on_subsample = partial(pilot.first, start=start)
-        found = warm_attempt(system, start, self.max_steps, on_subsample, self.is_pilot)
-        if found is not None and found.stop != Stop.NOT_FINITE:
-            return found
-        if (found := undamped_attempt(system, start, self.max_steps)) is None:
-            if narrow is not None and len((fewer := narrow(system, start)).free) < len(start):
-                return self.first(fewer, system.full(start)[fewer.free])
-            found = self.descend(system, start)
+        shortcuts: dict[Route, Callable[..., Attempt | None]] = {
+            Route.SUBSAMPLE: partial(warm_start.solve, search=on_subsample, is_pilot=self.is_pilot),
+            Route.FULL_NEWTON: undamped.solve,
+        }
+        for route, propose in shortcuts.items():
+            if route.is_enabled and (found := propose(system, start, self.max_steps)) is not None:
+                return found
+        if narrow is not None and len((fewer := narrow(system, start)).free) < len(start):
+            return self.first(fewer, system.full(start)[fewer.free])
+        found = self.descend(system, start)
         if found.stop == Stop.NOT_FINITE:
             found = self._finite_start(found, start)
-        if found.watch.met_concavity and self._is_sum_of_squares(found):
+        if self.is_loss and found.watch.met_concavity and found.is_sum_of_squares:
             # Newton's path through a non-convex region is erratic, so get a second opinion.
             return best_of([found, self._by_gauss_newton(found.system, start)], start)
         return found
 
     def others(self, first: Attempt, start: np.ndarray) -> Iterator[Attempt]:
         """Further attempts, the likeliest first."""
+        if self.budget.has_restarts and not first.is_cut_short:
+            yield from (found.by_way_of(Route.RESTART) for found in self._restarts(first, start))
+
+    def _restarts(self, first: Attempt, start: np.ndarray) -> Iterator[Attempt]:
         system = first.system
-        if first.stop == Stop.RUNNING and self.max_steps < 100:
-            return
         # Exactly at the start, a derivative may be wrong or zero by accident.
         yield self.descend(system, nudged(first.theta, 1e-6)).after(first)
         if first.watch.met_nan and not system.rows.program.careful:
-            yield self.descend(replace(system, rows=system.rows.carefully()), start)
+            yield self.descend(system.carefully(), start)
         if not system.is_objective:
             for path in follow_flow(system, start):
                 yield self.descend(system, path[-1]).after(partial(system.trace_through, path))
-        yield self.descend(system, start, _CAUTIOUS)
+        yield self.descend(system, start, CAUTIOUS)
         beginning = partial(system.trace_through, [start])
         # From a saddle, the first step's sign was a toss-up.
         mirrored = 2 * start - first.trace.estimates[:2][-1, system.free]
         for restart in (mirrored, nudged(start, 0.3), start / 10, start / 1000):
             if (restart != start).any():
-                yield self.descend(system, restart, _CAUTIOUS).after(beginning)
+                yield self.descend(system, restart, CAUTIOUS).after(beginning)
 
-    def descend(self, system: System, start: np.ndarray, boldness: float = 1.0) -> Attempt:
+    def descend(self, system: System, start: np.ndarray, initial_radius: float = 1.0) -> Attempt:
         """Newton's method, leaping ahead whenever it creeps along a straight line."""
-        found = attempt(system, start, self.max_steps, boldness=boldness)
+        found = newton.solve(system, start, self.max_steps, initial_radius=initial_radius)
         for _ in range(_MAX_LEAPS):
             landing = _leap(found) if found.stop == Stop.DRIFTING else None
             if landing is None:
                 break
-            further = attempt(system, landing, self.max_steps)
+            further = newton.solve(system, landing, self.max_steps)
             if further.stop == Stop.NOT_FINITE:
                 break
             found = further.after(found)
@@ -96,24 +121,19 @@ class Searcher:
             and is_lagging(found.local.spread, found.diagonal)
         ):
             # In that frame the equation's variance would pass for rounding error.
-            afresh = attempt(system, found.estimate, _FRESH_STEPS)
+            afresh = newton.solve(system, found.estimate, _FRESH_STEPS)
             found = afresh.after(found) if afresh.regular else found
         return found
 
-    def _is_sum_of_squares(self, found: Attempt) -> bool:
-        return self.is_loss and bool(found.local.value >= found.local.size * (1 - 1e-12))
-
     def _by_gauss_newton(self, system: System, start: np.ndarray) -> Attempt:
-        rough = replace(system, second_order=kernels.gauss_newton)
-        near = attempt(
-            rough, start, self.max_steps, tolerance=1e-3, boldness=_CAUTIOUS, confirm=False
-        )
-        return self.descend(system, near.theta).after(near)
+        linearised = replace(system, form=Form(kernels.gauss_newton))
+        near = newton.propose(linearised, start, self.max_steps, None, CAUTIOUS, _HANDOVER)
+        return self.descend(system, near.theta).after(replace(near, route=(Route.GAUSS_NEWTON,)))
 
     def _finite_start(self, found: Attempt, start: np.ndarray) -> Attempt:
         """Recover from a function that is not finite at the start, or name the rows at fault."""
         system = found.system
-        careful, beside = replace(system, rows=system.rows.carefully()), nudged(start, 1e-6)
+        careful, beside = system.carefully(), nudged(start, 1e-6)
         # A large start may overflow where a smaller one does not.
         routes = [(system, start / 10), (system, start / 1000)]
         if np.isfinite(found.local.value) and (

@@ -5,17 +5,22 @@ Instead it gives up unless its steps at least halve on average, which they do no
 infinity or to a singular point.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.solvers import loop
 from mest_jax.solvers.arrays import namespace
 from mest_jax.solvers.loop import Stop, all_finite, choose, first_reason
-from mest_jax.solvers.solution import standard_errors
+from mest_jax.solvers.verify import distance_left
+from mest_jax.types import Array
 
-MAX_PASSES = 30
+_MAX_PASSES = 30
+# Stands for the ratio of two steps, when there has been only one.
+_UNSEEN_RATIO = 0.125
 
 
 class Chart(NamedTuple):
@@ -23,6 +28,7 @@ class Chart(NamedTuple):
 
     Attributes:
         gauge: `max |gauge @ z|` is the size of z in standard errors.
+        patience: The factor by which the longest acceptable step changes in each pass.
     """
 
     origin: Any
@@ -31,6 +37,7 @@ class Chart(NamedTuple):
     gauge: Any
     lower: Any
     upper: Any
+    patience: float = 0.5
 
 
 class State(NamedTuple):
@@ -51,17 +58,6 @@ class State(NamedTuple):
     stop: Any
 
 
-def gauge(right: np.ndarray, meat: np.ndarray, floor: np.ndarray) -> np.ndarray:
-    """Rows that express a step in standard errors: each parameter's, then each coordinate's.
-
-    A parameter's standard error counts as at least `floor`.
-    """
-    se = np.maximum(standard_errors(right, meat), np.maximum(floor, 1e-150))
-    by_parameter = right / se[:, None]
-    pooled = max(np.sqrt(np.trace(meat)), 1 / np.abs(by_parameter).max())
-    return np.vstack([by_parameter, np.eye(len(meat)) / pooled])
-
-
 def at_origin(chart: Chart) -> State:
     """The state before any step."""
     zero = np.zeros(chart.right.shape[1])
@@ -78,12 +74,28 @@ def init(chart: Chart, z: Any, inverse: Any, score: Any, usable: Any = True) -> 
     return State(theta, z, inverse, score, z, jnp.where(length > 0, length, jnp.inf), stop)
 
 
-def step(state: State, raw_score: Any, chart: Chart, tolerance: Any, least_rate: Any) -> State:
-    """Take the step that the score at `state.theta` asks for.
+def run(
+    score: Callable[[Array], Array],
+    state: State,
+    chart: Chart,
+    tolerance: float,
+    least_rate: float,
+    max_steps: int = _MAX_PASSES,
+    on_device: bool = False,
+) -> State:
+    """From one state or a batch, until `verify.distance_left` is within the tolerance."""
+    take = step if state.theta.ndim == 1 else _step_each
 
-    If steps shrink by a factor r, the error left after a step s is at most `s r / (1 - r)`.
-    We take r as four times the last ratio, and at least `least_rate`.
-    """
+    def advance(state: State) -> State:
+        return take(state, score(state.theta), chart, tolerance, least_rate)
+
+    return loop.run(advance, state, max_steps, on_device)
+
+
+def step(
+    state: State, raw_score: Array, chart: Chart, tolerance: float, least_rate: float
+) -> State:
+    """Take the step that the score at `state.theta` asks for."""
     xp = namespace(raw_score)
     score = chart.left @ raw_score
     change = state.inverse @ (score - state.score)
@@ -91,9 +103,8 @@ def step(state: State, raw_score: Any, chart: Chart, tolerance: Any, least_rate:
     inverse = state.inverse + xp.where(all_finite(update), update, 0.0)
     move = -inverse @ score
     length = xp.linalg.norm(move)
-    ratio = xp.where(all_finite(state.score), length / xp.linalg.norm(state.step), 0.125)
-    rate = xp.clip(4 * xp.nan_to_num(ratio), least_rate, 0.9)
-    error = xp.abs(chart.gauge @ move).max() * rate / (1 - rate)
+    ratio = xp.where(all_finite(state.score), length / xp.linalg.norm(state.step), _UNSEEN_RATIO)
+    error = distance_left(xp.abs(chart.gauge @ move).max(), ratio, least_rate)
     z = state.z + move
     theta = chart.origin + chart.right @ z
     stop = first_reason(
@@ -103,12 +114,12 @@ def step(state: State, raw_score: Any, chart: Chart, tolerance: Any, least_rate:
             Stop.DRIFTING: length > state.allowance,
         }
     )
-    allowance = xp.where(xp.isinf(state.allowance), length, state.allowance / 2)
+    allowance = xp.where(xp.isinf(state.allowance), length, state.allowance * chart.patience)
     stepped = State(theta, z, inverse, score, move, allowance, stop)
     return choose(state.stop == Stop.RUNNING, stepped, state)
 
 
-step_batch = jax.jit(jax.vmap(step, in_axes=(0, 0, None, None, None)))
+_step_each = jax.jit(jax.vmap(step, in_axes=(0, 0, None, None, None)))
 
 
 def _admissible(chart: Chart, theta: Any) -> jax.Array:

@@ -12,11 +12,13 @@ import numpy as np
 
 from mest_jax.engine import kernels, sparse
 from mest_jax.engine.nudges import irregular_pattern, nudged
-from mest_jax.solvers.attempt import Attempt, attempt, inspect
+from mest_jax.solvers import newton
+from mest_jax.solvers.arrays import EPS
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.gap import PROMISED_TOLERANCE
 from mest_jax.solvers.loop import Stop
-from mest_jax.solvers.solution import Ridge, Solution, standard_errors, unit_frame
-from mest_jax.solvers.system import EPS, System
+from mest_jax.solvers.solution import Ridge, Solution
+from mest_jax.solvers.system import System
 
 # Curvature relative to the parameters' own. On a curved ridge it is small but not zero.
 _WEAKNESS_LADDER = (0.0, 1e-13, 1e-9, 1e-6)
@@ -69,7 +71,7 @@ def reduce(system: System, found: Attempt, depth: int = 3) -> Reduction | None:
 def _solve_holding(found: Attempt, held: np.ndarray, dropped: np.ndarray) -> Attempt:
     at = found.system.full(found.theta)
     smaller = found.system.holding(held, at, dropped)
-    return attempt(smaller, at[smaller.free], _MAX_STEPS).after(found)
+    return newton.solve(smaller, at[smaller.free], _MAX_STEPS).after(found)
 
 
 def _off_the_bounds(system: System, reduction: Reduction | None) -> Reduction | None:
@@ -80,7 +82,7 @@ def _off_the_bounds(system: System, reduction: Reduction | None) -> Reduction | 
     if not (touching := _touching(reduced)):
         return reduction
     moved = reduced.system.holding(np.array([], int), witness)
-    there = attempt(moved, witness[moved.free], _MAX_STEPS).after(reduced)
+    there = newton.solve(moved, witness[moved.free], _MAX_STEPS).after(reduced)
     is_inside = there.regular and _touching(there) < touching
     return (is_inside and _examine(system, there)) or reduction
 
@@ -89,7 +91,7 @@ def _touching(found: Attempt) -> int:
     """How many of the parameters that were solved for lie on a bound."""
     if (bounds := found.system.bounds) is None:
         return 0
-    near = PROMISED_TOLERANCE * standard_errors(*unit_frame(found)[1:])[found.system.free]
+    near = PROMISED_TOLERANCE * found.standard_errors()[found.system.free]
     return int(((found.estimate <= bounds[0] + near) | (found.estimate >= bounds[1] - near)).sum())
 
 
@@ -158,7 +160,7 @@ def is_structural(reduction: Reduction, start: np.ndarray) -> bool:
     if system.is_objective and len(reduction.dead) == len(reduction.held):
         return holds_only_unread(reduction, start)
     for point in (nudged(start, 0.01), nudged(start / 10, 1e-4), nudged(start * 0, 1e-6)):
-        there = inspect(system, point, confirm=False)
+        there = newton.evaluate(system, point)
         if there.stop != Stop.NOT_FINITE and _deficiency(there) < len(reduction.held):
             return False
     return True
@@ -211,7 +213,7 @@ def _examine(system: System, reduced: Attempt) -> Reduction | None:
     held = np.setdiff1d(system.free, reduced.system.free)
     dropped = np.setdiff1d(system.equations, reduced.system.equations)
     theta = reduced.system.full(reduced.estimate)
-    left, right, _ = unit_frame(reduced)
+    left, right, _ = reduced.unit_frame()
     rank, identity = len(left), np.eye(len(theta))
     both = np.vstack([left, identity[dropped]]), np.hstack([right, identity[:, held]])
     local = system.rows.sum(kernels.local, theta, *both)
@@ -256,7 +258,7 @@ def _walk(
         if (at[held] == theta[held]).all():
             continue
         moved = reduced.system.holding(np.array([], int), at)
-        there = attempt(moved, at[moved.free], _MAX_STEPS)
+        there = newton.solve(moved, at[moved.free], _MAX_STEPS)
         point = moved.full(there.estimate)
         if system.is_objective:
             change = there.badness - reduced.badness
@@ -264,8 +266,7 @@ def _walk(
                 return theta, point, False
             level = change <= reduced.resolution
         else:
-            identity = np.eye(len(system.free))
-            local = system.local(point[system.free], identity, identity)
+            local = system.unit_local(point[system.free])
             level = (np.abs(local.score) <= 1e-8 * np.sqrt(local.spread) + 1e-14).all()
         if there.regular and level:
             return point, None, True

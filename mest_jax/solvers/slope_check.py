@@ -1,15 +1,17 @@
 """The check that a solution's bread is the slope of its equations, and what follows if not."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mest_jax.engine import kinks
 from mest_jax.engine.kinks import Surface
 from mest_jax.errors import EstimationError, listing
-from mest_jax.solvers import agreement, bread, failure, measured
+from mest_jax.solvers import agreement, failure, measured
 from mest_jax.solvers.agreement import AGREES, Disagreement
 from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import Solution
+from mest_jax.solvers.solution import Roughness, Solution
 from mest_jax.solvers.system import System
 
 # A smooth function keeps the textbook's standard errors unless they are off by more than this share
@@ -21,7 +23,7 @@ _FEWEST_OBSERVATIONS = 50
 def find(solution: Solution, surfaces: tuple[Surface, ...]) -> Disagreement:
     """Compare, unless nothing is in doubt. The breaks at `surfaces` are allowed for already."""
     found, roughness = solution.attempt, solution.roughness
-    rows = found.system.rows if roughness is None else roughness.family.exact
+    rows = found.system.rows if roughness is None else roughness.exact
     switches, point = rows.program.switches, found.system.full(found.theta)
     is_on_a_surface = np.any([surface.sides for surface in surfaces], axis=0).all()
     if len(surfaces) == 1 and is_on_a_surface and not switches.others:
@@ -54,7 +56,7 @@ def mended(solution: Solution, found: Disagreement) -> Solution:
     if not any(found):
         return solution
     solved, roughness = solution.attempt, solution.roughness
-    system = solved.system if roughness is None else roughness.family.unsmoothed(solved.system)
+    system = solved.system if roughness is None else solved.system.on(roughness.exact)
     suspects, n_obs = system.rows.program.switches.others, system.rows.sample.n_obs
     if suspects and found.value:
         raise failure.error(solved, _refusal("objective", suspects))
@@ -65,12 +67,29 @@ def mended(solution: Solution, found: Disagreement) -> Solution:
     if curved is None:
         # Kinks that interfere leave the smoothed function with breaks of its own.
         is_broken = roughness is not None and (found.slope or found.value)
-        return bread.withheld(solution) if is_broken else solution
+        return _withheld(solution) if is_broken else solution
     if roughness is None and not (suspects and found.slope):
         tolerated = max(_TOLERATED, 3 / np.sqrt(n_obs))
         if n_obs < _FEWEST_OBSERVATIONS or measured.ratio_of_errors(guess, curved) < 1 + tolerated:
             return solution
-    return bread.with_measured_slope(solution, system, curved, suspects)
+    left, right, _ = curved.unit_frame()
+    roughness = roughness or Roughness(system.rows, None, solved.diagonal, curved)
+    return replace(
+        solution,
+        left=left,
+        right=right,
+        meat=solved.meat_along(left),
+        rounding=curved.unit_rounding(),
+        roughness=roughness._replace(curved=curved, bandwidths=np.zeros(0), measured=suspects),
+    )
+
+
+def _withheld(solution: Solution) -> Solution:
+    """The same solution, without standard errors: too few rows show the slope."""
+    assert solution.roughness is not None
+    free = np.isin(np.arange(len(solution.estimate)), solution.system.free)
+    roughness = solution.roughness._replace(cause="sparse", bandwidths=np.zeros(0))
+    return replace(solution, not_normal=free, roughness=roughness)
 
 
 def refuse_misderived(system: System, theta: np.ndarray, trace: Trace) -> None:

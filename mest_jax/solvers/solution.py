@@ -1,17 +1,20 @@
 """A verified solution, in the form that inference needs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from mest_jax.engine.rows import Rows
+from mest_jax.engine.settings import Route
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.attempt import Attempt
-from mest_jax.solvers.continuation import Family
 from mest_jax.solvers.frames import Diagonal
-from mest_jax.solvers.gap import PROMISED_TOLERANCE
+from mest_jax.solvers.gap import PROMISED_TOLERANCE, standard_errors
 from mest_jax.solvers.loop import Trace
+from mest_jax.solvers.smoothing_path import Family
+from mest_jax.solvers.system import System
 
 ZERO_CURVATURE = "zero curvature"
 
@@ -47,6 +50,8 @@ class Roughness(NamedTuple):
     """How a function with kinks or jumps was handled.
 
     Attributes:
+        exact: The rows under the function as written.
+        family: Its smoothings, if it has breaks that can be smoothed.
         coarse: The frame at the widest smoothing.
         curved: The evaluation that gave the bread, under the normal kernel.
         cause: Why some parameters are not asymptotically normal: "wall", "jump",
@@ -60,13 +65,14 @@ class Roughness(NamedTuple):
             through; none if the function is smooth but bends as sharply as a kink.
     """
 
-    family: Family
+    exact: Rows
+    family: Family | None
     coarse: Diagonal
     curved: Attempt
-    cause: str | None
-    bandwidths: np.ndarray
-    for_ties: float
-    is_unique: bool
+    cause: str | None = None
+    bandwidths: np.ndarray = np.zeros(0)
+    for_ties: float = 1.0
+    is_unique: bool = True
     convolved: Callable[[], Attempt] | None = None
     is_narrow: bool = False
     measured: tuple[str, ...] | None = None
@@ -103,6 +109,17 @@ class Solution:
     optima: tuple[Optimum, ...] = ()
 
     @property
+    def system(self) -> System:
+        return self.attempt.system
+
+    @property
+    def is_regular(self) -> bool:
+        return not (self.roughness or self.ridge or self.on_bound.any())
+
+    def by_way_of(self, *route: Route) -> "Solution":
+        return replace(self, attempt=self.attempt.by_way_of(*route))
+
+    @property
     def cause(self) -> str | None:
         """Why some parameters are not asymptotically normal; see `Roughness`."""
         return None if self.roughness is None else self.roughness.cause
@@ -119,7 +136,7 @@ def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solutio
     """The solution `theta`, with the frame of `found`, put exactly on any bound that it touches."""
     system = found.system
     estimate = system.full(theta).copy()
-    left, right, meat = unit_frame(found)
+    left, right, meat = found.unit_frame()
     nowhere = low = high = np.zeros(len(estimate), bool)
     if system.bounds is not None:
         near = PROMISED_TOLERANCE * standard_errors(right, meat)
@@ -127,32 +144,17 @@ def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solutio
         low = solved & (estimate <= system.lower + near)
         high = solved & (estimate >= system.upper - near)
         estimate = np.where(low, parameters.lower, np.where(high, parameters.upper, estimate))
-    rounding = rounding_in_unit_frame(found)
+    rounding = found.unit_rounding()
     facts = found, estimate, float(found.local.value), lambda: found.trace
     return Solution(*facts, left, right, meat, rounding, low | high, nowhere, nowhere)
 
 
-def unit_frame(attempt: Attempt) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Left, right and meat over all parameters, scaled so that the Jacobian is the identity."""
-    diagonal = attempt.diagonal
-    moves = ~diagonal.pinned
-    left, right = attempt.system.frame(diagonal.left, diagonal.right)
-    root = np.sqrt(diagonal.curvature[moves])
-    meat = diagonal.meat[np.ix_(moves, moves)] / np.outer(root, root)
-    return left[moves] / root[:, None], right[:, moves] / root, meat
-
-
-def rounding_in_unit_frame(found: Attempt) -> np.ndarray:
-    diagonal = found.diagonal
-    return (found.gap.rounding * np.sqrt(np.abs(diagonal.curvature)))[~diagonal.pinned]
-
-
-def is_real_change(
-    change: np.ndarray, values: np.ndarray, right: np.ndarray, meat: np.ndarray
-) -> np.ndarray:
-    """Whether `values` changed by more than two solves of one problem could differ."""
-    return ~(np.abs(change) <= 1e-4 * standard_errors(right, meat) + 1e-9 * np.abs(values))
-
-
-def standard_errors(right: np.ndarray, meat: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.abs(np.sum((right @ meat) * right, axis=1)))
+def without_bread(
+    roughness: Roughness, theta: np.ndarray, trace: Callable[[], Trace], parameters: Parameters
+) -> Solution:
+    """A solution to which normal theory does not apply, for the reason `roughness.cause`."""
+    exact, size = roughness.curved.system.on(roughness.exact), parameters.layout.size
+    facts = roughness.curved, exact.full(theta), float(exact.slope(theta).value), trace
+    frame = np.zeros((0, size)), np.zeros((size, 0)), np.zeros((0, 0)), np.zeros(0)
+    nowhere = np.zeros(size, bool)
+    return Solution(*facts, *frame, nowhere, nowhere, parameters.free, roughness=roughness)

@@ -1,11 +1,9 @@
 """Choosing the route to a solution."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
@@ -13,16 +11,18 @@ from mest_jax.engine import faults, kinks
 from mest_jax.engine.kinks import Surface
 from mest_jax.engine.nudges import nudged
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.settings import Route
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers import first_order, nonsmooth, singular, slope_check
 from mest_jax.solvers.agreement import Disagreement
+from mest_jax.solvers.first_order import Solver
 from mest_jax.solvers.newton import Newton
-from mest_jax.solvers.search import Searcher
-from mest_jax.solvers.solution import Solution
+from mest_jax.solvers.search import Budget, Searcher
+from mest_jax.solvers.solution import Optimum, Solution
 from mest_jax.solvers.starts import Starts, explore
 from mest_jax.solvers.system import System
-from mest_jax.solvers.verdict import Judge
+from mest_jax.solvers.verdict import classify
 
 # From this many parameters on, it pays to set aside those that no row reads before solving.
 _MANY_PARAMETERS = 200
@@ -33,26 +33,38 @@ def solve(
     rows: Rows,
     parameters: Parameters,
     is_loss: bool,
-    solver: Any = _NEWTON,
+    solver: Solver = _NEWTON,
     starts: Starts | None = None,
     seed: int = 0,
+    budget: Budget | None = None,
 ) -> Solution:
     """Solve from the start point, and from `starts` if there are any."""
     system = System.of(rows, parameters)
     faults.check_indexing(rows, parameters.start)
-    max_steps = (solver if isinstance(solver, Newton) else _NEWTON).max_steps
-    judge = Judge(parameters, Searcher(max_steps, is_loss))
+    budget = budget or Budget((solver if isinstance(solver, Newton) else _NEWTON).max_steps)
+    searcher = Searcher(parameters, budget, is_loss)
 
     def solve_with(surfaces: tuple[Surface, ...], system: System) -> Solution:
         if not surfaces:
-            return _solve_smooth(system, judge, solver, starts, seed)
+            return _solve_smooth(system, searcher, solver, starts, seed)
         if isinstance(solver, Newton):
-            return nonsmooth.solve(system, surfaces, judge, starts, seed)
-        with suppress(EstimationError):
-            solution = _solve_smooth(system, judge, solver, starts, seed)
+            return nonsmooth.solve(system, surfaces, searcher, starts, seed)
+        failure = None
+        try:
+            solution = _solve_smooth(system, searcher, solver, starts, seed)
             if kinks.are_untouched(rows, surfaces, solution.estimate):
                 return solution
-        raise InputError("The function has kinks or jumps, which only the default solver handles.")
+        except EstimationError as error:
+            # Breaks that no row has met did not cause it.
+            is_finite = np.isfinite(error.estimate).all()
+            if is_finite and all(
+                kinks.are_untouched(rows, surfaces, at) for at in (system.base, error.estimate)
+            ):
+                raise
+            failure = error
+        raise InputError(
+            "The function has kinks or jumps, which only the default solver handles."
+        ) from failure
 
     try:
         solution, disagreement = _with_all_kinks(system, solve_with)
@@ -122,20 +134,20 @@ def _changes(
 
 
 def _solve_smooth(
-    system: System, judge: Judge, solver: Any, starts: Starts | None, seed: int
+    system: System, searcher: Searcher, solver: Solver, starts: Starts | None, seed: int
 ) -> Solution:
     init = start = system.base[system.free]
-    optima: Any = ()
+    optima: tuple[Optimum, ...] = ()
     if starts is not None:
-        start, optima = explore(judge.searcher.first(system, start), starts, seed)
+        start, optima = explore(searcher.first(system, start), starts, seed)
     if isinstance(solver, Newton):
         is_many = len(start) >= _MANY_PARAMETERS
         active = singular.without_unread(system, start) if is_many else system
         narrow = None if is_many else singular.without_unread
-        first = judge.searcher.first(active, system.full(start)[active.free], narrow)
+        first = searcher.first(active, system.full(start)[active.free], narrow)
     else:
-        first = first_order.run(system, start, solver)
-    system = replace(system, rows=first.system.rows)
+        first = first_order.solve(system, start, solver)
+    system = system.on(first.system.rows)
     if start is not init:
-        first = first.after(partial(system.trace_through, [init]))
-    return replace(judge.conclude(system, first), optima=optima)
+        first = first.after(partial(system.trace_through, [init])).by_way_of(Route.MULTISTART)
+    return replace(classify(searcher, system, first), optima=optima)

@@ -9,8 +9,9 @@ from mest_jax.engine.memory import require_room
 from mest_jax.engine.runtime import in_parallel
 from mest_jax.errors import InputError
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.solution import Optimum, standard_errors, unit_frame
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.solution import Optimum
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 500
@@ -68,7 +69,7 @@ def explore(first: Attempt, starts: Starts, seed: int) -> tuple[np.ndarray, tupl
     Roots cannot be ranked, so they stand in the order found, with the one from `init` first.
     """
     system, points = first.system, other_points(first, starts, seed)
-    others = in_batches(system, points, lambda own: _ends(attempt(system, own, _MAX_STEPS)))
+    others = in_batches(system, points, lambda own: _ends(newton.solve(system, own, _MAX_STEPS)))
     ends = [_End(*end) for end in (_ends(first), *zip(*others, strict=True))]
 
     # A start that runs off, as a mixture's can to a spike, does not outrank a solution.
@@ -128,9 +129,8 @@ def _random_points(first: Attempt, count: int, rng: np.random.Generator) -> np.n
     start, lower, upper = (a[system.free] for a in (system.base, system.lower, system.upper))
     centre, spread = start, np.zeros(len(start))
     if first.regular:
-        _, right, meat = unit_frame(first)
         centre = first.estimate
-        spread = standard_errors(right, meat)[system.free] * np.sqrt(system.rows.sample.n_obs)
+        spread = first.standard_errors()[system.free] * np.sqrt(system.rows.sample.n_obs)
     scale = np.maximum(np.abs(start), np.abs(centre))
     scale = np.where(np.maximum(scale, spread) > 0, np.maximum(scale, spread), 1.0)
     observed = system.rows.typical_rows()

@@ -2,23 +2,62 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mest_jax.engine import kernels, sparse, unframed
+from mest_jax.engine.graph import Value
 from mest_jax.engine.kernels import Local, Slope
-from mest_jax.engine.passes import Kernel
+from mest_jax.engine.program import Program
 from mest_jax.engine.rows import Rows
+from mest_jax.engine.source import RowSource
+from mest_jax.engine.tile import Kernel, Sums
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.arrays import namespace
+from mest_jax.solvers.arrays import EPS, namespace
 from mest_jax.solvers.loop import Progress, Trace
+from mest_jax.types import Array
 
-EPS = float(np.finfo(np.float64).eps)
+# A bound is kept this share of the start's distance away, or at least one rounding error.
+_MARGIN = 1e-20
+# A spread that is this share of the one at a smaller start is an accident of the start.
+_VANISHED = 1e-12
+# In rows times parameters squared.
 _CHEAP_HESSIAN = 2e6
 _REMEMBERED_POINTS = 32
+
+
+class Form:
+    """How a system's values and derivatives follow from its rows, over all parameters.
+
+    By default they are the sums of kernels; `second_order` gives the last.
+
+    Attributes:
+        is_objective: True if it makes an objective of whatever the function returns.
+    """
+
+    is_objective = False
+
+    def __init__(self, second_order: Kernel = kernels.local) -> None:
+        self._second_order = second_order
+
+    def slope(self, source: RowSource, theta: Array) -> Slope:
+        return _sum(source, kernels.slope, theta)
+
+    def score(self, source: RowSource, theta: Array) -> Array:
+        return _sum(source, kernels.score, theta)
+
+    def local(self, source: RowSource, theta: Array, left: Array, right: Array) -> Local:
+        return _sum(source, self._second_order, theta, left, right)
+
+
+AS_WRITTEN = Form()
+
+
+def _sum(source: RowSource, kernel: Kernel, theta: Array, *args: Value) -> Sums:
+    return (source.sum if theta.ndim == 1 else source.sum_batch)(kernel, theta, *args)
 
 
 @dataclass(frozen=True)
@@ -26,7 +65,7 @@ class System:
     """Rows, and which parameters and equations are in play.
 
     Methods take and return arrays over the free parameters. With a leading axis, they evaluate
-    a batch, whose members may have their own `base`, bounds and `counts`.
+    a batch, whose members may have their own `base`, bounds and rows.
 
     Attributes:
         base: All parameters; it supplies the values of those that are not free.
@@ -36,19 +75,18 @@ class System:
             where a function such as `x * log(w)` is still defined.
     """
 
-    rows: Rows
+    source: RowSource
     base: np.ndarray
     free: np.ndarray
     equations: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
-    counts: Any = None
-    second_order: Kernel = kernels.local
+    form: Form = AS_WRITTEN
 
     @staticmethod
-    def of(rows: Rows, parameters: Parameters) -> "System":
+    def of(rows: RowSource, parameters: Parameters) -> "System":
         def margin(bound: np.ndarray) -> np.ndarray:
-            gap = np.maximum(EPS * np.abs(bound), 1e-20 * np.abs(parameters.start - bound))
+            gap = np.maximum(EPS * np.abs(bound), _MARGIN * np.abs(parameters.start - bound))
             return np.where(np.isfinite(bound), gap, 0.0)
 
         free = np.flatnonzero(parameters.free)
@@ -58,18 +96,29 @@ class System:
         )
 
     @property
-    def parts(self) -> dict[str, Any]:
-        """Its fields, from which to make a system of another kind."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+    def rows(self) -> Rows:
+        """The source, for the routes that need a sample's own rows."""
+        assert isinstance(self.source, Rows)
+        return self.source
+
+    @property
+    def program(self) -> Program:
+        return self.source.program
 
     @property
     def is_objective(self) -> bool:
-        return self.rows.program.is_objective
+        return self.form.is_objective or self.program.is_objective
 
     @property
     def is_sparse(self) -> bool:
         """Whether a Hessian costs little more than a gradient, however many the parameters."""
-        return sparse.is_sparse(self.rows.program)
+        return sparse.is_sparse(self.program)
+
+    def on(self, source: RowSource) -> "System":
+        return replace(self, source=source)
+
+    def carefully(self) -> "System":
+        return self.on(self.source.carefully())
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -90,7 +139,7 @@ class System:
 
     def full(self, theta: Any) -> np.ndarray:
         """All parameters, given the free ones."""
-        theta = np.asarray(theta)
+        theta = theta if self.source.is_traced else np.asarray(theta)
         if self._is_whole:
             return theta
         result = np.broadcast_to(self.base, (*theta.shape[:-1], self.base.shape[-1])).copy()
@@ -106,65 +155,66 @@ class System:
         tall[..., self.free] = np.swapaxes(np.asarray(right), -1, -2)
         return wide, np.swapaxes(tall, -1, -2)
 
-    def sum(self, kernel: Kernel, theta: Any, *args: Any) -> Any:
-        if theta.ndim == 1:
-            return self.rows.sum(kernel, self.full(theta), *args)
-        return self.rows.sum_batch(kernel, self.counts, self.full(theta), *args)
+    def sum(self, kernel: Kernel, theta: Array, *args: Value) -> Sums:
+        return _sum(self.source, kernel, self.full(theta), *args)
 
-    @cached_property
-    def visited(self) -> deque[tuple[np.ndarray, np.ndarray]]:
-        """The last points that were evaluated, with their scores."""
-        return deque(maxlen=_REMEMBERED_POINTS)
+    def visited(self, like: Array) -> deque[tuple[Array, Array]]:
+        """The last points that were evaluated, with their scores; or the last batches."""
+        return self._visited[like.ndim - 1]
 
-    def note(self, theta: Any, score: Any) -> None:
-        """Remember an evaluation. A batch on these same rows is of other points, or weights."""
-        if theta.ndim == 1:
-            self.visited.append((theta, score))
+    def note(self, theta: Array, score: Array) -> None:
+        if not self.source.is_traced:
+            self.visited(theta).append((np.asarray(theta), score))
 
     @property
     def n_obs(self) -> float:
-        return self.rows.sample.n_obs
+        return self.source.n_obs
 
     @property
     def has_cheap_hessian(self) -> bool:
         """Whether `local` costs less than compiling a leaner kernel would."""
-        return self.rows.sample.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN
+        is_small = self.source.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN
+        return is_small and self.form is AS_WRITTEN and not self.source.is_traced
 
-    @property
-    def checks_with_hessian(self) -> bool:
-        """Whether the few evaluations that check a solution should reuse `local`."""
-        return self.has_cheap_hessian
+    def checks_with_hessian(self, theta: Array) -> bool:
+        """Whether checks should reuse `local`. Few batches need any, and should not compile."""
+        return self.has_cheap_hessian or theta.ndim > 1
 
-    def slope(self, theta: Any) -> Slope:
-        result = self.sum(kernels.slope, theta)
+    def slope(self, theta: Array) -> Slope:
+        result = self.form.slope(self.source, self.full(theta))
         return self._noted(theta, result._replace(score=result.score[..., self.equations]))
 
-    def slope_near(self, theta: Any) -> Slope | Local:
-        """`slope`. On little data, it reuses the code compiled for `local`."""
-        if not self.checks_with_hessian:
-            return self.slope(theta)
-        identity = np.zeros((*theta.shape, 1)) + np.eye(theta.shape[-1])
-        return self.local(theta, identity, identity)
+    def slope_near(self, theta: Array) -> Slope | Local:
+        """`slope`, for the few evaluations that check a solution."""
+        return self.unit_local(theta) if self.checks_with_hessian(theta) else self.slope(theta)
 
-    def score(self, theta: Any) -> np.ndarray:
-        """The mean of psi, likewise."""
+    def score(self, theta: Array) -> Array:
+        """The mean of psi."""
         if self.has_cheap_hessian:
-            return self.slope_near(theta).score
-        score = self.sum(kernels.score, theta)[..., self.equations]
+            return self.unit_local(theta).score
+        score = self.form.score(self.source, self.full(theta))[..., self.equations]
         self.note(theta, score)
         return score
 
-    def local(self, theta: Any, left: Any, right: Any) -> Local:
-        raw = self.unframed(theta, right) if theta.ndim == 1 else None
+    def unit_local(self, theta: Array) -> Local:
+        """`local` in the parameters' own units."""
+        identity = np.zeros((*theta.shape, 1)) + np.eye(theta.shape[-1])
+        return self.local(theta, identity, identity)
+
+    def local(self, theta: Array, left: Array, right: Array) -> Local:
+        raw = self.unframed(theta, right)
         if result := raw and unframed.carried(raw, left, right):
             return result
-        result = self._of_free(self.sum(self.second_order, theta, *self.frame(left, right)))
+        result = self._of_free(
+            self.form.local(self.source, self.full(theta), *self.frame(left, right))
+        )
         return self._noted(theta, result)
 
     def unframed(self, theta: np.ndarray, right: np.ndarray, inverse: Any = None) -> Local | None:
         """`local` without a frame, if that is cheaper and the frame `right` says it is accurate."""
-        is_cheaper = self.is_sparse or unframed.is_wide(self.rows.program)
-        if not is_cheaper or self.second_order is not kernels.local:
+        if theta.ndim > 1 or self.source.is_traced or self.form is not AS_WRITTEN:
+            return None
+        if not (self.is_sparse or unframed.is_wide(self.program)):
             return None
         inverse = namespace(right).linalg.inv(right) if inverse is None else inverse
         if not unframed.inflation(right, inverse) <= unframed.MAX_CANCELLATION:
@@ -192,7 +242,8 @@ class System:
     def trace_through(self, points: Sequence[np.ndarray]) -> Trace:
         """The path through `points`, each of which is evaluated now."""
         values, _, scores = map(np.array, zip(*map(self.slope, points), strict=True))
-        return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), None))
+        stops = np.zeros(len(points), int)
+        return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), stops))
 
     def _noted(self, theta: Any, result: Any) -> Any:
         self.note(theta, result.score)
@@ -206,11 +257,15 @@ class System:
         )
 
     @cached_property
+    def _visited(self) -> list[deque[tuple[Array, Array]]]:
+        return [deque(maxlen=_REMEMBERED_POINTS) for _ in ("points", "batches")]
+
+    @cached_property
     def _typical_spread(self) -> np.ndarray:
-        identity, start = np.eye(len(self.free)), self.base[self.free]
-        spreads = [self.local(point, identity, identity).spread for point in (start, start / 1000)]
+        start = self.base[self.free]
+        spreads = [self.unit_local(point).spread for point in (start, start / 1000)]
         spread = np.nan_to_num(spreads, posinf=0.0)
-        spread = np.where(spread[0] > 1e-12 * spread[1], spread[0], spread[1])
+        spread = np.where(spread[0] > _VANISHED * spread[1], spread[0], spread[1])
         return np.where(spread > 0, spread, 1.0)
 
     @property

@@ -1,75 +1,68 @@
 """From an attempt to a verified solution, a named irregularity, or an error that says why not."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import tee
-from typing import Any
 
 import numpy as np
 
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers import divergence, edges, failure, plateau, singular, zero_curvature
-from mest_jax.solvers.attempt import Attempt, reconfirmed
+from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.gap import is_real_change
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.search import Searcher, best_of
 from mest_jax.solvers.singular import Reduction
-from mest_jax.solvers.solution import Solution, is_real_change, locate
+from mest_jax.solvers.solution import Solution, locate
 from mest_jax.solvers.system import System
+from mest_jax.solvers.verify import verify
 
 _MAX_ESCAPES = 6
 
 
-@dataclass(frozen=True)
-class Judge:
-    parameters: Parameters
-    searcher: Searcher
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.parameters.layout.names
-
-    def conclude(self, system: System, first: Attempt) -> Solution:
-        """Accept `first`, or look further until the problem is solved or understood."""
-        parameters, searcher = self.parameters, self.searcher
-        start = parameters.start[system.free]
-        found, others = first, searcher.others(first, parameters.start[first.system.free])
-        others, again = tee(others)
-        for _ in range(_MAX_ESCAPES):
-            found = edges.backed_off(found if found is first else reconfirmed(found), parameters)
-            reduction = singular.reduce(system, found)
-            if reduction is None and found.regular and len(found.theta) == len(start):
-                return _solution(found, parameters)
-            # A start on a solution without curvature looks like a plateau.
-            is_isolated = reduction is None or not (
-                (reduction.is_level and len(reduction.held) > len(reduction.dead))
-                or (system.is_objective and singular.holds_only_unread(reduction, start))
-            )
-            if is_isolated and (flat := zero_curvature.solution(system, found, parameters)):
-                return flat
-            escape, responds = _way_out(system, found, reduction)
-            if escape is not None:
-                found = searcher.descend(system, escape).after(found)
-                continue
-            if reduction and not responds and singular.is_structural(reduction, start):
-                return _solution(reduction.reduced, parameters, reduction)
-            # With no sign of non-convexity, another route could only arrive at the same infinity.
-            is_convex = system.is_objective and not found.watch.met_concavity
-            if is_convex and found.stop != Stop.RUNNING:
-                _refuse_divergent(found, reduction, parameters)
-            better = _first_improvement(found, others, parameters.start[first.system.free])
-            if better is not found:
-                found = better
-            elif reduction is None:
-                break
-            else:
-                _refuse_divergent(found, reduction, parameters)
-                held = np.isin(found.system.free, reduction.held)
-                if not reduction.is_level and divergence.is_noisy(found, held):
-                    break
-                return _solution(reduction.reduced, parameters, reduction)
-        witnesses = (
-            other for other in again if other.stop != Stop.NOT_FINITE and not other.regular
+def classify(searcher: Searcher, system: System, first: Attempt) -> Solution:
+    """Accept `first`, or look further until the problem is solved or understood."""
+    parameters = searcher.parameters
+    start = parameters.start[system.free]
+    found, others = first, searcher.others(first, parameters.start[first.system.free])
+    others, again = tee(others)
+    for _ in range(_MAX_ESCAPES):
+        found = edges.backed_off(
+            found if found is first else verify(found, is_doubted=True), parameters
         )
-        raise failure.explain(found, self.names, searcher.max_steps, witnesses)
+        reduction = singular.reduce(system, found)
+        if reduction is None and found.regular and len(found.theta) == len(start):
+            return _solution(found, parameters)
+        # A start on a solution without curvature looks like a plateau.
+        is_isolated = reduction is None or not (
+            (reduction.is_level and len(reduction.held) > len(reduction.dead))
+            or (system.is_objective and singular.holds_only_unread(reduction, start))
+        )
+        if is_isolated and (flat := zero_curvature.solution(system, found, parameters)):
+            return flat
+        escape, responds = _way_out(system, found, reduction)
+        if escape is not None:
+            found = searcher.descend(system, escape).after(found)
+            continue
+        if reduction and not responds and singular.is_structural(reduction, start):
+            return _solution(reduction.reduced, parameters, reduction)
+        # With no sign of non-convexity, another route could only arrive at the same infinity.
+        is_convex = system.is_objective and not found.watch.met_concavity
+        if is_convex and found.stop != Stop.RUNNING:
+            _refuse_divergent(found, reduction, parameters)
+        better = _first_improvement(found, others, parameters.start[first.system.free])
+        if better is not found:
+            found = better
+        elif reduction is None:
+            break
+        else:
+            _refuse_divergent(found, reduction, parameters)
+            held = np.isin(found.system.free, reduction.held)
+            if not reduction.is_level and divergence.is_noisy(found, held):
+                break
+            return _solution(reduction.reduced, parameters, reduction)
+    witnesses = (other for other in again if other.stop != Stop.NOT_FINITE and not other.regular)
+    raise failure.explain(found, searcher.names, searcher.max_steps, witnesses)
 
 
 def _way_out(
@@ -86,7 +79,7 @@ def _way_out(
     return None, False
 
 
-def _first_improvement(found: Attempt, others: Any, start: np.ndarray) -> Attempt:
+def _first_improvement(found: Attempt, others: Iterable[Attempt], start: np.ndarray) -> Attempt:
     """The first other attempt that is verified and as good; failing that, a clearly better one."""
     best = found
     for other in others:

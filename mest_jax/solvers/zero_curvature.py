@@ -9,10 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.attempt import Attempt, attempt
-from mest_jax.solvers.bread import without_bread
-from mest_jax.solvers.continuation import Family
-from mest_jax.solvers.solution import ZERO_CURVATURE, Solution, locate
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.solution import ZERO_CURVATURE, Roughness, Solution, locate, without_bread
 from mest_jax.solvers.system import System
 
 # A root of multiplicity m is neared by the factor 1 - 1 / m.
@@ -40,20 +39,14 @@ def solution(system: System, found: Attempt, parameters: Parameters) -> Solution
     if not moves:
         return None
     shares = np.abs(moves) / scale
-    point, none = system.full(theta), np.zeros(0)
+    point = system.full(theta)
     rest = system.holding(system.free[shares.argmax(1)], point)
-    family = Family(system.rows, (), none, none, point)
-    whole = without_bread(
-        family,
-        replace(found, system=system),
-        theta,
-        lambda: found.trace,
-        ZERO_CURVATURE,
-        parameters,
+    roughness = Roughness(
+        system.rows, None, found.diagonal, replace(found, system=system), ZERO_CURVATURE
     )
     if not len(rest.free):
-        return whole
-    reduced = attempt(rest, point[rest.free], _MAX_STEPS).after(found)
+        return without_bread(roughness, theta, lambda: found.trace, parameters)
+    reduced = newton.solve(rest, point[rest.free], _MAX_STEPS).after(found)
     if (
         not reduced.regular
         or (
@@ -62,20 +55,18 @@ def solution(system: System, found: Attempt, parameters: Parameters) -> Solution
         ).any()
     ):
         return None
-    assert whole.roughness is not None
     return replace(
         locate(reduced, parameters, reduced.estimate),
         not_normal=np.isin(np.arange(len(point)), system.free[(shares > _REACH).any(0)]),
-        roughness=whole.roughness._replace(curved=reduced),
+        roughness=roughness._replace(curved=reduced),
     )
 
 
 def _limit(system: System, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where Newton's steps lead if they shrink by a constant factor, and the way there."""
-    identity = np.eye(len(theta))
 
     def step(point: np.ndarray) -> np.ndarray:
-        local = system.local(point, identity, identity)
+        local = system.unit_local(point)
         jacobian = np.nan_to_num(local.jacobian, posinf=0.0, neginf=0.0)
         size = np.abs(jacobian).max(1) + 1e-300
         return -np.linalg.lstsq(jacobian / size[:, None], np.nan_to_num(local.score / size), 1e-15)[

@@ -11,10 +11,13 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from xxhash import xxh3_128_digest
+
+# The fields of a record: the values of JSON, or NumPy arrays.
+Entries: TypeAlias = dict[str, Any]
 
 VERSION = 2
 MARK = b"\x89MEST\r\n\x1a"
@@ -34,8 +37,8 @@ class Record(NamedTuple):
     text: memoryview
     arrays: memoryview
 
-    def fields(self) -> dict[str, Any]:
-        def decoded(entry: dict[str, Any]) -> Any:
+    def fields(self) -> Entries:
+        def decoded(entry: Entries) -> Any:
             if "$array" not in entry:
                 return entry
             dtype, shape, offset = entry["$array"]
@@ -44,8 +47,8 @@ class Record(NamedTuple):
         return json.loads(bytes(self.text), object_hook=decoded)
 
 
-def records(data: bytes) -> Iterator[Record]:
-    view, start = memoryview(data), data.find(MARK)
+def records(data: bytes, mark: bytes = MARK) -> Iterator[Record]:
+    view, start = memoryview(data), data.find(mark)
     while 0 <= start <= len(data) - _TEXT_START:
         version, place, text_size, arrays_size = _FRAME.unpack_from(data, start + _BODY_START)
         middle = start + _TEXT_START + text_size
@@ -55,7 +58,7 @@ def records(data: bytes) -> Iterator[Record]:
             yield Record(start, stop, place, version, *parts)
         else:
             stop = start + 1
-        start = data.find(MARK, stop)
+        start = data.find(mark, stop)
 
 
 def is_container(data: bytes) -> bool:
@@ -72,30 +75,40 @@ def damaged_spans(intact: list[Record], start: int, stop: int) -> list[list[int]
     return [[low, high] for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
 
 
-def digest(fields: dict[str, Any]) -> str:
+def digest(fields: Entries) -> str:
     return xxh3_128_digest(b"".join(_encoded(fields))).hex()
 
 
-def append(path: Path, entries: Iterable[dict[str, Any]]) -> None:
+def append(path: Path, entries: Iterable[Entries]) -> None:
     """Add a record for each entry, whose values are those of JSON, or NumPy arrays."""
-    framed: list[bytes] = []
     with path.open("ab") as file:
-        place = file.tell()
-        for text, arrays in map(_encoded, entries):
-            body = _FRAME.pack(VERSION, place, len(text), len(arrays)) + text + arrays
-            framed += MARK, xxh3_128_digest(body), body
-            place += _BODY_START + len(body)
         # In one call, which the system keeps apart from another writer's.
-        file.write(b"".join(framed))
-        file.flush()
-        try:
-            os.fsync(file.fileno())
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-                raise
+        write(file, framed(entries, file.tell()))
 
 
-def _encoded(fields: dict[str, Any]) -> tuple[bytes, bytes]:
+def framed(
+    entries: Iterable[Entries], place: int = 0, mark: bytes = MARK, version: int = VERSION
+) -> bytes:
+    parts: list[bytes] = []
+    for text, arrays in map(_encoded, entries):
+        body = _FRAME.pack(version, place, len(text), len(arrays)) + text + arrays
+        parts += mark, xxh3_128_digest(body), body
+        place += _BODY_START + len(body)
+    return b"".join(parts)
+
+
+def write(file: BinaryIO, data: bytes) -> None:
+    """Through to the disk, where its file system can say so."""
+    file.write(data)
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
+
+
+def _encoded(fields: Entries) -> tuple[bytes, bytes]:
     arrays: list[bytes] = []
 
     def reference(value: np.ndarray | np.generic) -> Any:

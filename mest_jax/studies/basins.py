@@ -16,10 +16,11 @@ from mest_jax.problem.parameters import read_only
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table
 from mest_jax.report.summary import Summary, summary
-from mest_jax.solvers.attempt import Attempt, attempt
+from mest_jax.solvers import newton
+from mest_jax.solvers.attempt import Attempt
 from mest_jax.solvers.first_order import read_solver
+from mest_jax.solvers.gap import standard_errors
 from mest_jax.solvers.newton import Newton
-from mest_jax.solvers.solution import standard_errors
 from mest_jax.solvers.starts import in_batches
 from mest_jax.studies.common import Frozen, FrozenMap, numbers
 from mest_jax.studies.course import Course
@@ -113,14 +114,14 @@ def basins(
 def _ends(course: Course, solver: Any, starts: np.ndarray) -> tuple[Any, Any, Any, Any]:
     """The optimum from each start, what counts as near it, its value, and if it was reached."""
     if isinstance(solver, Newton):
-        found = attempt(course.system, starts, min(solver.max_steps, course.max_steps))
+        found = newton.solve(course.system, starts, min(solver.max_steps, course.max_steps))
         return found.estimate, _reach(found), found.local.value, found.regular
     method, memory = solver.init(starts[0], course.scale)
     # A method's first memory may hold its start, as that of an averaging optimiser does.
     memories = [memory, *(solver.init(start, course.scale)[1] for start in starts[1:])]
     memory = jax.tree.map(lambda *leaves: np.stack(leaves), *memories)
     ends = deque(course.descend(method, memory, starts, solver.max_steps), maxlen=1)[0].theta[-1]
-    found = attempt(course.system, ends, 8)
+    found = newton.solve(course.system, ends, 8)
     is_there = (np.abs(found.estimate - ends) <= _reach(found)).all(1)
     return found.estimate, _reach(found), found.local.value, found.regular & is_there
 

@@ -19,6 +19,10 @@ BYTES_PER_ROW = 24
 class Frozen(Printable):
     """A printable dataclass whose arrays are read-only."""
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]
             if isinstance(value := getattr(self, field.name), np.ndarray):

@@ -1,7 +1,6 @@
 """The problem that solvers are run on, and what is read from their errors."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +10,11 @@ from mest_jax.api import fit
 from mest_jax.errors import InputError
 from mest_jax.problem.arguments import positive, whole_number
 from mest_jax.results.convergence import Convergence
-from mest_jax.solvers import paths
-from mest_jax.solvers.attempt import glance
-from mest_jax.solvers.first_order import scales_at
+from mest_jax.solvers.arrays import EPS
+from mest_jax.solvers.first_order import State, assess, bursts, scales_at
+from mest_jax.solvers.gap import standard_errors
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.method import Method
-from mest_jax.solvers.solution import standard_errors
-from mest_jax.solvers.system import EPS
 from mest_jax.studies.common import slope_weights
 
 
@@ -37,9 +34,9 @@ class Course:
         self.result = fit(model, init, data, **options)
         fitted = self.result._fitted
         fitted.require_regular("A study of solvers")
-        solution, system = fitted.solution, fitted.solution.attempt.system
+        solution, system = fitted.solution, fitted.solution.system
         self.layout, free = fitted.parameters.layout, system.free
-        self.system = replace(system, rows=system.rows.in_one_chunk())
+        self.system = system.on(system.rows.in_one_chunk())
         self.start = fitted.parameters.start[free]
         self.inverse = solution.right[free] @ solution.left[:, system.equations]
         self.goal = fitted.theta[free] - self.inverse @ system.score(fitted.theta[free])
@@ -56,7 +53,7 @@ class Course:
     @cached_property
     def scale(self) -> np.ndarray:
         """The parameters' scales at the start, as a fit gives them to a first-order solver."""
-        return scales_at(glance(self.system, self.start))
+        return scales_at(assess(self.system, self.start))
 
     def require_distance(self) -> None:
         if self.distance <= self.target:
@@ -70,7 +67,9 @@ class Course:
     ) -> Iterator[Progress]:
         gauge = self.inverse * 2 * np.sqrt(len(self.goal)) / self.target
         steps = min(max_steps, self.max_steps) + 1
-        return paths.bursts(self.system, method, memory, start, gauge, steps)
+        return (
+            run for _, run in bursts(self.system, method, State.at(start, memory, steps), gauge)
+        )
 
     def until_arrival(self, errors: np.ndarray) -> int:
         """How many iterates there are, up to the first that is within the target."""

@@ -13,7 +13,8 @@ from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference import wald
 from mest_jax.problem.arguments import read_count, read_seed
-from mest_jax.problem.model import Model, Recipe
+from mest_jax.problem.definition import Recipe
+from mest_jax.problem.model import Model
 from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table, with_error
 from mest_jax.report.summary import Summary, summary

@@ -11,7 +11,7 @@ import numpy as np
 from mest_jax.api import fit
 from mest_jax.batch.many import fit_members
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.problem.model import Recipe
+from mest_jax.problem.definition import Recipe
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.results.fits import SOLVED
 from mest_jax.results.result import Result
@@ -115,10 +115,7 @@ def population_target(
     # The large sample stands for the population, and may well be larger than fpc says that is.
     options = {k: value for k, value in experiment.options.items() if k not in ("cov", "fpc")}
     result = fit(experiment.model, experiment.init, draw(key_for(seed, size), size), **options)
-    if (
-        result._fitted.sample.n_rows + result._fitted.sample.n_left_out
-        < 10 * experiment.sampler.n_rows
-    ):
+    if len(result.rows) + result._fitted.sample.n_left_out < 10 * experiment.sampler.n_rows:
         raise InputError("draw gives few more rows for a large n, so it has no limit. Pass truth=.")
     if tuple(result.names) != names:
         raise InputError(

@@ -16,7 +16,7 @@ from mest_jax.studies.replicates import Replicates
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, SubFigure
     from pandas import DataFrame
 
 _KOLMOGOROV_MEAN, _KOLMOGOROV_SD = 0.87, 0.26
@@ -104,7 +104,7 @@ class Simulation(Frozen):
 
     def plot(
         self, name: str | int = 0, ax: "Sequence[Axes] | np.ndarray | None" = None
-    ) -> "Figure":
+    ) -> "Figure | SubFigure":
         """A histogram and Q-Q plot against the limiting normal. Returns the figure."""
         places = {key: j for j, own in enumerate(self.names) for key in (j, own)}
         if name not in places:

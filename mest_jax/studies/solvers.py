@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine.lapack import serial_if_small
 from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError, optional
 from mest_jax.problem.parameters import read_only
@@ -16,7 +15,8 @@ from mest_jax.report import study_plots
 from mest_jax.report.figures import columns_table
 from mest_jax.report.summary import Summary, summary
 from mest_jax.results.convergence import Convergence
-from mest_jax.solvers.attempt import attempt
+from mest_jax.runtime.blas import serial_if_small
+from mest_jax.solvers import newton
 from mest_jax.solvers.first_order import read_solver
 from mest_jax.solvers.gradient_descent import GradientDescent
 from mest_jax.solvers.lbfgs import LBFGS
@@ -184,9 +184,8 @@ def _run(course: Course, solver: Any) -> Run:
 
 
 def _newton(course: Course, max_steps: int) -> tuple[Any, Any, int]:
-    found = attempt(
-        course.system, course.start, min(max_steps, course.max_steps) + 1, confirm=False
-    )
+    found = newton.propose(course.system, course.start, min(max_steps, course.max_steps) + 1)
+    assert found.history is not None
     thetas = np.vstack([found.history.theta, found.estimate])
     return course.errors(thetas), found.history.value, int(found.stop)
 
