@@ -15,7 +15,7 @@ import mest_jax as mx
 from benchmarks.harness import RESULTS, report
 from benchmarks.problems import least_squares, logit
 from mest_jax import studies
-from mest_jax.report.figures import figure, with_error
+from mest_jax.report.numbers import figure, with_error
 
 Z = stats.norm.ppf(0.975)
 SIZES = [500, 2000, 8000]

@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mest_jax.api import fit
-from mest_jax.engine.settings import disable_routes
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.inference.hac import HAC
+from mest_jax.inference.covariances.hac import HAC
 from mest_jax.loading import load
 from mest_jax.problem.model import equations, loglik, moments
 from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.jackknife import Jackknife
 from mest_jax.results.result import Diagnosis, Result
-from mest_jax.solvers.gradient_descent import GradientDescent
-from mest_jax.solvers.lbfgs import LBFGS
+from mest_jax.runtime.settings import disable_routes
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.newton import Newton
-from mest_jax.solvers.optax_optimiser import Optax
+from mest_jax.solvers.methods.gradient_descent import GradientDescent
+from mest_jax.solvers.methods.lbfgs import LBFGS
+from mest_jax.solvers.methods.newton import Newton
+from mest_jax.solvers.methods.optax_optimiser import Optax
 
 if TYPE_CHECKING:
     from mest_jax import models, studies

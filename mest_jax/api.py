@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Unpack, overload
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from mest_jax.engine.devices import DeviceChoice, read_devices
-from mest_jax.engine.runtime import float64
 from mest_jax.errors import InputError
+from mest_jax.inference.covariances.kinds import CovarianceChoice
 from mest_jax.inference.fitting import fit_problem
-from mest_jax.inference.kinds import CovarianceChoice
 from mest_jax.problem.definition import AnyModel, FitOptions, Missing, Problem, Recipe
 from mest_jax.problem.model import Model
 from mest_jax.problem.origin import Origin
 from mest_jax.results.result import Result
-from mest_jax.solvers.first_order import Optimiser, Solver
+from mest_jax.runtime.devices import DeviceChoice, read_devices
+from mest_jax.runtime.scope import float64
+from mest_jax.solvers.methods.first_order import Optimiser, Solver
 from mest_jax.types import Bounds, Dataset, Fixed, Function, Names, PerRow, PyTree
 
 if TYPE_CHECKING:

@@ -2,12 +2,12 @@
 
 import warnings
 
-from mest_jax.engine.runtime import float64
-from mest_jax.resample import loading
+from mest_jax.resample.resume import loading
 from mest_jax.results import schema
 from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
+from mest_jax.runtime.scope import float64
 from mest_jax.storage import saved
 from mest_jax.types import Path
 
@@ -33,8 +33,8 @@ def load(path: Path) -> Result | Estimate | Bootstrap:
     if (own := entries.get("model")) is None:
         return Result(*parts, None, entries["answers"])
 
-    from mest_jax.models.context import Context
     from mest_jax.models.result import ModelResult
+    from mest_jax.models.stages.context import Context
 
     context = Context({}, own["main"], own["terms"], tuple(own["notes"]))
     return ModelResult(*parts, None, entries["answers"], _context=context)

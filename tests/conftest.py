@@ -6,8 +6,8 @@ import jax
 import matplotlib.pyplot as plt
 import pytest
 
-from mest_jax.engine import settings
-from mest_jax.engine.runtime import QUICK_TO_COMPILE
+from mest_jax.runtime import settings
+from mest_jax.runtime.scope import QUICK_TO_COMPILE
 
 # Only the first is used unless a test asks for the others.
 jax.config.update("jax_num_cpu_devices", 3)

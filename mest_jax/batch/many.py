@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from mest_jax.api import fit
-from mest_jax.batch import together
-from mest_jax.batch.members import Members, read_members
-from mest_jax.engine.progress import Bar
-from mest_jax.engine.runtime import float64
-from mest_jax.engine.settings import Route
+from mest_jax.batch import vectorised
+from mest_jax.batch.datasets import Members, read_members
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.problem.definition import FitOptions, Recipe
 from mest_jax.problem.model import as_model
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.problem.selection import SELECTING
-from mest_jax.results.fits import Fits, Record
+from mest_jax.problem.read_design import SELECTING
+from mest_jax.results.many import Fits, MemberTable
 from mest_jax.results.result import Result
+from mest_jax.runtime.progress import Bar
+from mest_jax.runtime.scope import float64
+from mest_jax.runtime.settings import Route
 
 # With any other option, every member is fitted singly.
 _STACKABLE = {*SELECTING, "cov", "bounds", "fixed", "names", "missing", "seed"}
@@ -83,7 +83,7 @@ def fit_members(
         model = as_model(model)
         parameters = read_parameters(init, *map(options.get, ("names", "bounds", "fixed")))
         layout = parameters.layout
-        record = Record.empty(len(members), layout.names, layout.unflatten(parameters.start))
+        record = MemberTable.empty(len(members), layout.names, layout.unflatten(parameters.start))
         if (
             not singly
             and Route.VECTORISED.is_enabled
@@ -91,7 +91,7 @@ def fit_members(
             and options.keys() <= _STACKABLE
         ):
             cov, missing = options.get("cov"), options.get("missing", "raise")
-            for solved in together.solve(model, parameters, members, cov, missing):
+            for solved in vectorised.solve(model, parameters, members, cov, missing):
                 record.store(*solved)
                 report(len(solved.members))
 
@@ -112,9 +112,9 @@ def fit_members(
     return Fits(_merged(record, singles, baselines, refusals, len(members)), members.labels)
 
 
-def _record_of(result: Result) -> Record:
+def _record_of(result: Result) -> MemberTable:
     """The figures of a single fit, without its hold on the data."""
-    record = Record.empty(1, tuple(result.names), result.params)
+    record = MemberTable.empty(1, tuple(result.names), result.params)
     estimate = np.where(result._target.unidentified, np.nan, result.estimate)
     record.store(
         0, estimate, result.cov, result.objective, result.n_obs, result.cov_type, result.route
@@ -128,17 +128,19 @@ def _record_of(result: Result) -> Record:
 
 
 def _merged(
-    record: Record | None,
-    singles: dict[int, Record],
+    record: MemberTable | None,
+    singles: dict[int, MemberTable],
     baselines: dict[int, tuple[str, ...]],
     refusals: dict[int, Any],
     size: int,
-) -> Record:
+) -> MemberTable:
     if record is None:
         # A model that names its parameters from the data can do so differently in some members.
         usual = Counter(single.names for single in singles.values()).most_common(1)
         like = next((single for single in singles.values() if single.names == usual[0][0]), None)
-        record = Record.empty(size, *((like.names, like.template) if like else ((), np.zeros(0))))
+        record = MemberTable.empty(
+            size, *((like.names, like.template) if like else ((), np.zeros(0)))
+        )
     alike = [m for m, single in singles.items() if single.names == record.names]
     usual_levels = Counter(baselines[m] for m in alike).most_common(1)
     for m, single in singles.items():

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from mest_jax.engine.tile import Tile, outer_sum
 
 
-class Slope(NamedTuple):
+class FirstOrder(NamedTuple):
     """Weighted means at one point. `value` and `size` are 0 for equations.
 
     Attributes:
@@ -28,8 +28,8 @@ class Slope(NamedTuple):
     score: Any
 
 
-class Local(NamedTuple):
-    """A `Slope` and the second-order terms, in a frame.
+class SecondOrder(NamedTuple):
+    """A `FirstOrder` and the second-order terms, in a frame.
 
     Attributes:
         jacobian: `left @ d score / d theta @ right`.
@@ -49,11 +49,11 @@ def score(tile: Tile, theta: jax.Array) -> jax.Array:
     return tile.score(theta)
 
 
-def slope(tile: Tile, theta: jax.Array) -> Slope:
+def first_order(tile: Tile, theta: jax.Array) -> FirstOrder:
     if not tile.program.is_objective:
-        return Slope(jnp.zeros(()), jnp.zeros(()), tile.score(theta))
+        return FirstOrder(jnp.zeros(()), jnp.zeros(()), tile.score(theta))
     values = tile.outputs(theta)
-    return Slope(tile.total(values), tile.total(jnp.abs(values)), tile.score(theta))
+    return FirstOrder(tile.total(values), tile.total(jnp.abs(values)), tile.score(theta))
 
 
 def absolute_score(tile: Tile, theta: jax.Array) -> jax.Array:
@@ -62,7 +62,7 @@ def absolute_score(tile: Tile, theta: jax.Array) -> jax.Array:
 
 def weighted_score_gradient(tile: Tile, theta: jax.Array, weights: jax.Array) -> jax.Array:
     """The gradient of `weights @ score`."""
-    gradient = jax.jacfwd if tile.program.careful else jax.grad
+    gradient = jax.jacfwd if tile.program.forward_mode else jax.grad
     return gradient(lambda t: weights @ tile.score(t))(theta)
 
 
@@ -70,17 +70,19 @@ def jacobian(tile: Tile, theta: jax.Array, left: jax.Array, directions: jax.Arra
     return left @ _as_laid_out(tile.derivatives(tile.score, theta, directions)).T
 
 
-def local(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
+def second_order(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> SecondOrder:
     objective, directions = tile.program.is_objective, _as_laid_out(right.T)
     variance = tile.meat(tile.projected_scores(theta, directions if objective else left))
     spread = jnp.zeros_like(theta) if objective else tile.total(tile.outputs(theta) ** 2)
-    return Local(*slope(tile, theta), jacobian(tile, theta, left, directions), variance, spread)
+    return SecondOrder(
+        *first_order(tile, theta), jacobian(tile, theta, left, directions), variance, spread
+    )
 
 
 def sandwich(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    whole = local(tile, theta, left, right)
+    whole = second_order(tile, theta, left, right)
     return whole.jacobian, whole.meat
 
 
@@ -90,14 +92,16 @@ def score_and_jacobian(
     return left @ tile.score(theta), jacobian(tile, theta, left, right.T)
 
 
-def gauss_newton(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> Local:
-    """`local` for a non-negative loss f, as the square of a residual that is taken as linear.
+def gauss_newton(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array) -> SecondOrder:
+    """`second_order` for a non-negative loss f, as the square of a linearised residual.
 
     The Hessian becomes the mean of `grad f grad f' / 2f`, which is never indefinite.
     """
     scores, values = tile.masked(tile.projected_scores(theta, right.T)), tile.outputs(theta)
     residual_slopes = scores * jnp.where(values > 0, jnp.sqrt(tile.weight / (2 * values)), 0.0)
-    return Local(*slope(tile, theta), outer_sum(residual_slopes), tile.meat(scores), 0 * theta)
+    return SecondOrder(
+        *first_order(tile, theta), outer_sum(residual_slopes), tile.meat(scores), 0 * theta
+    )
 
 
 def jacobian_derivatives(

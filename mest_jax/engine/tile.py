@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import short
-from mest_jax.engine.graph import Op, Rule, Value
-from mest_jax.engine.program import Program
+from mest_jax.engine.graphs.graph import Op, Rule, Value
+from mest_jax.engine.tracing import unroll
+from mest_jax.engine.tracing.program import Program
 from mest_jax.types import Array
 
 # The most numbers in one temporary when differentiating in many directions at once.
@@ -49,7 +49,9 @@ class Tile:
     def function(self, theta: jax.Array, *row: jax.Array, rule: Rule | None = None) -> Any:
         """The program's output for one row."""
         rule = rule or (
-            _level_at_limits if self.program.careful else self.program.derived(short.unrolling)
+            _level_at_limits
+            if self.program.forward_mode
+            else self.program.derived(unroll.unrolling)
         )
         return self.program.graph.run([*self.consts, theta, *row], rule)[0]
 
@@ -61,7 +63,7 @@ class Tile:
         """psi for one row."""
         if not self.program.is_objective:
             return self.function(theta, *row)
-        return (jax.jacfwd if self.program.careful else jax.grad)(self.function)(theta, *row)
+        return (jax.jacfwd if self.program.forward_mode else jax.grad)(self.function)(theta, *row)
 
     def scores(self, theta: jax.Array) -> jax.Array:
         """psi in each row, p by rows."""
@@ -90,11 +92,11 @@ class Tile:
         return outer_sum(self.masked(scores) * (self.unit_weight * jnp.sqrt(self.count)))
 
     def masked(self, values: jax.Array) -> jax.Array:
-        return jnp.where(self.count > 0, values, 0.0) if self.program.careful else values
+        return jnp.where(self.count > 0, values, 0.0) if self.program.forward_mode else values
 
     def score(self, theta: jax.Array) -> jax.Array:
         """This tile's share of the mean of psi."""
-        if self.program.careful:
+        if self.program.forward_mode:
             return self.total(self.scores(theta))
         if self.program.is_objective:
             return jax.grad(lambda t: jnp.sum(self.weight * self.outputs(t)))(theta)
@@ -116,7 +118,7 @@ class Tile:
         self, function: Callable[[Any], Any], directions: Any, width: int = 1
     ) -> Any:
         """Map over directions, as many at a time as memory allows."""
-        width *= self.program.width * (self.program.size if self.program.careful else 1)
+        width *= self.program.width * (self.program.size if self.program.forward_mode else 1)
         at_once = max(1, _TEMPORARY_SIZE // (len(self.count) * width))
         if at_once >= len(jax.tree.leaves(directions)[0]):
             return jax.vmap(function)(directions)

@@ -6,22 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mest_jax.engine import indexes, kernels, ranges
-from mest_jax.engine.intervals import Interval, joined
-from mest_jax.engine.program import Program
-from mest_jax.engine.rows import Rows
+from mest_jax.engine import kernels
+from mest_jax.engine.graphs import ranges
+from mest_jax.engine.graphs.intervals import Interval, joined
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.structure import linear_predictors
+from mest_jax.engine.tracing.program import Program
 from mest_jax.errors import InputError
 from mest_jax.inference.linearised import Lazy, Linearised
 from mest_jax.inference.remarks import remarks
-from mest_jax.problem.data import Copied
+from mest_jax.problem.data import StoredColumns
 from mest_jax.problem.model import Kind, Weighting, sign_of
 from mest_jax.problem.origin import Origin
 from mest_jax.problem.parameters import Layout, Parameters
 from mest_jax.problem.sample import Sample
 from mest_jax.runtime.blas import serial_if_small
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.gmm import Criterion
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.moments import Criterion
 from mest_jax.solvers.solution import Solution
 from mest_jax.solvers.solve import solve
 
@@ -84,7 +86,7 @@ class Fitted:
     kind: Kind
     parameters: Parameters
     solution: Solution
-    data: Copied
+    data: StoredColumns
     moments: Moments | None = None
     n_auxiliary: int = 0
     dtype: Any = None
@@ -120,10 +122,10 @@ class Fitted:
             *(parameters.lower, parameters.upper, parameters.free),
             *(solution.estimate, solution.right, solution.meat, solution.rounding),
             *(solution.on_bound, solution.unidentified, solution.not_normal),
-            *(solution.ridge, solution.cause, solution.roughness is not None),
-            *(self.objective, solution.optima, tuple(map(str, solution.attempt.route))),
+            *(solution.flat_set, solution.cause, solution.nonsmooth is not None),
+            *(self.objective, solution.optima, tuple(map(str, solution.candidate.route))),
             *(Lazy(self._kept), Lazy(self._range), Lazy(self._trace)),
-            Lazy(lambda: remarks(self._of_user(self.rows_as_written), solution.roughness)),
+            Lazy(lambda: remarks(self._of_user(self.rows_as_written), solution.nonsmooth)),
         )
 
     def refit(self, parameters: Parameters, rows: Rows | None = None) -> "Fitted":
@@ -138,16 +140,16 @@ class Fitted:
     def on(self, device: Any) -> "Fitted":
         """The same fit, ready to solve replicates on another device."""
 
-        def moved(attempt: Attempt) -> Attempt:
-            system = attempt.system
-            return replace(attempt, system=system.on(system.rows.on(device)))
+        def moved(candidate: Candidate) -> Candidate:
+            system = candidate.system
+            return replace(candidate, system=system.on(system.rows.on(device)))
 
-        rough = self.solution.roughness
+        rough = self.solution.nonsmooth
         if rough is not None:
             exact = rough.exact.on(device)
-            family = rough.family and replace(rough.family, exact=exact)
-            rough = rough._replace(exact=exact, family=family, curved=moved(rough.curved))
-        solution = replace(self.solution, attempt=moved(self.solution.attempt), roughness=rough)
+            smoothing = rough.smoothing and replace(rough.smoothing, exact=exact)
+            rough = rough._replace(exact=exact, smoothing=smoothing, curved=moved(rough.curved))
+        solution = replace(self.solution, candidate=moved(self.solution.candidate), nonsmooth=rough)
         return replace(self, solution=solution)
 
     def require_regular(self, what: str) -> None:
@@ -162,14 +164,14 @@ class Fitted:
 
     @property
     def rows_as_written(self) -> Rows:
-        roughness = self.solution.roughness
-        return self.rows if roughness is None else roughness.exact
+        nonsmooth = self.solution.nonsmooth
+        return self.rows if nonsmooth is None else nonsmooth.exact
 
     @property
-    def curved(self) -> Attempt:
+    def curved(self) -> Candidate:
         """The evaluation that gave the bread, on rows smoothed to stand for their expectation."""
-        roughness = self.solution.roughness
-        return self.solution.attempt if roughness is None else roughness.curved
+        nonsmooth = self.solution.nonsmooth
+        return self.solution.candidate if nonsmooth is None else nonsmooth.curved
 
     @property
     def sample(self) -> Sample:
@@ -178,8 +180,8 @@ class Fitted:
     @property
     def theta(self) -> np.ndarray:
         """The estimate, but a hair inside any bound, where the function is still defined."""
-        attempt = self.solution.attempt
-        return attempt.system.full(attempt.estimate)
+        candidate = self.solution.candidate
+        return candidate.system.full(candidate.estimate)
 
     @property
     def objective(self) -> float:
@@ -262,7 +264,7 @@ def jacobian_derivatives(
 ) -> Iterator[np.ndarray]:
     """Along each row of `directions`: in one pass, unless the matrices are large."""
     for some in np.split(directions, 1 if len(theta) <= 64 else len(directions)):
-        yield from rows.sum(indexes.jacobian_derivatives, theta, left, right, some)
+        yield from rows.sum(linear_predictors.jacobian_derivatives, theta, left, right, some)
 
 
 def symmetric(matrix: np.ndarray) -> np.ndarray:

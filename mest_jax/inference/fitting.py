@@ -7,33 +7,33 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from mest_jax.engine import closures
-from mest_jax.engine.devices import Devices, read_devices, read_dtype
-from mest_jax.engine.graph import digest
-from mest_jax.engine.loading import load_rows
-from mest_jax.engine.processes import failing_together, require_same
-from mest_jax.engine.program import trace
-from mest_jax.engine.progress import counting_passes
-from mest_jax.engine.row_function import RowFunction
-from mest_jax.engine.rows import Rows
+from mest_jax.engine.graphs.graph import digest
+from mest_jax.engine.rows.loading import load_rows
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.tracing import closures
+from mest_jax.engine.tracing.program import trace
+from mest_jax.engine.tracing.row_function import RowFunction
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.inference.covariance import covariance
+from mest_jax.inference.covariances.covariance import covariance
+from mest_jax.inference.covariances.kinds import Covariance, read_kind
 from mest_jax.inference.fitted import Fitted
 from mest_jax.inference.gmm import fit_moments
-from mest_jax.inference.kinds import Covariance, read_kind
 from mest_jax.problem.arguments import read_seed
-from mest_jax.problem.data import Copied
+from mest_jax.problem.data import StoredColumns
 from mest_jax.problem.definition import Problem
 from mest_jax.problem.model import sign_of
 from mest_jax.problem.origin import Origin
-from mest_jax.problem.selection import DESIGN
+from mest_jax.problem.read_design import DESIGN
 from mest_jax.runtime.blas import serial_if_small
-from mest_jax.solvers.failure import add_advice
-from mest_jax.solvers.first_order import read_solver
-from mest_jax.solvers.newton import Newton
-from mest_jax.solvers.search import Budget
+from mest_jax.runtime.devices import Devices, read_devices, read_dtype
+from mest_jax.runtime.processes import failing_together, require_same
+from mest_jax.runtime.progress import counting_passes
+from mest_jax.solvers.irregular.messages import add_advice
+from mest_jax.solvers.methods.first_order import read_solver
+from mest_jax.solvers.methods.newton import Newton
 from mest_jax.solvers.solve import solve
-from mest_jax.solvers.starts import read_starts
+from mest_jax.solvers.strategy.multistart import read_starts
+from mest_jax.solvers.strategy.proposers import Budget
 
 # Enough for an easy problem. On equations, the search that follows a longer failure is slow.
 _BRIEFLY = Budget(max_steps=12, has_restarts=False)
@@ -97,7 +97,7 @@ def _fit(
         raise
 
 
-def _load(problem: Problem, devices: Devices) -> tuple[Rows, Copied]:
+def _load(problem: Problem, devices: Devices) -> tuple[Rows, StoredColumns]:
     data, parameters, options = problem.data, problem.parameters, problem.options
     traced = trace(RowFunction(problem.model, parameters.layout, data))
     if devices.spans_processes:
@@ -108,4 +108,4 @@ def _load(problem: Problem, devices: Devices) -> tuple[Rows, Copied]:
     closures.check_reads_its_row(traced, [*map(data.column, traced.dtypes)], data.n_rows)
     if problem.members is not None:
         rows = rows.seen_as(replace(rows.sample, members=problem.members))
-    return rows, Copied(data.outline(), list(traced.dtypes))
+    return rows, StoredColumns(data.outline(), list(traced.dtypes))

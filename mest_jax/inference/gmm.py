@@ -11,25 +11,30 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from mest_jax.engine import faults, kernels, kinks, moments
-from mest_jax.engine.nudges import nudged
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.settings import Route
+from mest_jax.engine import kernels
+from mest_jax.engine.nonsmooth import kinks
+from mest_jax.engine.rows import checks
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.structure import moment_sums
 from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.inference import meat
-from mest_jax.inference.covariance import estimator_for
+from mest_jax.inference.covariances import meat
+from mest_jax.inference.covariances.covariance import estimator_for
+from mest_jax.inference.covariances.hac import HAC
 from mest_jax.inference.fitted import FirstStep, Fitted, Moments
-from mest_jax.inference.hac import HAC
-from mest_jax.problem.data import Copied
+from mest_jax.problem.data import StoredColumns
 from mest_jax.problem.model import Weighting
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.sample import Sample
-from mest_jax.solvers import failure, newton, slope_check
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.runtime.perturb import perturbed
+from mest_jax.runtime.settings import Route
+from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.gmm import Criterion, restated
+from mest_jax.solvers.irregular import messages
 from mest_jax.solvers.loop import Stop, Trace
-from mest_jax.solvers.moments import Criterion, restated
-from mest_jax.solvers.search import CAUTIOUS
+from mest_jax.solvers.methods import newton
+from mest_jax.solvers.slope import slope_check
+from mest_jax.solvers.strategy.proposers import CAUTIOUS
 from mest_jax.solvers.system import System
 
 _MAX_STEPS = 2000
@@ -38,12 +43,12 @@ _TOLERANCE = 1e-10
 
 
 def fit_moments(
-    rows: Rows, parameters: Parameters, weighting: Weighting, kind: str | HAC, data: Copied
+    rows: Rows, parameters: Parameters, weighting: Weighting, kind: str | HAC, data: StoredColumns
 ) -> Fitted:
     sample, theta, sums_at = rows.sample, parameters.start, _remembering(rows)
-    faults.check_indexing(rows, theta)
+    checks.check_indexing(rows, theta)
     if not np.isfinite(sums_at(theta).mean).all():
-        faults.check_finite(rows, theta)
+        checks.check_finite(rows, theta)
     surfaces = kinks.find_surfaces(rows, theta)
     if surfaces and not kinks.are_untouched(rows, surfaces, theta):
         raise InputError(
@@ -104,10 +109,10 @@ class _Variance:
         return self.sample.n_obs * meat.variance(values, self.sample, self.estimator)[0]
 
 
-def _remembering(rows: Rows) -> Callable[[np.ndarray], moments.MomentSums]:
+def _remembering(rows: Rows) -> Callable[[np.ndarray], moment_sums.MomentSums]:
     @lru_cache(2)
-    def remembered(point: bytes) -> moments.MomentSums:
-        return rows.sum(moments.sums, np.frombuffer(point))
+    def remembered(point: bytes) -> moment_sums.MomentSums:
+        return rows.sum(moment_sums.sums, np.frombuffer(point))
 
     return lambda theta: remembered(theta.tobytes())
 
@@ -120,7 +125,7 @@ class _Steps:
     ) -> None:
         self._rows, self._parameters, self._sums_at = rows, parameters, sums_at
         self._base = replace(System.of(rows, parameters), base=theta)
-        self.theta, self.attempts = theta, list[Attempt]()
+        self.theta, self.attempts = theta, list[Candidate]()
 
     def run(self, weighting: Weighting, variance_from: Callable[[Any], _Variance]) -> Moments:
         """`variance_from` takes the first step's estimate."""
@@ -147,7 +152,7 @@ class _Steps:
         for _ in range(_MAX_ITERATIONS):
             root, previous = self._efficient_root(variance), self.theta
             found = self._minimise(lambda _, root=root: root)
-            moved = found.diagonal.right_inverse @ (self.theta - previous)[self._base.free]
+            moved = found.factors.right_inverse @ (self.theta - previous)[self._base.free]
             if method != "iterated" or np.linalg.norm(moved) <= 1e-9 * np.linalg.norm(found.gap.se):
                 break
         else:
@@ -157,11 +162,13 @@ class _Steps:
         self._minimise(lambda theta: _inverse_root(self._variance_at(variance, theta)), variance)
         return self._efficient_root(variance)
 
-    def _minimise(self, root_at: Callable[..., Any], variance: _Variance | None = None) -> Attempt:
+    def _minimise(
+        self, root_at: Callable[..., Any], variance: _Variance | None = None
+    ) -> Candidate:
         system = replace(self._base, form=Criterion(self._rows, self._sums_at, root_at, variance))
         found = _minimum(system, self.theta[system.free], is_first=not self.attempts)
         if not found.is_stationary:
-            error = failure.explain(found, self._parameters.layout.names, _MAX_STEPS)
+            error = messages.explain(found, self._parameters.layout.names, _MAX_STEPS)
             raise slope_check.with_suspects(error, system)
         self.attempts.append(found)
         self.theta = system.full(
@@ -190,7 +197,7 @@ class _Steps:
         raise EstimationError(f"{problem} Use {remedy}.", self.theta, self.attempts[-1].trace)
 
 
-def _minimum(system: System, start: np.ndarray, is_first: bool) -> Attempt:
+def _minimum(system: System, start: np.ndarray, is_first: bool) -> Candidate:
     """The first step may start at its minimum, for which a model has solved already."""
     if is_first:
         found = newton.evaluate(system, start, 2, tolerance=_TOLERANCE)
@@ -211,12 +218,12 @@ def _first_weight(
     if weighting.matrix is not None:
         root = _given_root(weighting.matrix, rows.program.outputs)
         return "instruments" if weighting.is_projection else "given", theta, root
-    if (products := moments.instrument_products(rows, theta)) is not None:
+    if (products := moment_sums.instrument_products(rows, theta)) is not None:
         if weighting.is_projection:
             # An instrument that only the rows left out held is simply not needed.
             return "instruments", theta, np.nan_to_num(_inverse_root(products))
         return "instruments", theta, _checked_root(products, rows.sample.n_rows)
-    theta = nudged(theta, 1e-6)
+    theta = perturbed(theta, 1e-6)
     values = rows.by_column(kernels.row_outputs, theta)
     return "squares", theta, np.diag(1 / _scales(outer_sum(values, rows.sample.row_weights)))
 
@@ -231,7 +238,7 @@ def _given_root(matrix: np.ndarray, count: int) -> np.ndarray:
         raise InputError("The weight matrix must be positive definite.") from error
 
 
-def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Attempt) -> None:
+def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Candidate) -> None:
     """Refuse mean moments whose variance is rounding error, which would become their weight."""
     se = np.nan_to_num(last.standard_errors(), posinf=0.0)
     by_error, by_size = np.abs([se, last.system.full(last.theta)]) @ np.abs(jacobian).T

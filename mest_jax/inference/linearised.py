@@ -6,13 +6,13 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from mest_jax.engine.intervals import Interval
-from mest_jax.engine.runtime import float64
+from mest_jax.engine.graphs.intervals import Interval
 from mest_jax.problem.model import Kind
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.sample import DesignFacts
+from mest_jax.runtime.scope import float64
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import Optimum, Ridge
+from mest_jax.solvers.solution import FlatSet, Optimum
 
 Found = TypeVar("Found")
 
@@ -48,7 +48,7 @@ class Linearised:
         rank: How many of the user's were estimated.
         weighting: GMM's method, or None.
         is_gmm_alone: Whether its only other parameters are GMM's multipliers.
-        cause, is_nonsmooth: As in `Roughness`, and whether there is one.
+        cause, is_nonsmooth: As in `NonsmoothFit`, and whether there is one.
         objective: The mean of the function as written.
         kept: Which of the caller's rows were used, as packed bits; empty if all were.
         range: The values that each parameter can take.
@@ -71,7 +71,7 @@ class Linearised:
     on_bound: np.ndarray
     unidentified: np.ndarray
     not_normal: np.ndarray
-    ridge: Ridge | None
+    flat_set: FlatSet | None
     cause: str | None
     is_nonsmooth: bool
     objective: float
@@ -85,16 +85,18 @@ class Linearised:
     @property
     def has_profile_intervals(self) -> bool:
         """Next to a bound, Wald intervals mislead for the other parameters too."""
-        is_plain = self.ridge is None and not self.is_nonsmooth
+        is_plain = self.flat_set is None and not self.is_nonsmooth
         return self.kind != "equations" and is_plain and bool(self.on_bound.any())
 
     @property
     def flat_directions(self) -> list[dict[str, float]]:
         """The changes that leave the fit as it is, by name, each scaled to a largest entry of 1."""
-        if self.ridge is None:
+        if self.flat_set is None:
             return []
         result = []
-        for direction, moves in zip(self.ridge.directions.T, self.ridge.moves().T, strict=True):
+        for direction, moves in zip(
+            self.flat_set.directions.T, self.flat_set.moves().T, strict=True
+        ):
             entries = (
                 direction[moves] / np.abs(direction[moves]).max() * np.sign(direction[moves][0])
             )

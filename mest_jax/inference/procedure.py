@@ -10,9 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mest_jax.engine import compose, kernels, moments
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.weighting import Columns, Constants, Form, Unknowns, with_weighting
+from mest_jax.engine import kernels
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.structure import moment_sums
+from mest_jax.engine.tracing import compose
+from mest_jax.engine.tracing.gmm_procedure import (
+    Columns,
+    Constants,
+    ProcedureForm,
+    Unknowns,
+    with_weighting,
+)
 from mest_jax.inference.fitted import Fitted, Moments
 from mest_jax.problem.parameters import Parameters
 
@@ -41,7 +49,7 @@ def stacked(fitted: Fitted, clusters: np.ndarray | None) -> Procedure:
     first = gmm.first.kind if method in ("fixed", "two-step") else "given"
     is_estimated = method != "fixed"
     centred, clustered = gmm.weighting.centered, clusters is not None
-    form = Form(method, first, centred and is_estimated, clustered and is_estimated)
+    form = ProcedureForm(method, first, centred and is_estimated, clustered and is_estimated)
     start, given, more = _at_estimate(gmm, fitted.theta[:size], form, clusters)
     program = rows.program.derived(with_weighting, form)
     consts, columns = [*rows.consts, *given], [*rows.columns, *more]
@@ -68,8 +76,8 @@ def change_of_frame(fitted: Fitted, whole: Fitted) -> np.ndarray:
     """The matrix that carries a step from the frame of the procedure `whole` to the fit's."""
     places, solution = shared(fitted), fitted.solution
     basis = solution.right
-    if solution.ridge is not None:
-        basis = np.hstack([basis, solution.ridge.directions * solution.ridge.moves()])
+    if solution.flat_set is not None:
+        basis = np.hstack([basis, solution.flat_set.directions * solution.flat_set.moves()])
     lengths = np.linalg.norm(basis[places], axis=1)
     places, lengths = places[lengths > 0], lengths[lengths > 0, None]
     steps = whole.solution.right[places] / lengths
@@ -77,14 +85,14 @@ def change_of_frame(fitted: Fitted, whole: Fitted) -> np.ndarray:
 
 
 def _at_estimate(
-    gmm: Moments, theta: np.ndarray, form: Form, clusters: np.ndarray | None
+    gmm: Moments, theta: np.ndarray, form: ProcedureForm, clusters: np.ndarray | None
 ) -> tuple[Unknowns, Constants, Columns]:
     rows, first, root = gmm.rows, gmm.first, gmm.root
     sample, identity = rows.sample, np.eye(len(root))
     shares, nothing = sample.row_weights, np.zeros((0, sample.n_rows))
     factor, first_remainder = nothing, identity
     if form.first == "instruments":
-        factor = first.root @ rows.by_column(moments.row_instruments, first.start)
+        factor = first.root @ rows.by_column(moment_sums.row_instruments, first.start)
         first_remainder = 0 * identity
     elif form.first == "squares":
         factor = first.root @ rows.by_column(kernels.row_outputs, first.start)

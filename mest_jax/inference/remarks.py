@@ -1,18 +1,18 @@
 """What a reader needs to know of how a function was treated."""
 
-from mest_jax.engine import closures
-from mest_jax.engine.graph import UNREAD
-from mest_jax.engine.rows import Rows
+from mest_jax.engine.graphs.graph import UNREAD
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.tracing import closures
 from mest_jax.errors import listing
-from mest_jax.solvers.solution import Roughness
+from mest_jax.solvers.solution import NonsmoothFit
 
 # Ties are worth a note once they widen a standard error by this factor.
 _NOTICEABLE = 1.1
 
 
-def remarks(rows: Rows, roughness: Roughness | None) -> list[str]:
+def remarks(rows: Rows, nonsmooth: NonsmoothFit | None) -> list[str]:
     """`rows` are under the function as the user wrote it."""
-    notes = [] if roughness is None else _of_breaks(roughness)
+    notes = [] if nonsmooth is None else _of_breaks(nonsmooth)
     if lengths := closures.summed_over(rows.program, rows.consts):
         notes.append(
             f"The function meets {max(lengths):,} values from its closure, which count as "
@@ -27,26 +27,26 @@ def remarks(rows: Rows, roughness: Roughness | None) -> list[str]:
     return notes
 
 
-def _of_breaks(roughness: Roughness) -> list[str]:
+def _of_breaks(nonsmooth: NonsmoothFit) -> list[str]:
     notes = []
-    if len(roughness.bandwidths):
+    if len(nonsmooth.bandwidths):
         notes.append(
             "The function has kinks. The bread is the derivative of the expected score, from a "
-            f"normal kernel of bandwidth {listing([f'{h:.3g}' for h in roughness.bandwidths], 4)} "
+            f"normal kernel of bandwidth {listing([f'{h:.3g}' for h in nonsmooth.bandwidths], 4)} "
             "(Hall-Sheather rule, in the units of each kink's argument)."
         )
-    if roughness.measured is not None:
+    if nonsmooth.measured is not None:
         cause = (
-            f"Derivatives miss part of the slope, because of {listing(roughness.measured)}."
-            if roughness.measured
+            f"Derivatives miss part of the slope, because of {listing(nonsmooth.measured)}."
+            if nonsmooth.measured
             else "The function has kinks close together, or bends as sharply as a kink."
         )
         notes.append(f"{cause} The bread is the score's real change over a few standard errors.")
-    if not roughness.is_unique:
+    if not nonsmooth.is_unique:
         notes.append(
             "The solution is not unique: a small region fits equally well. This is inside it."
         )
-    if roughness.for_ties > _NOTICEABLE and roughness.measured is None:
+    if nonsmooth.for_ties > _NOTICEABLE and nonsmooth.measured is None:
         notes.append(
             "Many observations are tied on a kink, so the estimate moves in steps. The standard "
             "errors allow for one step, and err on the large side."

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mest_jax.errors import optional
-from mest_jax.inference.predictions import Pointwise
-from mest_jax.inference.wald import critical_value
-from mest_jax.models.links import INVERSES
+from mest_jax.inference.delta_method.predictions import Pointwise
+from mest_jax.inference.testing.wald import critical_value
+from mest_jax.models.stages.links import INVERSES
 from mest_jax.problem.parameters import read_only
-from mest_jax.report.figures import figure, interval_labels
+from mest_jax.report.numbers import figure, interval_labels
 from mest_jax.report.summary import Printable, Summary, summary
 from mest_jax.types import PerRow
 

@@ -7,27 +7,27 @@ from typing import Any, Self
 
 import numpy as np
 
-from mest_jax.engine.runtime import default_device, float64
 from mest_jax.errors import InputError
-from mest_jax.inference.predictions import pointwise
-from mest_jax.models.context import Context
+from mest_jax.inference.delta_method.predictions import pointwise
+from mest_jax.models.formulas.columns import Source, broadcast, numbers_of, scattered
+from mest_jax.models.formulas.reader import check_not_set
 from mest_jax.models.prediction import Prediction
-from mest_jax.models.reader import check_not_set
-from mest_jax.models.row import (
+from mest_jax.models.stages.context import Context
+from mest_jax.models.stages.row import (
     Earlier,
     Joined,
     Key,
     Reading,
     takes_earlier,
 )
-from mest_jax.models.simulated import Simulable
-from mest_jax.models.source import Source, broadcast, numbers_of, scattered
-from mest_jax.problem.data import Copied, read_data
+from mest_jax.models.stages.simulated import Simulable
+from mest_jax.problem.data import StoredColumns, read_data
 from mest_jax.problem.parameters import Layout
+from mest_jax.problem.pytrees import Flat, flatten
 from mest_jax.problem.sample import Sample
-from mest_jax.problem.tree import Flat, flatten
 from mest_jax.results.estimate import Chosen, Estimate
 from mest_jax.results.result import Result
+from mest_jax.runtime.scope import default_device, float64
 from mest_jax.storage.container import Entries
 
 _OUT_OF_DOMAIN = (
@@ -175,11 +175,11 @@ class ModelResult(Result):
         return g(params, row, Earlier(reading, stages, self._context.by_stage(params)))
 
     @property
-    def _read(self) -> Copied:
+    def _read(self) -> StoredColumns:
         data = self._fitted.data
         return data.read if isinstance(data, Simulable) else data
 
-    def _copied(self) -> Copied:
+    def _copied(self) -> StoredColumns:
         """The fit's own copy of its rows, with the numeric columns that its formulas read."""
         copied = self._read
         known = dict(zip(copied.keys, self._columns_used(), strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.columns import as_numbers
-from mest_jax.problem.tree import Flat, flatten, is_list_of_numbers
+from mest_jax.problem.pytrees import Flat, flatten, is_list_of_numbers
 from mest_jax.types import Dataset, PerRow, PyTree
 
 # From a column's key to what stands for it in a row.
@@ -171,7 +171,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Copied:
+class StoredColumns:
     """The columns that a fit copied, in the form in which the caller gave them."""
 
     form: Flat | list[str]
@@ -180,7 +180,7 @@ class Copied:
     n_rows: int = 0
     indexes: dict[str, RowLabels] = field(default_factory=dict)
 
-    def with_columns(self, columns: Sequence[np.ndarray]) -> "Copied":
+    def with_columns(self, columns: Sequence[np.ndarray]) -> "StoredColumns":
         return replace(self, columns=columns, n_rows=len(columns[0]) if columns else 0)
 
     def column(self, key: Hashable) -> np.ndarray:

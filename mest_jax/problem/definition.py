@@ -16,11 +16,11 @@ from mest_jax.types import Bounds, Dataset, Fixed, Function, Names, PerRow, PyTr
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
-    from mest_jax.engine.devices import DeviceChoice
-    from mest_jax.engine.settings import Route
-    from mest_jax.inference.kinds import CovarianceChoice
+    from mest_jax.inference.covariances.kinds import CovarianceChoice
     from mest_jax.results.result import Result
-    from mest_jax.solvers.first_order import Optimiser, Solver
+    from mest_jax.runtime.devices import DeviceChoice
+    from mest_jax.runtime.settings import Route
+    from mest_jax.solvers.methods.first_order import Optimiser, Solver
 
 Missing: TypeAlias = Literal["raise", "drop", "pass"]
 

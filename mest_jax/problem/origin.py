@@ -14,10 +14,18 @@ import numpy as np
 
 from mest_jax.errors import InputError, listing, rows_named
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
-from mest_jax.problem.data import Copied, Data, Ready, RowLabels, is_column, read_data, row_labels
+from mest_jax.problem.data import (
+    Data,
+    Ready,
+    RowLabels,
+    StoredColumns,
+    is_column,
+    read_data,
+    row_labels,
+)
+from mest_jax.problem.pytrees import Flat, flatten
+from mest_jax.problem.read_design import MAX_WAYS
 from mest_jax.problem.sample import Sample
-from mest_jax.problem.selection import MAX_WAYS
-from mest_jax.problem.tree import Flat, flatten
 from mest_jax.types import Dataset, PerRow
 
 _EXCERPT_ROWS = 512
@@ -53,7 +61,7 @@ class Origin:
                 named[option] = [name for name in names if isinstance(name, str)]
         return Origin(*_excerpt(data, read), named)
 
-    def check(self, data: Dataset, copied: Copied, sample: Sample) -> None:
+    def check(self, data: Dataset, copied: StoredColumns, sample: Sample) -> None:
         """Refuse `data` unless they agree with the fit's, of which `copied` holds `sample`."""
         source, count = read_data(data), sample.n_rows + sample.n_left_out
         if source.n_rows != count:
@@ -155,7 +163,7 @@ def _values(column: PerRow) -> list[object]:
     return [x if x == x else None for x in as_array(column, "data").ravel().tolist()]
 
 
-def _by_name(copied: Copied) -> Iterator[tuple[Hashable, np.ndarray]]:
+def _by_name(copied: StoredColumns) -> Iterator[tuple[Hashable, np.ndarray]]:
     """The caller's columns among those that a fit copied, leaving out any that it derived."""
     for key, column in zip(copied.keys, copied.columns, strict=True):
         if isinstance(key, tuple):
@@ -181,7 +189,7 @@ def _same_column(source: Data, name: str, own: np.ndarray, sample: Sample) -> np
 
 
 def _found_by_value(
-    source: Data, names: Iterable[str], copied: Copied, sample: Sample
+    source: Data, names: Iterable[str], copied: StoredColumns, sample: Sample
 ) -> list[np.ndarray]:
     """The columns of `source` that equal, row for row, one of the fit's that varies."""
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from mest_jax.errors import InputError, listing
-from mest_jax.problem.tree import Flat, flatten, in_order_of
+from mest_jax.problem.pytrees import Flat, flatten, in_order_of
 
 MAX_PARAMETERS = 10_000
 

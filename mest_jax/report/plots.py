@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from mest_jax.errors import InputError
-from mest_jax.inference import wald
-from mest_jax.inference.estimates import Target
-from mest_jax.inference.profile import Profile
+from mest_jax.inference.delta_method.estimates import Estimand
+from mest_jax.inference.testing import wald
+from mest_jax.inference.testing.profile import Profile
 from mest_jax.report.axes import axes, plain
-from mest_jax.resample.draws import Draws
+from mest_jax.resample.distribution import Distribution
 from mest_jax.solvers.loop import Trace
 
 _GUIDE = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
@@ -18,7 +18,7 @@ _MOST_POINTS = 5000
 _LABELLED_ROWS = 3
 
 
-def coefficients(target: Target, ends: np.ndarray, names: Any, level: float, ax: Any) -> Any:
+def coefficients(target: Estimand, ends: np.ndarray, names: Any, level: float, ax: Any) -> Any:
     layout, chosen = target.layout, [names] if isinstance(names, str) else names
     shown = list(range(layout.size))
     if chosen is not None:
@@ -36,7 +36,7 @@ def coefficients(target: Target, ends: np.ndarray, names: Any, level: float, ax:
     return ax
 
 
-def bootstrap(draws: Draws, j: int, ax: Any) -> Any:
+def bootstrap(draws: Distribution, j: int, ax: Any) -> Any:
     subject, values = draws.subject, draws.rescaled[:, j]
     name, estimate, se = subject.layout.names[j], subject.estimate[j], subject.se[j]
     if not np.isfinite(values).any():

@@ -32,7 +32,7 @@ class _Run(Protocol):
     def bound(self) -> Array: ...
 
 
-def panels(ax: Sequence[Axes] | np.ndarray | None) -> Sequence[Axes]:
+def panels(ax: Sequence[Axes] | np.ndarray | None) -> Sequence[Axes] | np.ndarray:
     """The caller's pair of axes, or those of a new figure."""
     if ax is None:
         pyplot = optional("matplotlib.pyplot", "plot")

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from mest_jax.errors import listing, optional
-from mest_jax.inference.diagnostics import Diagnostics
-from mest_jax.inference.estimates import Estimates, Target
-from mest_jax.inference.kinds import Covariance
+from mest_jax.inference.covariances.kinds import Covariance
+from mest_jax.inference.delta_method.estimates import Estimand, Estimates
+from mest_jax.inference.diagnostics.regularity import Diagnostics
 from mest_jax.inference.linearised import Linearised
-from mest_jax.report.figures import interval_labels
+from mest_jax.report.numbers import interval_labels
 from mest_jax.report.summary import Summary, summary
-from mest_jax.resample.draws import Draws
+from mest_jax.resample.distribution import Distribution
 from mest_jax.resample.records import Subject
 
 _TITLES = {
@@ -29,12 +29,12 @@ _COVARIANCES = {
 }
 
 
-def title(fit: Linearised, target: Target) -> str:
+def title(fit: Linearised, target: Estimand) -> str:
     base = _TITLES[fit.kind] if fit.weighting is None else f"GMM estimate ({fit.weighting})"
     return f"{base}, {target.label}" if target.label else base
 
 
-def fit_facts(fit: Linearised, target: Target, covariance: Covariance) -> dict[str, str]:
+def fit_facts(fit: Linearised, target: Estimand, covariance: Covariance) -> dict[str, str]:
     quantiles = "normal" if math.isinf(covariance.df) else f"t({covariance.df:g})"
     if np.ndim(covariance.df_of(target.right[:0])):
         quantiles = "Satterthwaite t"
@@ -82,7 +82,7 @@ def range_notes(estimates: Estimates) -> list[str]:
 
 def solution_notes(fit: Linearised) -> list[str]:
     notes, optima = [], fit.optima
-    if fit.ridge is not None:
+    if fit.flat_set is not None:
         advice = "Fix or remove a parameter in each, or transform() to what is identified."
         notes.append(f"{directions_note(fit.flat_directions)} {advice}")
     if fit.has_profile_intervals:
@@ -100,7 +100,7 @@ def solution_notes(fit: Linearised) -> list[str]:
     return notes
 
 
-def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
+def bootstrap_facts(draws: Distribution, method: str) -> dict[str, str]:
     plan, count = draws.plan, len(draws.ok)
     rates = listing([f"{rate:.3g}" for rate in draws.rate], 4)
     asked = f" of the {plan.reps:,} asked for" * (count < plan.reps)
@@ -114,7 +114,7 @@ def bootstrap_facts(draws: Draws, method: str) -> dict[str, str]:
 
 
 def coefficients(
-    target: Target | Subject, columns: Mapping[str, np.ndarray], level: float, df: Any
+    target: Estimand | Subject, columns: Mapping[str, np.ndarray], level: float, df: Any
 ) -> list[list[str]]:
     """A header and one row for each estimate."""
     labels = {
@@ -131,7 +131,7 @@ def coefficients(
     return table
 
 
-def frame(target: Target | Subject, columns: Mapping[str, np.ndarray]) -> Any:
+def frame(target: Estimand | Subject, columns: Mapping[str, np.ndarray]) -> Any:
     return optional("pandas", "formula").DataFrame(dict(columns), index=list(target.layout.names))
 
 

@@ -10,28 +10,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from mest_jax.engine import processes
-from mest_jax.engine.devices import Devices, read_devices, read_dtype
-from mest_jax.engine.memory import memory_limit, require_room
-from mest_jax.engine.progress import Bar
-from mest_jax.engine.runtime import workers
-from mest_jax.engine.settings import current
-from mest_jax.engine.store import power_of_two
+from mest_jax.engine.rows.store import power_of_two
 from mest_jax.errors import InputError
-from mest_jax.inference.covariance import covariance as covariance_of
-from mest_jax.inference.estimates import Target
+from mest_jax.inference.covariances.covariance import covariance as covariance_of
+from mest_jax.inference.covariances.kinds import Covariance, read_kind
+from mest_jax.inference.delta_method.estimates import Estimand
 from mest_jax.inference.fitted import Fitted
-from mest_jax.inference.kinds import Covariance, read_kind
 from mest_jax.problem.arguments import read_count, read_seed
-from mest_jax.resample import rates, recheck, wild
-from mest_jax.resample.choice import Request, choose, choose_wild
-from mest_jax.resample.draws import Draws, Source
-from mest_jax.resample.ledger import Ledger
-from mest_jax.resample.records import Plan, Replicates
-from mest_jax.resample.replicates import Batch, Lanes
+from mest_jax.resample import rates
+from mest_jax.resample.batches import Batch, ReplicateSolver
+from mest_jax.resample.distribution import Distribution, LiveJob
+from mest_jax.resample.records import JobPlan, Replicates
+from mest_jax.resample.resume import recheck
+from mest_jax.resample.resume.ledger import Ledger
 from mest_jax.resample.scheme import Scheme
-from mest_jax.resample.schemes import Multinomial
+from mest_jax.resample.schemes import wild
+from mest_jax.resample.schemes.choice import Request, choose, choose_wild
+from mest_jax.resample.schemes.counts import Multinomial
+from mest_jax.runtime import processes
 from mest_jax.runtime.blas import serial_if_small
+from mest_jax.runtime.devices import Devices, read_devices, read_dtype
+from mest_jax.runtime.memory import memory_limit, require_room
+from mest_jax.runtime.progress import Bar
+from mest_jax.runtime.scope import workers
+from mest_jax.runtime.settings import current
 
 # With eight ways of clusters, the numbers of a replicate's draws must still fit in 32 bits.
 _COUNT_BITS = 29
@@ -53,11 +55,11 @@ class Options:
 
 
 def run(
-    fitted: Fitted, target: Target, covariance: Covariance, request: Request, options: Options
-) -> Draws:
+    fitted: Fitted, target: Estimand, covariance: Covariance, request: Request, options: Options
+) -> Distribution:
     rows = fitted.rows
     devices = Devices(rows.devices) if options.devices is None else read_devices(options.devices)
-    if not rows.is_whole:
+    if not rows.is_resident:
         # The fit's devices, and perhaps its processes, are sharing the rows instead.
         devices = Devices((rows.device,), devices.spans_processes and not rows.is_spread)
     with (
@@ -91,7 +93,7 @@ class _Job:
     def __init__(
         self,
         fitted: Fitted,
-        target: Target,
+        target: Estimand,
         covariance: Covariance,
         request: Request,
         options: Options,
@@ -124,29 +126,29 @@ class _Job:
         width = 2 * len(fitted.theta) + (3 + 2 * self._studentize) * len(target.estimate)
         require_room(self._plan.reps, 48 + 8 * width, "reps")
         batch_size = options.batch_size and _fitting(options.batch_size, scheme, self._plan.reps)
-        lanes = Lanes(fitted, scheme, devices.local, batch_size)
-        self._source = Source(lanes, target, covariance, sandwich)
+        solver = ReplicateSolver(fitted, scheme, devices.local, batch_size)
+        self._source = LiveJob(solver, target, covariance, sandwich)
         self._wanted, self._subject = self._plan.wanted, self._source.subject()
         if self._studentize:
             self._subject = self._subject._replace(error=self._source.own_error())
         settings = {"tol": self._tol, "dtype": self._dtype.name, "studentize": self._studentize}
         self.saved = self._ledger.open(self._source, self._plan, self._subject, settings)
 
-    def run(self) -> Draws:
-        plan, lanes, wanted, joined = self._plan, self._source.lanes, self._wanted, {}
+    def run(self) -> Distribution:
+        plan, solver, wanted, joined = self._plan, self._source.solver, self._wanted, {}
         progress = self._options.progress if self._ledger.is_leader else False
         with Bar("Bootstrap", sum(wanted.values()), progress) as bar:
             for size, reps in wanted.items():
-                own = lanes
+                own = solver
                 if size != plan.size:
-                    scheme = Multinomial(lanes.fitted.rows, plan.seed, size, plan.replace)
-                    own = Lanes(lanes.fitted, scheme, lanes.devices, lanes.batch_size)
+                    scheme = Multinomial(solver.fitted.rows, plan.seed, size, plan.replace)
+                    own = ReplicateSolver(solver.fitted, scheme, solver.devices, solver.batch_size)
                 joined[size] = self._complete(own, reps, bar)
-        return Draws.of(plan, self._subject, joined, self._source)
+        return Distribution.of(plan, self._subject, joined, self._source)
 
-    def _complete(self, lanes: Lanes, reps: int, bar: Bar) -> Replicates:
+    def _complete(self, solver: ReplicateSolver, reps: int, bar: Bar) -> Replicates:
         """The saved replicates, with those that they lack."""
-        blocks = self.saved.checked.pop(lanes.scheme.size, [])
+        blocks = self.saved.checked.pop(solver.scheme.size, [])
 
         def missing() -> np.ndarray:
             is_missing = np.ones(reps, bool)
@@ -160,33 +162,37 @@ class _Job:
 
         numbers = missing()
         bar.update(reps - len(numbers))
-        if unchecked := self.saved.unchecked.pop(lanes.scheme.size, None):
+        if unchecked := self.saved.unchecked.pop(solver.scheme.size, None):
             stored = Replicates.join(unchecked, reps)
             is_wanted = np.isin(stored.numbers, own_share(numbers))
             stored = Replicates(*(column[is_wanted] for column in stored))
-            sound = recheck.confirmed(self._source._replace(lanes=lanes), stored, self._tol)
-            blocks += self._saving(lanes, zip(sound, repeat(True)), reps, bar)
+            sound = recheck.confirmed(self._source._replace(solver=solver), stored, self._tol)
+            blocks += self._saving(solver, zip(sound, repeat(True)), reps, bar)
             numbers = missing()
-        batches = self._solving(lanes, own_share(numbers))
-        return Replicates.join([*blocks, *self._saving(lanes, batches, reps, bar)], reps)
+        batches = self._solving(solver, own_share(numbers))
+        return Replicates.join([*blocks, *self._saving(solver, batches, reps, bar)], reps)
 
-    def _solving(self, lanes: Lanes, numbers: np.ndarray) -> Iterator[tuple[Batch, bool]]:
+    def _solving(
+        self, solver: ReplicateSolver, numbers: np.ndarray
+    ) -> Iterator[tuple[Batch, bool]]:
         """Each batch, and whether all replicates before its last are then solved.
 
         Those that are put off are often the extreme ones. A checkpoint that lacked them would
         load with intervals that are too narrow, so they are solved before each save.
         """
         is_kept, count, highest = self._options.checkpoint is not None, 0, -1
-        for batch in lanes.solve(numbers, self._tol, self._dtype, lambda: is_kept and self._is_due):
+        for batch in solver.solve(
+            numbers, self._tol, self._dtype, lambda: is_kept and self._is_due
+        ):
             count, highest = count + len(batch.numbers), batch.numbers.max(initial=highest)
             yield batch, not is_kept or count == np.searchsorted(numbers, highest, "right")
 
     def _saving(
-        self, lanes: Lanes, batches: Iterator[tuple[Batch, bool]], reps: int, bar: Bar
+        self, solver: ReplicateSolver, batches: Iterator[tuple[Batch, bool]], reps: int, bar: Bar
     ) -> Iterator[Replicates]:
         """The batches of all processes, as blocks that are saved every few seconds."""
         target = self._source.target
-        studentizer = lanes.studentizer(target, reps) if self._studentize else None
+        studentizer = solver.studentizer(target, reps) if self._studentize else None
         is_finished = False
         while not is_finished:
             wave, due, is_finished = [], monotonic() + current().seconds_between_saves, True
@@ -196,7 +202,7 @@ class _Job:
                 bar.update(len(batch.numbers) * (not self._shares_replicates))
                 is_due = monotonic() > due
                 self._is_due = (
-                    processes.gather(is_due)[0] if lanes.fitted.rows.is_spread else is_due
+                    processes.gather(is_due)[0] if solver.fitted.rows.is_spread else is_due
                 )
                 if self._is_due and may_end:
                     is_finished = False
@@ -214,7 +220,7 @@ class _Job:
                 bar.update(sum(len(block.numbers) for block in new))
             if new:
                 block = Replicates.join(new, reps)
-                self._ledger.add(lanes.scheme.size, block)
+                self._ledger.add(solver.scheme.size, block)
                 yield block
 
 
@@ -232,7 +238,7 @@ def _fitting(batch_size: int, scheme: Scheme, reps: int) -> int:
     return int(min(batch_size, most))
 
 
-def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> Plan:
+def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> JobPlan:
     available = scheme.available
     if available and (reps or 0) > available:
         raise InputError(f"weights has {available:,} replicates, fewer than reps={reps:,}.")
@@ -244,7 +250,7 @@ def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> Plan:
         rate = 0.5
     job = fitted.sample.facts.description, scheme.description, int(scheme.seed)
     sizes = int(reps or available or 2000), scheme.size, scheme.population
-    return Plan(
+    return JobPlan(
         *job,
         *sizes,
         scheme.replace,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mest_jax.inference.estimates import Estimates
+from mest_jax.inference.delta_method.estimates import Estimates
 from mest_jax.problem.parameters import Layout
 from mest_jax.resample import rates
 
@@ -19,7 +19,7 @@ class Outcome(IntEnum):
     NO_SOLUTION = 2
 
 
-class Plan(NamedTuple):
+class JobPlan(NamedTuple):
     """The job, in words and numbers.
 
     Attributes:
@@ -54,12 +54,12 @@ class Plan(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """What is being estimated. The masks are those of `Target`.
+    """What is being estimated. The masks are those of `Estimand`.
 
     Attributes:
         se: The sandwich standard errors.
         acceleration, error: BCa's constant and the studentizing standard error, if known.
-        blind: Entries that rest in part on one unit, whose variance no weights can show.
+        leverage_one: Entries that rest in part on one unit, whose variance no weights can show.
     """
 
     layout: Layout
@@ -71,14 +71,14 @@ class Subject(NamedTuple):
     se: np.ndarray
     acceleration: np.ndarray | None = None
     error: np.ndarray | None = None
-    blind: Any = False
+    leverage_one: Any = False
 
     @staticmethod
-    def of(estimates: Estimates, blind: np.ndarray) -> "Subject":
+    def of(estimates: Estimates, leverage_one: np.ndarray) -> "Subject":
         target = estimates.target
         masks = target.unidentified, target.irregular, target.constant
         notes, se = target.notes, estimates.se
-        return Subject(target.layout, target.estimate, *masks, notes, se, blind=blind)
+        return Subject(target.layout, target.estimate, *masks, notes, se, leverage_one=leverage_one)
 
 
 class Replicates(NamedTuple):

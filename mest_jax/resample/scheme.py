@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 import numpy as np
 
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.settings import Route
-from mest_jax.engine.source import RowSource
-from mest_jax.engine.stack import Segments
-from mest_jax.engine.store import rounded_up
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.rows.segments import Segments
+from mest_jax.engine.rows.source import RowSource
+from mest_jax.engine.rows.store import rounded_up
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import generators
+from mest_jax.resample import random_counts
+from mest_jax.runtime.settings import Route
 from mest_jax.types import Array
 
 # Some schemes' weights are drawn in float32.
@@ -89,7 +89,7 @@ class Scheme:
     @property
     def has_own_rows(self) -> bool:
         """Whether a resample is summed over a copy of the few rows that it has."""
-        return self.is_smaller and self.rows.is_whole
+        return self.is_smaller and self.rows.is_resident
 
     @property
     def default_interval(self) -> str:
@@ -172,7 +172,7 @@ class Scheme:
         return np.pad(values, (0, self.rows.padded_rows - len(values)), constant_values=filler)
 
     def _on_host(self, replicates: np.ndarray, draw: Any) -> jax.Array:
-        return generators.on_host(self.seed, replicates, draw, self.width)
+        return random_counts.on_host(self.seed, replicates, draw, self.width)
 
 
 @jax.jit

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mest_jax.engine.runtime import float64
 from mest_jax.errors import EstimationError, InputError
-from mest_jax.inference import wald
+from mest_jax.inference.testing import wald
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
 from mest_jax.report.summary import Summary, summary
 from mest_jax.resample import intervals
-from mest_jax.resample.draws import Draws
+from mest_jax.resample.distribution import Distribution
 from mest_jax.results import schema
 from mest_jax.results.portable import Portable
+from mest_jax.runtime.scope import float64
 from mest_jax.storage.container import Entries
 
 
@@ -23,7 +23,7 @@ from mest_jax.storage.container import Entries
 class Bootstrap(Portable):
     """Bootstrap replicates of a fit's parameters, or of a function of them."""
 
-    _draws: Draws
+    _draws: Distribution
 
     @property
     def estimate(self) -> np.ndarray:

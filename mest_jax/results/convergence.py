@@ -1,7 +1,7 @@
 """What `Result.convergence` returns."""
 
-from mest_jax.inference.convergence import Constants
-from mest_jax.report.figures import figure
+from mest_jax.inference.diagnostics.convergence import Constants
+from mest_jax.report.numbers import figure
 from mest_jax.report.summary import Printable, Summary, summary
 
 _MEANINGS = {

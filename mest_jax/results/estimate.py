@@ -6,22 +6,25 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from mest_jax.engine.runtime import float64
 from mest_jax.errors import NEEDS_ROWS, InputError, listing
-from mest_jax.inference import covariance, estimates, hypotheses, kinds, wald
+from mest_jax.inference.covariances import covariance, kinds
+from mest_jax.inference.covariances.kinds import Covariance
+from mest_jax.inference.covariances.satterthwaite import ClusterShares
+from mest_jax.inference.delta_method import estimates
 from mest_jax.inference.fitted import Fitted
-from mest_jax.inference.kinds import Covariance
 from mest_jax.inference.linearised import Linearised
-from mest_jax.inference.satterthwaite import ClusterShares
+from mest_jax.inference.testing import hypotheses, wald
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
 from mest_jax.report.summary import Summary, summary
-from mest_jax.resample import choice, job
-from mest_jax.resample.leave_out import leave_out
+from mest_jax.resample import job
+from mest_jax.resample.jackknife import leave_out
+from mest_jax.resample.schemes import choice
 from mest_jax.results import schema
 from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.jackknife import Jackknife
 from mest_jax.results.portable import Portable
+from mest_jax.runtime.scope import float64
 from mest_jax.storage.container import Entries
 
 Chosen = TypeVar("Chosen")
@@ -42,7 +45,9 @@ class Estimate(Portable):
     _live: Fitted | None = None
 
     @classmethod
-    def of(cls, fitted: Fitted, chosen: Covariance, target: estimates.Target | None = None) -> Self:
+    def of(
+        cls, fitted: Fitted, chosen: Covariance, target: estimates.Estimand | None = None
+    ) -> Self:
         """By default, of the parameters."""
         fit = fitted.linearised
         return cls(
@@ -274,7 +279,7 @@ class Estimate(Portable):
         return summary(tables.title(self._fit, self._target), facts, table, self.notes)
 
     @property
-    def _target(self) -> estimates.Target:
+    def _target(self) -> estimates.Estimand:
         return self._estimates.target
 
     @property
@@ -283,7 +288,7 @@ class Estimate(Portable):
             raise InputError(NEEDS_ROWS)
         return self._live
 
-    def _derived(self, target: estimates.Target) -> "Estimate":
+    def _derived(self, target: estimates.Estimand) -> "Estimate":
         found = estimates.estimates(self._fit, target, self._covariance)
         return Estimate(self._fit, self._covariance, found, self._live)
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from mest_jax.errors import listing
-from mest_jax.inference.estimates import misjudged_note
+from mest_jax.inference.delta_method.estimates import misjudged_note
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary, summary
-from mest_jax.resample.leave_out import LeftOut
+from mest_jax.resample.jackknife import LeftOut
 
 
 @dataclass(frozen=True, eq=False, repr=False)

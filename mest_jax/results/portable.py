@@ -4,8 +4,8 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Self
 
-from mest_jax.engine.runtime import float64
 from mest_jax.report.summary import Printable
+from mest_jax.runtime.scope import float64
 from mest_jax.storage import saved
 from mest_jax.storage.container import Entries
 from mest_jax.types import Path

@@ -6,26 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from mest_jax.engine.runtime import float64
 from mest_jax.errors import NEEDS_ROWS, InputError
-from mest_jax.inference import (
-    averages,
-    bias,
-    convergence,
-    covariance,
-    diagnostics,
-    estimates,
-    hypotheses,
-    kinds,
-    sensitivity,
-)
-from mest_jax.inference import profile as profiles
+from mest_jax.inference.covariances import covariance, kinds
+from mest_jax.inference.delta_method import averages, estimates
+from mest_jax.inference.diagnostics import bias, convergence, influential_rows, regularity
+from mest_jax.inference.testing import hypotheses
+from mest_jax.inference.testing import profile as profiles
 from mest_jax.problem.model import sign_of
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import plots, tables
 from mest_jax.report.summary import Printable, Summary
 from mest_jax.results.convergence import Convergence
 from mest_jax.results.estimate import Estimate
+from mest_jax.runtime.scope import float64
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Optimum
 from mest_jax.storage.container import Entries
@@ -214,7 +207,7 @@ class Result(Estimate):
         stacked, layout = averages.stack_average(self._fitted, g, data, names)
         kind = kinds.read_kind(self._covariance.kind, "equations", stacked.sample.facts)
         chosen = covariance.covariance(stacked, kind, self._covariance.estimator)
-        means = estimates.whole_of(stacked.linearised).part(
+        means = estimates.all_parameters(stacked.linearised).part(
             slice(-layout.size, None), layout, "means over rows"
         )
         return Estimate.of(stacked, chosen, means)
@@ -243,16 +236,16 @@ class Result(Estimate):
     @float64()
     def fewest_to_flip(
         self, name: str | int, goal: str = "sign", level: float = 0.95
-    ) -> sensitivity.Flip:
+    ) -> influential_rows.Flip:
         """The fewest rows found whose removal changes a parameter's "sign" or "significance"."""
-        return sensitivity.fewest_to_flip(
+        return influential_rows.fewest_to_flip(
             self._fitted, self._covariance, self._estimates, name, goal, level
         )
 
     @float64()
     def diagnose(self) -> "Diagnosis":
         """How well the conditions behind the standard errors hold, with their figures."""
-        figures = diagnostics.diagnose(self._fitted, self._covariance)
+        figures = regularity.diagnose(self._fitted, self._covariance)
         return Diagnosis(*(getattr(figures, own.name) for own in fields(figures)))
 
     @float64()
@@ -285,7 +278,7 @@ class Result(Estimate):
         return profiles.signed_roots(self._live, self._estimates, super()._statistics())
 
 
-class Diagnosis(Printable, diagnostics.Diagnostics):
+class Diagnosis(Printable, regularity.Diagnostics):
     """The figures of `Result.diagnose`, which print as a table."""
 
     def summary(self) -> Summary:

@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from mest_jax.engine.intervals import Interval
-from mest_jax.inference import meat
-from mest_jax.inference.estimates import Estimates, Target
-from mest_jax.inference.hac import HAC
-from mest_jax.inference.kinds import Covariance
+from mest_jax.engine.graphs.intervals import Interval
+from mest_jax.inference.covariances import meat
+from mest_jax.inference.covariances.hac import HAC
+from mest_jax.inference.covariances.kinds import Covariance
+from mest_jax.inference.covariances.satterthwaite import Forms, Known
+from mest_jax.inference.delta_method.estimates import Estimand, Estimates
 from mest_jax.inference.linearised import Lazy, Linearised
-from mest_jax.inference.satterthwaite import Forms, Known
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.sample import DesignFacts
-from mest_jax.resample import schema as jobs
-from mest_jax.resample.draws import Draws
-from mest_jax.resample.schema import by_field, by_key
+from mest_jax.resample.distribution import Distribution
+from mest_jax.resample.resume import schema as jobs
+from mest_jax.resample.resume.schema import by_field, by_key
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.solution import Optimum, Ridge
+from mest_jax.solvers.solution import FlatSet, Optimum
 from mest_jax.storage import layouts
 from mest_jax.storage.container import Entries
 
@@ -41,7 +41,7 @@ _DESIGN = _keys(
 _FLAT_SET = _keys("directions scale witness")
 _TRACE = _keys("estimates objectives gradient_norms")
 _TARGET = _keys(f"{_MASKS} constant at_witness jacobian label misjudged", in_frame="right")
-_COVARIANCE = _keys("meat problem notes", leverage_one="blind")
+_COVARIANCE = _keys("meat problem notes", leverage_one="leverage_one")
 _ESTIMATOR = _keys("corrected kernel bandwidth")
 _HAC = _keys("lag kernel adjust")
 _FORMS, _KNOWN = _keys("trace squares n_clusters"), _keys("contrasts df")
@@ -56,7 +56,7 @@ def of_estimates(fit: Linearised, covariance: Covariance, estimates: Estimates) 
             "layout": _of_layout(fit.layout),
             "visible_layout": _of_layout(fit.visible_layout),
             "design": by_key(_DESIGN, fit.design),
-            "flat_set": fit.ridge and by_key(_FLAT_SET, fit.ridge),
+            "flat_set": fit.flat_set and by_key(_FLAT_SET, fit.flat_set),
             "objective": np.asarray(fit.objective),
             "optima": [(own.estimate, np.asarray(own.objective), own.starts) for own in fit.optima],
             "route": fit.route,
@@ -87,7 +87,7 @@ def of_estimates(fit: Linearised, covariance: Covariance, estimates: Estimates) 
 
 def read_estimates(entries: Entries) -> tuple[Linearised, Covariance, Estimates]:
     own = entries["estimates"]
-    target = Target(
+    target = Estimand(
         _layout(own["layout"]),
         range=jobs.read_range(own),
         unproved=tuple(own["unproved"]),
@@ -100,7 +100,7 @@ def read_estimates(entries: Entries) -> tuple[Linearised, Covariance, Estimates]
     return _fit(entries["fit"]), _covariance(entries["covariance"]), estimates
 
 
-def of_draws(draws: Draws) -> Entries:
+def of_draws(draws: Distribution) -> Entries:
     """As in a checkpoint, less what identifies the job."""
     header = jobs.header({}, draws.plan, draws.subject, draws.range() if draws.range else None)
     parts = {**draws.other_sizes, draws.plan.size: draws.drawn}
@@ -108,10 +108,10 @@ def of_draws(draws: Draws) -> Entries:
     return header | {"blocks": blocks, "warning": draws.plan.warning, "routes": dict(draws.routes)}
 
 
-def read_draws(entries: Entries) -> Draws:
+def read_draws(entries: Entries) -> Distribution:
     plan = jobs.read_plan(entries)._replace(warning=entries["warning"])
     parts = {size: own[0] for size, own in jobs.read_blocks(entries["blocks"]).items()}
-    draws = Draws.of(plan, jobs.read_subject(entries), parts, None)
+    draws = Distribution.of(plan, jobs.read_subject(entries), parts, None)
     return replace(draws, range=jobs.read_range(entries), routes=entries["routes"])
 
 
@@ -120,7 +120,7 @@ def _fit(own: Entries) -> Linearised:
         layout=_layout(own["layout"]),
         visible_layout=_layout(own["visible_layout"]),
         design=DesignFacts(**by_field(_DESIGN, own["design"])),
-        ridge=own["flat_set"] and Ridge(**by_field(_FLAT_SET, own["flat_set"])),
+        flat_set=own["flat_set"] and FlatSet(**by_field(_FLAT_SET, own["flat_set"])),
         objective=own["objective"].item(),
         optima=tuple(
             Optimum(at.copy(), value.item(), starts) for at, value, starts in own["optima"]

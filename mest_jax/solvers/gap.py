@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mest_jax.solvers.arrays import EPS, diagonal_of, namespace
-from mest_jax.solvers.frames import Diagonal
+from mest_jax.solvers.factorisation import Factorisation
+from mest_jax.solvers.linalg import EPS, diagonal_of, namespace
 from mest_jax.types import Array
 
 # In standard errors. Methods aim for the first; the second holds even where rounding stops them.
@@ -39,19 +39,19 @@ class Gap(NamedTuple):
         return (self.distance <= PROMISED_TOLERANCE / 2) | is_rounding
 
 
-def measure_gap(theta: Array, diagonal: Diagonal) -> Gap:
+def measure_gap(theta: Array, factors: Factorisation) -> Gap:
     """The unit-free distance to the solution, by which every route to it is judged."""
-    xp, moves = namespace(diagonal.score), ~(diagonal.flat | diagonal.pinned)
-    compliance, cov = diagonal.compliance, diagonal.covariance
-    step, se = -diagonal.score * compliance, xp.sqrt(abs(diagonal_of(cov)))
-    root = xp.sqrt(abs(diagonal.curvature))
-    grain = moves * root * xp.matvec(abs(diagonal.right_inverse), abs(theta))
+    xp, moves = namespace(factors.score), ~(factors.flat | factors.pinned)
+    compliance, cov = factors.compliance, factors.covariance
+    step, se = -factors.score * compliance, xp.sqrt(abs(diagonal_of(cov)))
+    root = xp.sqrt(abs(factors.curvature))
+    grain = moves * root * xp.matvec(abs(factors.right_inverse), abs(theta))
     rounding = xp.where(moves, 2 * EPS * xp.sqrt((grain**2).sum(-1, keepdims=True)) / root, 0.0)
-    spread = xp.sqrt(diagonal_of(diagonal.meat).sum(-1, keepdims=True))
+    spread = xp.sqrt(diagonal_of(factors.meat).sum(-1, keepdims=True))
     excess = xp.concatenate(
-        [abs(diagonal.move(step)) - 2 * EPS * abs(theta), abs(step) - rounding], -1
+        [abs(factors.move(step)) - 2 * EPS * abs(theta), abs(step) - rounding], -1
     )
-    errors = [standard_errors(diagonal.right, cov), se + _BORROWED * spread * abs(compliance)]
+    errors = [standard_errors(factors.right, cov), se + _BORROWED * spread * abs(compliance)]
     ratios = xp.where(excess <= 0, 0.0, excess / xp.concatenate(errors, -1))
     return Gap(step, se, rounding, ratios.max(-1))
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.problem.parameters import read_only
-from mest_jax.solvers.arrays import namespace
+from mest_jax.solvers.linalg import namespace
 from mest_jax.types import Array
 
 Tree = TypeVar("Tree")

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mest_jax.engine import kinks
-from mest_jax.engine.kinks import Surface
-from mest_jax.engine.nudges import nudged
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.smoothing import Kernel, Tuning, smoothed
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.engine.nonsmooth import kinks
+from mest_jax.engine.nonsmooth.kinks import Surface
+from mest_jax.engine.nonsmooth.smoothing import Kernel, Tuning, smoothed
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.runtime.perturb import perturbed
+from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.system import System
 
 LAST_LEVEL = 1e-10
@@ -17,7 +17,7 @@ _WALL_STRENGTH = 0.01
 
 
 @dataclass(frozen=True)
-class Family:
+class SmoothingPath:
     """The problem at every level of smoothing.
 
     Attributes:
@@ -38,8 +38,8 @@ class Family:
         system: System,
         surfaces: tuple[Surface, ...],
         theta: np.ndarray,
-        found: Attempt | None = None,
-    ) -> "Family":
+        found: Candidate | None = None,
+    ) -> "SmoothingPath":
         """The family whose scales are the spreads of the arguments at `theta`.
 
         Without a solve `found` near it, `theta` may be far off, and the scales span that too.
@@ -56,7 +56,7 @@ class Family:
             scales = np.where(scales > 0, scales, np.nan_to_num(reach, posinf=0.0))
         scales = np.where(scales > 0, scales, 1.0)
         floors = 1e-14 * kinks.argument_spreads(system.rows, surfaces, point, np.diag(point)).max(0)
-        return Family(system.rows, surfaces, np.maximum(scales, floors), floors, point)
+        return SmoothingPath(system.rows, surfaces, np.maximum(scales, floors), floors, point)
 
     @property
     def is_wall(self) -> np.ndarray:
@@ -79,27 +79,27 @@ class Family:
         strengths: np.ndarray,
         widening: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> System:
-        references = self.near + np.outer([1, -1], nudged(self.near, 1e-6) - self.near)
+        references = self.near + np.outer([1, -1], perturbed(self.near, 1e-6) - self.near)
         factors, moves = widening or (0 * bandwidths, np.zeros((len(self.near),) * 2))
         tuning = Tuning(bandwidths, strengths, factors, moves, references)
         smooth = smoothed(self.exact, self.surfaces, kernel, tuning)
-        program = smooth.program.carefully if system.program.careful else smooth.program
+        program = smooth.program.in_forward_mode if system.program.forward_mode else smooth.program
         return system.on(system.source.under(program, smooth.consts))
 
     def unsmoothed(self, system: System) -> System:
         return system.on(system.source.under(self.exact.program, self.exact.consts))
 
 
-def _typical_moves(system: System, found: Attempt) -> np.ndarray:
+def _typical_moves(system: System, found: Candidate) -> np.ndarray:
     """Moves, as rows, over which one observation's function changes by its own size."""
-    diagonal = found.diagonal
-    spread = np.sqrt(system.rows.sample.n_obs * np.abs(np.diag(diagonal.meat)))
+    factors = found.factors
+    spread = np.sqrt(system.rows.sample.n_obs * np.abs(np.diag(factors.meat)))
     if system.is_objective:
-        lengths = system.slope(found.theta).size / np.maximum(spread, 1e-3 * spread.max())
+        lengths = system.first_order(found.theta).size / np.maximum(spread, 1e-3 * spread.max())
     else:
-        lengths = spread / diagonal.curvature
-    _, right = system.frame(diagonal.left, diagonal.right)
-    return (right * np.where(diagonal.flat, 0.0, lengths)).T
+        lengths = spread / factors.curvature
+    _, right = system.frame(factors.left, factors.right)
+    return (right * np.where(factors.flat, 0.0, lengths)).T
 
 
 def typical_size(values: np.ndarray) -> np.ndarray:

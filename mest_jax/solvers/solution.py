@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.settings import Route
+from mest_jax.engine.rows.sample import Rows
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.attempt import Attempt
-from mest_jax.solvers.frames import Diagonal
+from mest_jax.runtime.settings import Route
+from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.factorisation import Factorisation
 from mest_jax.solvers.gap import PROMISED_TOLERANCE, standard_errors
 from mest_jax.solvers.loop import Trace
-from mest_jax.solvers.smoothing_path import Family
+from mest_jax.solvers.smoothing_path import SmoothingPath
 from mest_jax.solvers.system import System
 
 ZERO_CURVATURE = "zero curvature"
@@ -27,7 +27,7 @@ class Optimum(NamedTuple):
     starts: int
 
 
-class Ridge(NamedTuple):
+class FlatSet(NamedTuple):
     """The set of equally good solutions around a singular one.
 
     Attributes:
@@ -46,12 +46,12 @@ class Ridge(NamedTuple):
         return relative > 1e-7 * relative.max(0)
 
 
-class Roughness(NamedTuple):
+class NonsmoothFit(NamedTuple):
     """How a function with kinks or jumps was handled.
 
     Attributes:
         exact: The rows under the function as written.
-        family: Its smoothings, if it has breaks that can be smoothed.
+        smoothing: Its smoothings, if it has breaks that can be smoothed.
         coarse: The frame at the widest smoothing.
         curved: The evaluation that gave the bread, under the normal kernel.
         cause: Why some parameters are not asymptotically normal: "wall", "jump",
@@ -66,14 +66,14 @@ class Roughness(NamedTuple):
     """
 
     exact: Rows
-    family: Family | None
-    coarse: Diagonal
-    curved: Attempt
+    smoothing: SmoothingPath | None
+    coarse: Factorisation
+    curved: Candidate
     cause: str | None = None
     bandwidths: np.ndarray = np.zeros(0)
     for_ties: float = 1.0
     is_unique: bool = True
-    convolved: Callable[[], Attempt] | None = None
+    convolved: Callable[[], Candidate] | None = None
     is_narrow: bool = False
     measured: tuple[str, ...] | None = None
 
@@ -86,14 +86,14 @@ class Solution:
     observation's influence is `-right @ left @ psi`.
 
     Attributes:
-        attempt: The run that verified it. In a singular fit it holds some parameters; in a
+        candidate: The run that verified it. In a singular fit it holds some parameters; in a
             nonsmooth one it is at the finest smoothing, where rows on a kink get the share of
             each side's score that makes the scores sum to zero.
         meat: The variance of `left @ mean psi`, for independent observations.
         rounding: How far rounding error alone could move each coordinate of the frame.
     """
 
-    attempt: Attempt
+    candidate: Candidate
     estimate: np.ndarray
     value: float
     path: Callable[[], Trace]
@@ -104,25 +104,25 @@ class Solution:
     on_bound: np.ndarray
     unidentified: np.ndarray
     not_normal: np.ndarray
-    ridge: Ridge | None = None
-    roughness: Roughness | None = None
+    flat_set: FlatSet | None = None
+    nonsmooth: NonsmoothFit | None = None
     optima: tuple[Optimum, ...] = ()
 
     @property
     def system(self) -> System:
-        return self.attempt.system
+        return self.candidate.system
 
     @property
     def is_regular(self) -> bool:
-        return not (self.roughness or self.ridge or self.on_bound.any())
+        return not (self.nonsmooth or self.flat_set or self.on_bound.any())
 
     def by_way_of(self, *route: Route) -> "Solution":
-        return replace(self, attempt=self.attempt.by_way_of(*route))
+        return replace(self, candidate=self.candidate.by_way_of(*route))
 
     @property
     def cause(self) -> str | None:
-        """Why some parameters are not asymptotically normal; see `Roughness`."""
-        return None if self.roughness is None else self.roughness.cause
+        """Why some parameters are not asymptotically normal; see `NonsmoothFit`."""
+        return None if self.nonsmooth is None else self.nonsmooth.cause
 
     @property
     def trace(self) -> Trace:
@@ -132,7 +132,7 @@ class Solution:
         return Trace(estimates, trace.objectives, trace.gradient_norms) if len(trace) > 1 else trace
 
 
-def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solution:
+def locate(found: Candidate, parameters: Parameters, theta: np.ndarray) -> Solution:
     """The solution `theta`, with the frame of `found`, put exactly on any bound that it touches."""
     system = found.system
     estimate = system.full(theta).copy()
@@ -145,16 +145,16 @@ def locate(found: Attempt, parameters: Parameters, theta: np.ndarray) -> Solutio
         high = solved & (estimate >= system.upper - near)
         estimate = np.where(low, parameters.lower, np.where(high, parameters.upper, estimate))
     rounding = found.unit_rounding()
-    facts = found, estimate, float(found.local.value), lambda: found.trace
+    facts = found, estimate, float(found.derivatives.value), lambda: found.trace
     return Solution(*facts, left, right, meat, rounding, low | high, nowhere, nowhere)
 
 
 def without_bread(
-    roughness: Roughness, theta: np.ndarray, trace: Callable[[], Trace], parameters: Parameters
+    nonsmooth: NonsmoothFit, theta: np.ndarray, trace: Callable[[], Trace], parameters: Parameters
 ) -> Solution:
-    """A solution to which normal theory does not apply, for the reason `roughness.cause`."""
-    exact, size = roughness.curved.system.on(roughness.exact), parameters.layout.size
-    facts = roughness.curved, exact.full(theta), float(exact.slope(theta).value), trace
+    """A solution to which normal theory does not apply, for the reason `nonsmooth.cause`."""
+    exact, size = nonsmooth.curved.system.on(nonsmooth.exact), parameters.layout.size
+    facts = nonsmooth.curved, exact.full(theta), float(exact.first_order(theta).value), trace
     frame = np.zeros((0, size)), np.zeros((size, 0)), np.zeros((0, 0)), np.zeros(0)
     nowhere = np.zeros(size, bool)
-    return Solution(*facts, *frame, nowhere, nowhere, parameters.free, roughness=roughness)
+    return Solution(*facts, *frame, nowhere, nowhere, parameters.free, nonsmooth=nonsmooth)

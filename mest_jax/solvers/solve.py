@@ -7,22 +7,26 @@ from itertools import compress
 
 import numpy as np
 
-from mest_jax.engine import faults, kinks
-from mest_jax.engine.kinks import Surface
-from mest_jax.engine.nudges import nudged
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.settings import Route
+from mest_jax.engine.nonsmooth import kinks
+from mest_jax.engine.nonsmooth.kinks import Surface
+from mest_jax.engine.rows import checks
+from mest_jax.engine.rows.sample import Rows
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers import first_order, nonsmooth, singular, slope_check
-from mest_jax.solvers.agreement import Disagreement
-from mest_jax.solvers.first_order import Solver
-from mest_jax.solvers.newton import Newton
-from mest_jax.solvers.search import Budget, Searcher
+from mest_jax.runtime.perturb import perturbed
+from mest_jax.runtime.settings import Route
+from mest_jax.solvers.irregular import unidentified
+from mest_jax.solvers.irregular.classify import classify
+from mest_jax.solvers.methods import first_order
+from mest_jax.solvers.methods.first_order import Solver
+from mest_jax.solvers.methods.newton import Newton
+from mest_jax.solvers.nonsmooth import kinked
+from mest_jax.solvers.slope import slope_check
+from mest_jax.solvers.slope.agreement import Disagreement
 from mest_jax.solvers.solution import Optimum, Solution
-from mest_jax.solvers.starts import Starts, explore
+from mest_jax.solvers.strategy.multistart import Starts, explore
+from mest_jax.solvers.strategy.proposers import Budget, Searcher
 from mest_jax.solvers.system import System
-from mest_jax.solvers.verdict import classify
 
 # From this many parameters on, it pays to set aside those that no row reads before solving.
 _MANY_PARAMETERS = 200
@@ -40,7 +44,7 @@ def solve(
 ) -> Solution:
     """Solve from the start point, and from `starts` if there are any."""
     system = System.of(rows, parameters)
-    faults.check_indexing(rows, parameters.start)
+    checks.check_indexing(rows, parameters.start)
     budget = budget or Budget((solver if isinstance(solver, Newton) else _NEWTON).max_steps)
     searcher = Searcher(parameters, budget, is_loss)
 
@@ -48,7 +52,7 @@ def solve(
         if not surfaces:
             return _solve_smooth(system, searcher, solver, starts, seed)
         if isinstance(solver, Newton):
-            return nonsmooth.solve(system, surfaces, searcher, starts, seed)
+            return kinked.solve(system, surfaces, searcher, starts, seed)
         failure = None
         try:
             solution = _solve_smooth(system, searcher, solver, starts, seed)
@@ -71,11 +75,11 @@ def solve(
     except EstimationError as error:
         slope_check.refuse_misderived(system, error.estimate, error.trace)
         raise slope_check.with_suspects(error, system) from None
-    if solution.ridge is not None:
+    if solution.flat_set is not None:
         slope_check.refuse_misderived(system, solution.estimate, solution.trace)
-        solution = singular.with_idle_at_start(solution, system)
+        solution = unidentified.with_idle_at_start(solution, system)
     solution = slope_check.mended(solution, disagreement)
-    faults.check_indexing(rows, solution.estimate)
+    checks.check_indexing(rows, solution.estimate)
     return solution
 
 
@@ -87,19 +91,19 @@ def _with_all_kinks(
     Surveys see a sample of the rows, unless the solver fails or the bread is not the real slope.
     """
     rows = system.rows
-    survey, is_whole = partial(_surfaces_that_move, system), kinks.is_surveyed_whole(rows)
+    survey, is_surveyed = partial(_surfaces_that_move, system), kinks.is_surveyed_fully(rows)
     known = survey(system.base)
     try:
         solution = solve_with(known, system)
     except EstimationError as error:
         is_usable = np.isfinite(error.estimate).all()
-        if not is_usable or (at_end := survey(error.estimate, not is_whole)) == known:
+        if not is_usable or (at_end := survey(error.estimate, not is_surveyed)) == known:
             raise
         known, solution = at_end, solve_with(at_end, replace(system, base=error.estimate))
     # What a switch does can depend on where the parameters are, and the solution is what counts.
-    for on_all_rows in (False, True)[: 2 - is_whole]:
+    for on_all_rows in (False, True)[: 2 - is_surveyed]:
         found = survey(solution.estimate, on_all_rows)
-        if not (on_all_rows or is_whole) and solution.roughness and len(found) < len(known):
+        if not (on_all_rows or is_surveyed) and solution.nonsmooth and len(found) < len(known):
             found = survey(solution.estimate, True)
         if _changes(rows, known, found, solution):
             solution = solve_with(found, replace(system, base=solution.estimate))
@@ -119,7 +123,7 @@ def _surfaces_that_move(
     if not found or len(system.free) == len(theta):
         return found
     moves = np.diag(np.isin(np.arange(len(theta)), system.free) * 1.0)
-    spreads = kinks.argument_spreads(system.rows, found, nudged(theta, 1e-6), moves)
+    spreads = kinks.argument_spreads(system.rows, found, perturbed(theta, 1e-6), moves)
     return tuple(compress(found, spreads.max(0) > 0))
 
 
@@ -129,7 +133,7 @@ def _changes(
     """Whether surfaces that the rows meet have appeared, or turned out to be of another kind."""
     known = {(surface.leader, surface.kind) for surface in before}
     new = tuple(surface for surface in after if (surface.leader, surface.kind) not in known)
-    is_seamless = not after and solution.roughness is not None
+    is_seamless = not after and solution.nonsmooth is not None
     return is_seamless or (bool(new) and not kinks.are_untouched(rows, new, solution.estimate))
 
 
@@ -142,8 +146,8 @@ def _solve_smooth(
         start, optima = explore(searcher.first(system, start), starts, seed)
     if isinstance(solver, Newton):
         is_many = len(start) >= _MANY_PARAMETERS
-        active = singular.without_unread(system, start) if is_many else system
-        narrow = None if is_many else singular.without_unread
+        active = unidentified.without_unread(system, start) if is_many else system
+        narrow = None if is_many else unidentified.without_unread
         first = searcher.first(active, system.full(start)[active.free], narrow)
     else:
         first = first_order.solve(system, start, solver)

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mest_jax.engine import kernels, sparse, unframed
-from mest_jax.engine.graph import Value
-from mest_jax.engine.kernels import Local, Slope
-from mest_jax.engine.program import Program
-from mest_jax.engine.rows import Rows
-from mest_jax.engine.source import RowSource
+from mest_jax.engine import kernels
+from mest_jax.engine.graphs.graph import Value
+from mest_jax.engine.kernels import FirstOrder, SecondOrder
+from mest_jax.engine.rows.sample import Rows
+from mest_jax.engine.rows.source import RowSource
+from mest_jax.engine.structure import dispatch, group_effects
 from mest_jax.engine.tile import Kernel, Sums
+from mest_jax.engine.tracing.program import Program
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.arrays import EPS, namespace
+from mest_jax.solvers.linalg import EPS, namespace
 from mest_jax.solvers.loop import Progress, Trace
 from mest_jax.types import Array
 
@@ -40,16 +41,18 @@ class Form:
 
     is_objective = False
 
-    def __init__(self, second_order: Kernel = kernels.local) -> None:
+    def __init__(self, second_order: Kernel = kernels.second_order) -> None:
         self._second_order = second_order
 
-    def slope(self, source: RowSource, theta: Array) -> Slope:
-        return _sum(source, kernels.slope, theta)
+    def first_order(self, source: RowSource, theta: Array) -> FirstOrder:
+        return _sum(source, kernels.first_order, theta)
 
     def score(self, source: RowSource, theta: Array) -> Array:
         return _sum(source, kernels.score, theta)
 
-    def local(self, source: RowSource, theta: Array, left: Array, right: Array) -> Local:
+    def second_order(
+        self, source: RowSource, theta: Array, left: Array, right: Array
+    ) -> SecondOrder:
         return _sum(source, self._second_order, theta, left, right)
 
 
@@ -112,13 +115,13 @@ class System:
     @property
     def is_sparse(self) -> bool:
         """Whether a Hessian costs little more than a gradient, however many the parameters."""
-        return sparse.is_sparse(self.program)
+        return group_effects.is_sparse(self.program)
 
     def on(self, source: RowSource) -> "System":
         return replace(self, source=source)
 
-    def carefully(self) -> "System":
-        return self.on(self.source.carefully())
+    def in_forward_mode(self) -> "System":
+        return self.on(self.source.in_forward_mode())
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -140,7 +143,7 @@ class System:
     def full(self, theta: Any) -> np.ndarray:
         """All parameters, given the free ones."""
         theta = theta if self.source.is_traced else np.asarray(theta)
-        if self._is_whole:
+        if self._is_all_free:
             return theta
         result = np.broadcast_to(self.base, (*theta.shape[:-1], self.base.shape[-1])).copy()
         result[..., self.free] = theta
@@ -148,7 +151,7 @@ class System:
 
     def frame(self, left: Any, right: Any) -> tuple[Any, Any]:
         """A frame over all parameters and equations, given one over the free ones."""
-        if self._is_whole:
+        if self._is_all_free:
             return left, right
         wide, tall = np.zeros((2, *left.shape[:-1], self.base.shape[-1]))
         wide[..., self.equations] = left
@@ -172,63 +175,69 @@ class System:
 
     @property
     def has_cheap_hessian(self) -> bool:
-        """Whether `local` costs less than compiling a leaner kernel would."""
+        """Whether `second_order` costs less than compiling a leaner kernel would."""
         is_small = self.source.n_rows * len(self.free) ** 2 < _CHEAP_HESSIAN
         return is_small and self.form is AS_WRITTEN and not self.source.is_traced
 
     def checks_with_hessian(self, theta: Array) -> bool:
-        """Whether checks should reuse `local`. Few batches need any, and should not compile."""
+        """Whether checks reuse `second_order`. Few batches need any, and should not compile."""
         return self.has_cheap_hessian or theta.ndim > 1
 
-    def slope(self, theta: Array) -> Slope:
-        result = self.form.slope(self.source, self.full(theta))
+    def first_order(self, theta: Array) -> FirstOrder:
+        result = self.form.first_order(self.source, self.full(theta))
         return self._noted(theta, result._replace(score=result.score[..., self.equations]))
 
-    def slope_near(self, theta: Array) -> Slope | Local:
+    def first_order_near(self, theta: Array) -> FirstOrder | SecondOrder:
         """`slope`, for the few evaluations that check a solution."""
-        return self.unit_local(theta) if self.checks_with_hessian(theta) else self.slope(theta)
+        return (
+            self.plain_second_order(theta)
+            if self.checks_with_hessian(theta)
+            else self.first_order(theta)
+        )
 
     def score(self, theta: Array) -> Array:
         """The mean of psi."""
         if self.has_cheap_hessian:
-            return self.unit_local(theta).score
+            return self.plain_second_order(theta).score
         score = self.form.score(self.source, self.full(theta))[..., self.equations]
         self.note(theta, score)
         return score
 
-    def unit_local(self, theta: Array) -> Local:
-        """`local` in the parameters' own units."""
+    def plain_second_order(self, theta: Array) -> SecondOrder:
+        """`second_order` in the parameters' own units."""
         identity = np.zeros((*theta.shape, 1)) + np.eye(theta.shape[-1])
-        return self.local(theta, identity, identity)
+        return self.second_order(theta, identity, identity)
 
-    def local(self, theta: Array, left: Array, right: Array) -> Local:
-        raw = self.unframed(theta, right)
-        if result := raw and unframed.carried(raw, left, right):
+    def second_order(self, theta: Array, left: Array, right: Array) -> SecondOrder:
+        raw = self.structured(theta, right)
+        if result := raw and dispatch.carried(raw, left, right):
             return result
         result = self._of_free(
-            self.form.local(self.source, self.full(theta), *self.frame(left, right))
+            self.form.second_order(self.source, self.full(theta), *self.frame(left, right))
         )
         return self._noted(theta, result)
 
-    def unframed(self, theta: np.ndarray, right: np.ndarray, inverse: Any = None) -> Local | None:
-        """`local` without a frame, if that is cheaper and the frame `right` says it is accurate."""
+    def structured(
+        self, theta: np.ndarray, right: np.ndarray, inverse: Any = None
+    ) -> SecondOrder | None:
+        """`second_order` without a frame, if that is cheaper and, judging by `right`, accurate."""
         if theta.ndim > 1 or self.source.is_traced or self.form is not AS_WRITTEN:
             return None
-        if not (self.is_sparse or unframed.is_wide(self.program)):
+        if not (self.is_sparse or dispatch.is_wide(self.program)):
             return None
         inverse = namespace(right).linalg.inv(right) if inverse is None else inverse
-        if not unframed.inflation(right, inverse) <= unframed.MAX_CANCELLATION:
+        if not dispatch.inflation(right, inverse) <= dispatch.MAX_CANCELLATION:
             return None
-        raw = unframed.local(self.rows, self.full(theta))
+        raw = dispatch.second_order(self.rows, self.full(theta))
         if raw is None:
             return None
         self.note(theta, raw.score[self.equations])
-        if self._is_whole:
+        if self._is_all_free:
             return raw
         block = np.ix_(self.free, self.free)
         return self._of_free(raw._replace(jacobian=raw.jacobian[block], meat=raw.meat[block]))
 
-    def badness(self, here: Slope | Local) -> Any:
+    def merit(self, here: FirstOrder | SecondOrder) -> Any:
         """The objective; for equations, their sum of squares on a fixed scale."""
         if self.is_objective:
             return here.value
@@ -241,7 +250,7 @@ class System:
 
     def trace_through(self, points: Sequence[np.ndarray]) -> Trace:
         """The path through `points`, each of which is evaluated now."""
-        values, _, scores = map(np.array, zip(*map(self.slope, points), strict=True))
+        values, _, scores = map(np.array, zip(*map(self.first_order, points), strict=True))
         stops = np.zeros(len(points), int)
         return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), stops))
 
@@ -249,11 +258,12 @@ class System:
         self.note(theta, result.score)
         return result
 
-    def _of_free(self, local: Local) -> Local:
-        if self._is_whole:
-            return local
-        return local._replace(
-            score=local.score[..., self.equations], spread=local.spread[..., self.equations]
+    def _of_free(self, derivatives: SecondOrder) -> SecondOrder:
+        if self._is_all_free:
+            return derivatives
+        return derivatives._replace(
+            score=derivatives.score[..., self.equations],
+            spread=derivatives.spread[..., self.equations],
         )
 
     @cached_property
@@ -263,11 +273,11 @@ class System:
     @cached_property
     def _typical_spread(self) -> np.ndarray:
         start = self.base[self.free]
-        spreads = [self.unit_local(point).spread for point in (start, start / 1000)]
+        spreads = [self.plain_second_order(point).spread for point in (start, start / 1000)]
         spread = np.nan_to_num(spreads, posinf=0.0)
         spread = np.where(spread[0] > _VANISHED * spread[1], spread[0], spread[1])
         return np.where(spread > 0, spread, 1.0)
 
     @property
-    def _is_whole(self) -> bool:
+    def _is_all_free(self) -> bool:
         return len(self.free) == self.base.shape[-1]

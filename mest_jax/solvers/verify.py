@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mest_jax.engine.nudges import irregular_pattern
+from mest_jax.runtime.perturb import irregular_pattern
 from mest_jax.solvers import loop
-from mest_jax.solvers.arrays import namespace
-from mest_jax.solvers.attempt import Attempt
+from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.linalg import namespace
 from mest_jax.solvers.loop import Stop
 from mest_jax.types import Array
 
@@ -54,15 +54,17 @@ class _Probing(NamedTuple):
     stop: Array
 
 
-def verify(found: Attempt, witness: Witness | None = None, is_doubted: bool = False) -> Attempt:
+def verify(found: Candidate, witness: Witness | None = None, is_doubted: bool = False) -> Candidate:
     """`found`, with its verdict. It runs on one point, on a batch, and under a trace."""
-    diagonal, xp = found.diagonal, namespace(found.theta)
-    is_isolated = found.has_converged & (~diagonal.flat & (diagonal.curvature > 0)).all(-1)
+    factors, xp = found.factors, namespace(found.theta)
+    is_isolated = found.has_converged & (~factors.flat & (factors.curvature > 0)).all(-1)
     if witness is not None and is_isolated and _is_borne_out(found, witness):
-        return replace(found, regular=is_isolated)
-    is_near = is_isolated & found.gap.is_within_promise & xp.isfinite(found.local.value)
-    regular = _responds(found, is_near, is_doubted | (is_near & _is_doubtful(found)).any())
-    return replace(found, regular=regular, is_refuted=(found.stop == Stop.CONVERGED) & ~regular)
+        return replace(found, is_verified=is_isolated)
+    is_near = is_isolated & found.gap.is_within_promise & xp.isfinite(found.derivatives.value)
+    is_verified = _responds(found, is_near, is_doubted | (is_near & _is_doubtful(found)).any())
+    return replace(
+        found, is_verified=is_verified, is_refuted=(found.stop == Stop.CONVERGED) & ~is_verified
+    )
 
 
 def distance_left(step: Array, ratio: Array, least_rate: float) -> Array:
@@ -76,14 +78,14 @@ def distance_left(step: Array, ratio: Array, least_rate: float) -> Array:
     return step * rate / (1 - rate)
 
 
-def _is_doubtful(found: Attempt) -> Array:
-    diagonal, system, xp = found.diagonal, found.system, namespace(found.theta)
-    worth = xp.where(diagonal.pinned, np.inf, found.gap.se**2 * abs(diagonal.curvature)).min(-1)
-    is_faint = system.is_objective & (worth * system.n_obs < _FAINT * found.local.size)
-    return is_faint | (found.watch.accepted > _MANY_STEPS)
+def _is_doubtful(found: Candidate) -> Array:
+    factors, system, xp = found.factors, found.system, namespace(found.theta)
+    worth = xp.where(factors.pinned, np.inf, found.gap.se**2 * abs(factors.curvature)).min(-1)
+    is_faint = system.is_objective & (worth * system.n_obs < _FAINT * found.derivatives.size)
+    return is_faint | (found.flags.accepted > _MANY_STEPS)
 
 
-def _responds(found: Attempt, is_near: Array, is_doubted: Array) -> Array:
+def _responds(found: Candidate, is_near: Array, is_doubted: Array) -> Array:
     """Whether the probes of any one length all succeed."""
     source, xp = found.system.source, namespace(found.theta)
     each = 1 + (len(_STRETCHES) - 1) * is_doubted
@@ -99,7 +101,7 @@ def _responds(found: Attempt, is_near: Array, is_doubted: Array) -> Array:
         stop = xp.where(ends & (length == len(_LENGTHS) - 1), Stop.STALLED, state.stop)
         return _Probing(state.done + 1, is_wrong, xp.where(ends & ~is_wrong, Stop.CONVERGED, stop))
 
-    stop = xp.where(found.diagonal.pinned.all(-1), np.int64(Stop.CONVERGED), Stop.RUNNING)
+    stop = xp.where(found.factors.pinned.all(-1), np.int64(Stop.CONVERGED), Stop.RUNNING)
     first = _Probing(
         each * (is_doubted | (not is_long)), is_near, xp.where(is_near, stop, Stop.STALLED)
     )
@@ -107,26 +109,24 @@ def _responds(found: Attempt, is_near: Array, is_doubted: Array) -> Array:
     return last.stop == Stop.CONVERGED
 
 
-def _misses(found: Attempt, length: Array, stretch: Array) -> Array:
-    system, theta, diagonal, gap = found.system, found.theta, found.diagonal, found.gap
-    xp, moves = namespace(theta), ~diagonal.pinned
+def _misses(found: Candidate, length: Array, stretch: Array) -> Array:
+    system, theta, factors, gap = found.system, found.theta, found.factors, found.gap
+    xp, moves = namespace(theta), ~factors.pinned
     pooled = xp.sqrt((gap.se**2).sum(-1, keepdims=True) / xp.maximum(moves.sum(-1)[..., None], 1))
     floor = xp.maximum(_OVER_STEP * abs(gap.step), _OVER_ROUNDING * gap.rounding)
     sizes = xp.maximum(length * xp.maximum(gap.se, pooled), floor)
     sizes = xp.where(sizes > 0, sizes, length) * stretch
-    move = diagonal.move(moves * irregular_pattern(theta.shape[-1]) * sizes)
+    move = factors.move(moves * irregular_pattern(theta.shape[-1]) * sizes)
     move *= xp.where((system.clip(theta + move) == theta + move).all(-1), 1, -1)[..., None]
     probe = system.clip(theta + move)
-    error = diagonal.prediction_error(probe - theta, system.score(probe))
+    error = factors.prediction_error(probe - theta, system.score(probe))
     return (moves & ~(abs(error) <= _PROBE_ERROR * abs(sizes))).any(-1)
 
 
-def _is_borne_out(found: Attempt, witness: Witness) -> bool:
+def _is_borne_out(found: Candidate, witness: Witness) -> bool:
     """Its miss also measures how fast the Hessian changes, and so how good the last step is."""
-    diagonal, move = found.diagonal, witness.theta - found.theta
-    length = np.linalg.norm(diagonal.step_of(move))
-    error = (
-        np.linalg.norm(diagonal.prediction_error(move, witness.score)[~diagonal.pinned]) / length
-    )
+    factors, move = found.factors, witness.theta - found.theta
+    length = np.linalg.norm(factors.step_of(move))
+    error = np.linalg.norm(factors.prediction_error(move, witness.score)[~factors.pinned]) / length
     share = np.linalg.norm(found.gap.step) / length
     return bool(share < 0.5 and error < _WITNESS_ERROR and 2 * error * share < CURVATURE_ERROR)

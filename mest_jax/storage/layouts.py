@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mest_jax.problem.parameters import Layout
-from mest_jax.problem.tree import flatten
+from mest_jax.problem.pytrees import flatten
 
 
 def encode(layout: Layout) -> dict[str, Any]:

@@ -1,0 +1,78 @@
+"""JAX's Threefry generator, number for number, with its rounds written out.
+
+On a CPU, JAX runs the rounds as a loop over whole arrays, which is several times slower.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mest_jax.engine.graphs.graph import Graph, Op, Value
+from mest_jax.runtime.scope import OVER_ROWS
+from mest_jax.types import PyTree
+
+IMPLEMENTATION = "threefry2x32"
+# XLA would share each short loop among threads, which costs more than it saves.
+COMPILER_OPTIONS = {**OVER_ROWS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ROTATIONS = np.array([[13, 15, 26, 6], [17, 29, 16, 24]], np.uint32)
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def words(key: jax.Array, count: int) -> jax.Array:
+    """`jax.random.bits(key, (count,), uint64)`."""
+    return _hashed(key, jnp.arange(count, dtype=np.uint32))
+
+
+def once(key: jax.Array, drawn: jax.Array) -> jax.Array:
+    """`drawn`, which XLA would otherwise work out again for each use, even behind a barrier."""
+    always = jax.random.key_data(key)[0].astype(np.int64) + 1 > 0
+    return jax.lax.cond(always, lambda x: x, jnp.zeros_like, drawn)
+
+
+def fold_in(key: jax.Array, number: int | jax.Array) -> jax.Array:
+    """`jax.random.fold_in`."""
+    return _as_keys(once(key, _hashed(key, jnp.asarray(number).astype(np.uint32))))
+
+
+def each(one: Callable[[jax.Array], PyTree], keys: jax.Array) -> PyTree:
+    """`vmap(one)(keys)`. A CPU does best with one key's numbers in its cache at a time."""
+    return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
+
+
+def rule(op: Op, operands: list[Value]) -> list[Value]:
+    """For `Graph.run`: the same results, with the rounds written out."""
+    name = op.name
+    if name == "jit" and (call := op.as_call(operands)):
+        return Graph.run(*call, rule)
+    if name not in ("random_bits", "random_split") or not _is_usual(op, operands[0]):
+        return op.bind(operands)
+    key, wanted = operands[0], op.outputs[0]
+    drawn = once(key, words(key, wanted.size)).reshape(wanted.shape)
+    if name == "random_split":
+        return [_as_keys(drawn)]
+    return [drawn if wanted.dtype == np.uint64 else (drawn >> 32 ^ drawn).astype(wanted.dtype)]
+
+
+def _as_keys(drawn: jax.Array) -> jax.Array:
+    halves = jnp.stack([drawn >> 32, drawn], axis=-1).astype(np.uint32)
+    return jax.random.wrap_key_data(halves, impl=IMPLEMENTATION)
+
+
+def _is_usual(op: Op, key: jax.Array) -> bool:
+    is_single = not key.shape and len(op.outputs) == 1
+    return op.is_partitionable and is_single and jax.random.key_impl(key) == IMPLEMENTATION
+
+
+def _hashed(key: jax.Array, counters: jax.Array) -> jax.Array:
+    first, second = jax.random.key_data(key)
+    schedule = first, second, first ^ second ^ _PARITY
+    high, low = first, counters + second
+    for k in range(1, 6):
+        for turn in _ROTATIONS[(k - 1) % 2]:
+            high += low
+            low = (low << turn | low >> (32 - turn)) ^ high
+        high, low = high + schedule[k % 3], low + schedule[(k + 1) % 3] + k
+    return high.astype(np.uint64) << 32 | low.astype(np.uint64)

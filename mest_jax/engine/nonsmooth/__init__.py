@@ -1,0 +1,1 @@
+"""Finding a function's kinks and jumps, and smoothing them."""

@@ -1,0 +1,1 @@
+"""Cheaper sums for functions of a known structure."""

@@ -1,0 +1,1 @@
+"""From the user's function to a frozen program, and programs made from others."""

@@ -1,0 +1,1 @@
+"""The kinds of covariance, each a meat in the solution's frame."""

@@ -1,0 +1,1 @@
+"""Estimates of the parameters or of functions of them, with their covariance."""

@@ -1,0 +1,1 @@
+"""Building a problem from stages, and what the families share."""

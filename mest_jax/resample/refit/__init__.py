@@ -1,0 +1,1 @@
+"""Solving a batch of replicates."""

@@ -1,0 +1,1 @@
+"""Writing a job to its checkpoint, and taking it up again."""

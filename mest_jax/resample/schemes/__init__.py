@@ -1,0 +1,1 @@
+"""The ways of drawing replicates. Each names its own solvers."""

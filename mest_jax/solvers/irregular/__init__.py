@@ -1,0 +1,1 @@
+"""Saying what is the matter when no isolated solution is verified."""

@@ -1,0 +1,1 @@
+"""The methods, each a step for the one loop."""

@@ -1,0 +1,1 @@
+"""Solving functions with kinks, jumps or walls."""

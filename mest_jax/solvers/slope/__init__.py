@@ -1,0 +1,1 @@
+"""Whether the Jacobian is the real slope of the equations, and what to use if not."""

@@ -1,0 +1,1 @@
+"""Which methods to try, from where, and in what order."""

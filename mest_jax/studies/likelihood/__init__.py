@@ -1,0 +1,1 @@
+"""Distances between models, and checks of a likelihood's regularity."""

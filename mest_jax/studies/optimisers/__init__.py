@@ -1,0 +1,1 @@
+"""Solvers side by side, over step sizes and over starts."""
