@@ -14,6 +14,7 @@ from mest_jax.problem.model import Model
 from mest_jax.problem.origin import Origin
 from mest_jax.results.result import Result
 from mest_jax.runtime.devices import DeviceChoice, read_devices
+from mest_jax.runtime.processes import failing_together
 from mest_jax.runtime.scope import float64
 from mest_jax.solvers.methods.first_order import Optimiser, Solver
 from mest_jax.types import Bounds, Dataset, Fixed, Function, Names, PerRow, PyTree
@@ -131,15 +132,16 @@ def fit(
         devices=devices,
         progress=progress,
     )
-    if not isinstance(model, Recipe):
-        problem = Problem.of(model, init, data, options)
-    elif read_devices(devices).spans_processes:
+    is_joint = read_devices(devices).spans_processes
+    if is_joint and isinstance(model, Recipe):
         raise InputError(
             "A ready-made model or a formula would take its categories, knots and start from "
             "each process's own rows. Write the function yourself, on columns made alike."
         )
-    else:
-        problem = model.build(init, data, options)
-    problem, fitted, covariance = fit_problem(problem, partial(Origin.of, data, options))
+    with failing_together(is_joint):
+        build = model.build if isinstance(model, Recipe) else partial(Problem.of, model)
+        problem, fitted, covariance = fit_problem(
+            build(init, data, options), partial(Origin.of, data, options)
+        )
     result = Result.of(fitted, covariance)
     return result if problem.present is None else problem.present(result)

@@ -61,6 +61,12 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    homes = ROOT / "mest_jax", ROOT / "mest_jax/engine"
+    assert names and not [name for name in names if not any((at / name).exists() for at in homes)]
+
+
 def test_demo(capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"))
     assert "2,000, of which 0 failed" in capsys.readouterr().out

@@ -26,7 +26,7 @@ from mest_jax.problem.origin import Origin
 from mest_jax.problem.read_design import DESIGN
 from mest_jax.runtime.blas import serial_if_small
 from mest_jax.runtime.devices import Devices, read_devices, read_dtype
-from mest_jax.runtime.processes import failing_together, require_same
+from mest_jax.runtime.processes import require_same
 from mest_jax.runtime.progress import counting_passes
 from mest_jax.solvers.irregular.messages import add_advice
 from mest_jax.solvers.methods.first_order import read_solver
@@ -47,7 +47,7 @@ def fit_problem(
 ) -> tuple[Problem, Fitted, Covariance]:
     """Also returns the problem that was solved: this one, or its fallback."""
     devices = read_devices(problem.options.get("devices"))
-    with jax.default_device(devices.local[0]), failing_together(devices.spans_processes):
+    with jax.default_device(devices.local[0]):
         while (found := _fit(problem, devices, remember)) is None:
             assert problem.fallback is not None
             problem = problem.fallback()

@@ -1,9 +1,11 @@
 """Compiled code is reused when the function is the same, and never when it is not."""
 
 import gc
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import chex
 import jax
@@ -146,6 +148,55 @@ def test_float32_jits_and_our_float64_do_not_disturb_each_other():
     assert theirs(jnp.ones(2)).dtype == helper(jnp.ones(2)).dtype == np.float32
     assert jax.jit(lambda x: x * constant)(jnp.ones(2)).dtype == np.float32
     assert not jax.config.jax_enable_x64
+
+
+def test_the_callers_compiled_code_is_kept():
+    constant = np.array([0.1, 0.2])
+    theirs, helper = jax.jit(lambda x: constant @ x), jax.jit(lambda x: x * constant)
+    ones = jnp.ones(2)
+    theirs(ones), helper(ones)
+    mx.fit(lambda m, y: squared(m, constant @ helper(y * jnp.ones(2))), 0, Y4)
+    with compilations() as compiled:
+        assert theirs(ones).dtype == helper(ones).dtype == np.float32
+    assert not compiled
+
+
+def test_only_one_module_reads_jaxprs():
+    internals = re.compile(
+        r"make_jaxpr|\.eqns|\.invars|\.aval\b|jax\.(extend|interpreters|_src)|clear_caches"
+    )
+    readers = [
+        p.name for p in Path(mx.__file__).parent.rglob("*.py") if internals.search(p.read_text())
+    ]
+    assert readers == ["jaxprs.py"]
+
+
+MOVED = """
+import jax, jax.numpy as jnp, numpy as np, pytest
+import mest_jax as mx
+from helpers import *
+
+def hidden(function, make_jaxpr=jax.make_jaxpr, **options):
+    return lambda *args: (object(), make_jaxpr(function, **options)(*args)[1])
+
+jax.make_jaxpr = hidden
+X, y = logit_data()
+res = mx.fit(logit, np.zeros(3), (X, y))
+assert_within_se(res.estimate, irls(X, y), res.se)
+assert "hides the function's operations" in res.notes[0]
+boot = res.bootstrap(5)
+assert_within_se(boot.replicates, [irls(X, y, w) for w in all_weights(boot)], res.se, 1e-4)
+np.testing.assert_allclose(res.transform(jnp.exp).se, np.exp(res.estimate) * res.se)
+X, y = linear_data()
+assert_cov(mx.fit(least_squares, np.zeros(3), (X, y)).cov, ols(X, y)[1], 1e-9)
+with pytest.raises(mx.EstimationError, match="could not be inspected"):
+    mx.fit(lambda b, row: jnp.abs(row[1] - row[0] @ b), np.zeros(3), (X, y))
+"""
+
+
+@pytest.mark.slow
+def test_if_jaxprs_cannot_be_read_smooth_fits_go_on_and_kinks_are_refused():
+    subprocess.run([sys.executable, "-c", MOVED], check=True, cwd=Path(__file__).parents[1])
 
 
 def test_float32_inside_the_function_is_promoted_before_arithmetic():

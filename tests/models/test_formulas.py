@@ -392,3 +392,9 @@ def test_a_sampler_cannot_change_a_column_for_some_stages_only(table):
     model = mx.stack(first=M.mean("y"), second=(lambda m, row: (row["y"] - m) ** 2, 0.0))
     with pytest.raises(mx.InputError, match="not available"):
         mx.fit(model, data=table).bootstrap(10, sampler=lambda key, p, row: {"y": 0.0})
+
+
+def test_columns_that_both_sum_to_zero_are_not_the_same_column():
+    ids, a = np.arange(-3, 4).repeat(4), np.tile([1.0, -1], 14)
+    table = {"y": np.sin(np.arange(28.0)), "a": a}
+    assert mx.fit(mx.models.linear("y ~ ."), data=table, cluster=ids).names == ["Intercept", "a"]
