@@ -39,8 +39,7 @@ def test_a_batch_halves_steps_that_overshoot_and_hands_on_the_rest():
     with mx.disable_routes("vectorised"):
         singly = mx.fit_many(poisson, np.zeros(2), data)
     assert set(fits.routes) == {"vectorised, full-newton", "trust-region"}
-    assert set(singly.routes) == {"trust-region"}"trust-region"
-    }
+    assert set(singly.routes) == {"trust-region"}
     assert_within_se(fits.estimate, singly.estimate, singly.se)
 
 
