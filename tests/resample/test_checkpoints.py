@@ -155,7 +155,7 @@ def test_another_job_is_refused_and_changes_nothing(path):
     assert path.read_bytes() == before
 
 
-def test_other_files_are_left_alone(tmp_path, path, monkeypatch):
+def test_other_files_are_left_alone(tmp_path, path):
     text, zeros, database, archive, newer = (tmp_path / name for name in "tzdan")
     text.write_text("my thesis\n" * 100)
     zeros.write_bytes(bytes(5000))
@@ -165,9 +165,7 @@ def test_other_files_are_left_alone(tmp_path, path, monkeypatch):
     res.bootstrap(50, checkpoint=path)
     with tarfile.open(archive, "w") as tar:
         tar.add(path)
-    with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 3)
-        container.append(newer, [{}])
+    newer.write_bytes(container.framed([{}], 0, container.MARK, 3))
     for file in (text, zeros, database, archive, newer):
         before = file.read_bytes()
         for call in (mx.load, lambda file: res.bootstrap(50, checkpoint=file)):

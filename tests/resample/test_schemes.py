@@ -25,6 +25,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 
 import mest_jax as mx
+from mest_jax.engine.graphs import jaxprs
 from mest_jax.engine.tracing import compile_cache
 from mest_jax.resample import intervals
 from mest_jax.resample.schemes import blocks
@@ -409,7 +410,7 @@ def test_the_written_out_generator_is_jaxs():
 
     with jax.enable_x64(True):
         key = jax.random.key(2**40 + 3)
-        ours = compile_cache.compiled(jax.make_jaxpr(draw)(key), call)(key)
+        ours = compile_cache.compiled(jaxprs.trace(draw, key), call)(key)
         jax.tree.map(assert_array_equal, ours, jax.jit(draw)(key))
 
 
