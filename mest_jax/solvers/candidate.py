@@ -11,14 +11,14 @@ from mest_jax.engine.kernels import SecondOrder
 from mest_jax.runtime.settings import Route
 from mest_jax.solvers.factorisation import Factorisation
 from mest_jax.solvers.gap import Gap, standard_errors
-from mest_jax.solvers.linalg import namespace
+from mest_jax.solvers.linalg import ROUNDING, namespace
 from mest_jax.solvers.loop import Progress, Stop, Trace
 from mest_jax.solvers.system import System
 from mest_jax.types import Array
 
 # What summing over rows leaves uncertain, as a share of an objective's size; and in one row's
 # squared equations.
-_OBJECTIVE_NOISE, _EQUATION_NOISE = 1e-11, 1e-16
+SUM_ROUNDING, _EQUATION_ROUNDING = 1e-11, 1e-16
 # A path of fewer evaluations that was cut off says nothing of where it leads.
 _TELLING_PATH = 100
 
@@ -87,7 +87,7 @@ class Candidate:
     @property
     def is_sum_of_squares(self) -> Array:
         """Whether no row's objective is negative."""
-        return self.derivatives.value >= self.derivatives.size * (1 - _OBJECTIVE_NOISE / 10)
+        return self.derivatives.value >= self.derivatives.size * (1 - ROUNDING)
 
     @property
     def estimate(self) -> Array:
@@ -103,12 +103,10 @@ class Candidate:
     def resolution(self) -> float:
         """Differences in `merit` below this mean nothing."""
         if not self.system.is_objective:
-            return _EQUATION_NOISE / self.system.n_obs
-        size, grain = (
-            self.derivatives.size,
-            np.max(self.gap.rounding**2 * np.abs(self.factors.curvature)),
-        )
-        return _OBJECTIVE_NOISE * size + np.nan_to_num(8 * np.sqrt(size * grain) + grain)
+            return _EQUATION_ROUNDING / self.system.n_obs
+        size = self.derivatives.size
+        grain = np.max(self.gap.rounding**2 * np.abs(self.factors.curvature))
+        return SUM_ROUNDING * size + np.nan_to_num(8 * np.sqrt(size * grain) + grain)
 
     @property
     def trace(self) -> Trace:

@@ -6,7 +6,7 @@ where J is the Jacobian of the mean of psi. The iterations are never differentia
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,25 +28,28 @@ from mest_jax.solvers.methods import broyden, newton
 from mest_jax.solvers.strategy import subsample
 from mest_jax.solvers.system import System
 from mest_jax.solvers.verify import verify
-from mest_jax.types import Array
+from mest_jax.types import Array, PyTree
 
 _MAX_STEPS = 500
 _FEWEST_PILOT_TILES = 2
 
+# The solution, and a frame in which its Jacobian is the identity.
+_Solved: TypeAlias = tuple[Array, Array, Array]
 
-def solver(program: Program) -> Callable[[Inputs, Any], jax.Array]:
+
+def solver(program: Program) -> Callable[[Inputs, jax.Array], jax.Array]:
     """A function from the inputs and a start to the solution, which is NaN unless verified."""
     # Members take turns under `vmap`: batched LAPACK calls can hang, and none waits for another.
     run = sequential_vmap(one_matrix_at_a_time(partial(_solve, program)))
 
     @jax.custom_jvp
-    def solve(inputs: Inputs, start: Any) -> Any:
+    def solve(inputs: Inputs, start: jax.Array) -> _Solved:
         return run(inputs, start)
 
     @solve.defjvp
     @float64()
     @jax.default_matmul_precision("highest")
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: tuple[Inputs, jax.Array], tangents: PyTree) -> PyTree:
         inputs, start = primals
         theta, left, right = solve(inputs, start)
         push = jax.jvp(lambda x: left @ x.tile(program).score(theta), (inputs,), tangents[:1])[1]
@@ -55,7 +58,7 @@ def solver(program: Program) -> Callable[[Inputs, Any], jax.Array]:
             return left @ jax.jvp(inputs.tile(program).score, (theta,), (right @ z,))[1]
 
         # In this frame the Jacobian is the identity but for rounding, which one correction removes.
-        def corrected(apply: Any, b: jax.Array) -> jax.Array:
+        def corrected(apply: Callable[[jax.Array], jax.Array], b: jax.Array) -> jax.Array:
             return 2 * b - apply(b)
 
         move = -right @ jax.lax.custom_linear_solve(bend, push, corrected, corrected)
@@ -64,31 +67,24 @@ def solver(program: Program) -> Callable[[Inputs, Any], jax.Array]:
     return jax.jit(lambda inputs, start: solve(inputs, start)[0])
 
 
-def _solve(program: Program, inputs: Inputs, start: Array) -> tuple[Array, Array, Array]:
-    """The solution, and a frame in which its Jacobian is the identity."""
-    rows, places, open_end = (
-        TracedRows(program, inputs),
-        np.arange(len(start)),
-        np.full(len(start), np.inf),
-    )
+def _solve(program: Program, inputs: Inputs, start: Array) -> _Solved:
+    rows, places = TracedRows(program, inputs), np.arange(len(start))
+    open_end = np.full(len(start), np.inf)
     system, first = System(rows, start, places, places, -open_end, open_end), newton.init(start)
 
-    # As in `warm_start`: a subsample, gradients, and then all rows. One loop compiles once.
+    # As in `subsample.solve`: a pilot, gradients, and then all rows. One loop compiles once.
     def phase(state: newton.State, stride: Array) -> tuple[newton.State, None]:
         state = _by_newton(system.on(TracedRows(program, inputs, stride)), state)
-        return jax.lax.cond(
-            stride > 1, lambda: _approach(system, state, first), lambda: state
-        ), None
+        state = jax.lax.cond(stride > 1, lambda: _approach(system, state, first), lambda: state)
+        return state, None
 
     if rows.n_tiles < subsample.SHARE * _FEWEST_PILOT_TILES:
         state = _by_newton(system, first)
     else:
         state = jax.lax.scan(phase, first, np.array([subsample.SHARE, 1]))[0]
     found = verify(newton.concluded(system, state, None))
-    is_sound, factors = (
-        found.is_verified & _is_sound(inputs.tile(program), found.estimate),
-        found.factors,
-    )
+    is_sound = found.is_verified & _is_sound(inputs.tile(program), found.estimate)
+    factors = found.factors
     results = found.estimate, factors.left / factors.curvature[:, None], factors.right
     return jax.tree.map(lambda x: jnp.where(is_sound, x, jnp.nan), results)
 
@@ -109,7 +105,7 @@ def _approach(system: System, pilot: newton.State, first: newton.State) -> newto
     gauge = np.sqrt(subsample.SHARE) / jnp.maximum(se, se.mean()) * np.eye(len(se))
     frame = factors.left / factors.curvature[:, None], factors.right
     chart = broyden.Chart(pilot.point.theta, *frame, gauge, system.lower, system.upper)
-    stop = choose(pilot.stop == Stop.CONVERGED, np.int64(Stop.RUNNING), np.int64(Stop.STALLED))
+    stop = loop.first_reason({Stop.STALLED: pilot.stop != Stop.CONVERGED})
     state = broyden.at_origin(chart)._replace(stop=stop)
     last = broyden.run(
         system.score, state, chart, TOLERANCE / 4, subsample.LEAST_RATE, on_device=True

@@ -15,7 +15,7 @@ PROMISED_TOLERANCE = 1e-6
 _BORROWED = 1e-7
 # Two solves of one problem differ by less: in standard errors, and as a share of the value.
 _SAME_IN_ERRORS, _SAME_IN_DIGITS = 1e-4, 1e-9
-_LEAST_ERROR = 1e-150  # Its square is still a number.
+LEAST_SQUARABLE = 1e-150  # Its square does not underflow.
 
 
 class Gap(NamedTuple):
@@ -65,7 +65,7 @@ def gauge(right: Array, meat: Array, floor: Array) -> Array:
 
     A parameter's standard error counts as at least `floor`.
     """
-    se = np.maximum(standard_errors(right, meat), np.maximum(floor, _LEAST_ERROR))
+    se = np.maximum(standard_errors(right, meat), np.maximum(floor, LEAST_SQUARABLE))
     by_parameter = right / se[:, None]
     pooled = max(np.sqrt(np.trace(meat)), 1 / np.abs(by_parameter).max())
     return np.vstack([by_parameter, np.eye(len(meat)) / pooled])

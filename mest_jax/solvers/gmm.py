@@ -45,9 +45,8 @@ class Criterion(Form):
     is_objective = True
 
     def first_order(self, source: RowSource, theta: Array) -> FirstOrder:
-        return FirstOrder(
-            *self.second_order(source, theta, theta[:0], np.zeros((len(theta), 0)))[:3]
-        )
+        no_frame = np.zeros((len(theta), 0))
+        return FirstOrder(*self.second_order(source, theta, no_frame.T, no_frame)[:3])
 
     def score(self, source: RowSource, theta: Array) -> Array:
         return self.first_order(source, theta).score
@@ -79,20 +78,12 @@ class _AtMinimum(Form):
     def second_order(
         self, source: RowSource, theta: Array, left: Array, right: Array
     ) -> SecondOrder:
-        meat, weighted = (
-            self.sums.meat_about(self.sums.mean),
-            left[:, -len(self.root) :] @ self.root,
-        )
+        meat = self.sums.meat_about(self.sums.mean)
+        weighted = left[:, -len(self.root) :] @ self.root
         spread = np.vecdot(self.root @ meat, self.root) / self.sums.total_weight
         spread, zero = np.r_[np.zeros(self.moments.program.size), spread], np.zeros(())
-        return SecondOrder(
-            zero,
-            zero,
-            0 * spread,
-            left @ self._jacobian @ right,
-            weighted @ meat @ weighted.T,
-            spread,
-        )
+        jacobian = left @ self._jacobian @ right
+        return SecondOrder(zero, zero, 0 * spread, jacobian, weighted @ meat @ weighted.T, spread)
 
     def first_order(self, source: RowSource, theta: Array) -> FirstOrder:
         return FirstOrder(np.zeros(()), np.zeros(()), self.score(source, theta))
@@ -119,9 +110,8 @@ def restated(rows: Rows, extended: Parameters, root: Array, sums: MomentSums) ->
         is_plain = found.is_verified and _keeps_its_digits(found, root, sums)
         if is_plain and (rows.program.is_polynomial or agreement.is_straight(found)):
             checks.check_indexing(rows, extended.start[: rows.program.size])
-            return locate(
-                replace(found, system=system, route=(Route.GMM_SUMS,)), extended, found.estimate
-            )
+            found = replace(found, system=system, route=(Route.GMM_SUMS,))
+            return locate(found, extended, found.estimate)
     return solve(system.rows, extended, is_loss=False)
 
 

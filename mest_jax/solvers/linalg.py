@@ -5,21 +5,31 @@ One fit takes its steps in NumPy, which needs no compiling. A batch traces the s
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.types import Array
+from mest_jax.types import Array, PyTree
 
 EPS = float(np.finfo(np.float64).eps)
 # Added to a divisor that may be zero.
 TINY = 1e-300
+# An objective's rounding error, as a share of its size.
+ROUNDING = 1e-12
+# The share by which a point is moved to avoid an accident of its exact value.
+PERTURBATION = 1e-6
+# The relative change at which a contraction has settled.
+_SETTLED = 3e-3
 _LARGEST_DIRECT_INVERSE = 64
 
+# `jax.numpy`, or NumPy made to behave like it.
+Namespace: TypeAlias = Any
+Truth: TypeAlias = Array | np.bool_
 
-def namespace(array: Any) -> Any:
+
+def namespace(array: object) -> Namespace:
     return _NUMPY if isinstance(array, np.ndarray | np.generic) else jnp
 
 
@@ -40,19 +50,17 @@ def inverse_root(matrix: Array) -> tuple[Array, Array]:
     return work[..., size:].copy(), work[..., :size].mT
 
 
-def _lower_inverse(matrix: Any) -> Any:
-    if namespace(matrix) is jnp:
+def _lower_inverse(matrix: Array) -> Array:
+    if (xp := namespace(matrix)) is jnp:
         from jax.scipy.linalg import solve_triangular
 
-        return solve_triangular(matrix, jnp.eye(len(matrix)), lower=True)
+        return xp.asarray(solve_triangular(matrix, jnp.eye(len(matrix)), lower=True))
     if len(matrix) <= _LARGEST_DIRECT_INVERSE:
         return _NUMPY.linalg.inv(matrix.T).T
     # SciPy has a routine for this, but its BLAS threads and NumPy's would spin against each other.
     k, inverse = len(matrix) // 2, np.zeros_like(matrix)
-    inverse[:k, :k], inverse[k:, k:] = (
-        _lower_inverse(matrix[:k, :k]),
-        _lower_inverse(matrix[k:, k:]),
-    )
+    inverse[:k, :k] = _lower_inverse(matrix[:k, :k])
+    inverse[k:, k:] = _lower_inverse(matrix[k:, k:])
     inverse[k:, :k] = -inverse[k:, k:] @ (matrix[k:, :k] @ inverse[:k, :k])
     return inverse
 
@@ -64,21 +72,21 @@ def exceeds(matrix: np.ndarray, least: float) -> bool:
     return bool(np.isfinite(_NUMPY.linalg.cholesky(shifted)[-1:, -1:]).all())
 
 
-def settle(refine: Callable[[Any], Any], positive: Any, rounds: int) -> Any:
+def settle(refine: Callable[[Array], Array], positive: Array, rounds: int) -> Array:
     """Repeat a contraction for so many rounds, or in NumPy until it hardly moves."""
     if namespace(positive) is jnp:
         return jax.lax.fori_loop(0, rounds, lambda _, x: refine(x), positive)
     for _ in range(rounds):
         positive, previous = refine(positive), positive
-        if np.abs(positive / previous - 1).max() < 3e-3:
+        if np.abs(positive / previous - 1).max() < _SETTLED:
             break
     return positive
 
 
-def _nan_on_failure(function: Callable[..., Any]) -> Callable[..., Any]:
+def _nan_on_failure(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """As in JAX, where NumPy would raise."""
 
-    def safe(matrix: np.ndarray, *others: np.ndarray) -> Any:
+    def safe(matrix: np.ndarray, *others: np.ndarray) -> PyTree:
         try:
             if np.isfinite(matrix).all():
                 return function(matrix, *others)
@@ -93,7 +101,7 @@ def diagonal_of(matrix: Array) -> Array:
     return matrix.diagonal(0, -2, -1)
 
 
-def _norm(x: np.ndarray, axis: int | None = None) -> Any:
+def _norm(x: np.ndarray, axis: int | None = None) -> Array:
     return np.sqrt(np.vdot(x, x) if axis is None else (x * x).sum(axis))
 
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
 from operator import and_
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.problem.parameters import read_only
-from mest_jax.solvers.linalg import namespace
+from mest_jax.solvers.linalg import Truth, namespace
 from mest_jax.types import Array
 
 Tree = TypeVar("Tree")
@@ -53,10 +53,10 @@ Reporting = TypeVar("Reporting", bound=_Reports)
 class Progress(NamedTuple):
     """The current iterate."""
 
-    theta: Any
-    value: Any
-    gradient_norm: Any
-    stop: Any
+    theta: Array
+    value: Array
+    gradient_norm: Array
+    stop: Array
 
 
 @dataclass(frozen=True)
@@ -130,20 +130,20 @@ def record(
     return run(noted, state, max_steps), Progress(*map(np.array, zip(*history, strict=True)))
 
 
-def choose(condition: Any, if_true: Tree, if_false: Tree) -> Tree:
+def choose(condition: Truth | bool, if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` over pytrees."""
     if namespace(condition) is not jnp:
         return if_true if condition else if_false
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def first_reason(reasons: dict[Stop, Any]) -> Any:
+def first_reason(reasons: dict[Stop, Truth]) -> Array:
     """The first reason to stop that holds, or `RUNNING`."""
-    stop = np.int64(Stop.RUNNING)
+    stop = np.asarray(Stop.RUNNING, np.int64)
     for reason, holds in reversed(reasons.items()):
-        stop = choose(holds, np.int64(reason), stop)
+        stop = choose(holds, np.asarray(reason, np.int64), stop)
     return stop
 
 
-def all_finite(*arrays: Any) -> Any:
+def all_finite(*arrays: Array) -> Array:
     return reduce(and_, (namespace(array).isfinite(array).all() for array in arrays))

@@ -17,6 +17,8 @@ from mest_jax.solvers.smoothing_path import SmoothingPath
 from mest_jax.solvers.system import System
 
 ZERO_CURVATURE = "zero curvature"
+# A direction changes a parameter if it moves it by this share of the most that it moves any.
+_LEAST_LOADING = 1e-7
 
 
 class Optimum(NamedTuple):
@@ -43,7 +45,7 @@ class FlatSet(NamedTuple):
     def moves(self) -> np.ndarray:
         """For each direction, the parameters that it changes: p by k."""
         relative = np.abs(self.directions) / self.scale[:, None]
-        return relative > 1e-7 * relative.max(0)
+        return relative > _LEAST_LOADING * relative.max(0)
 
 
 class NonsmoothFit(NamedTuple):
@@ -140,9 +142,8 @@ def locate(found: Candidate, parameters: Parameters, theta: np.ndarray) -> Solut
     nowhere = low = high = np.zeros(len(estimate), bool)
     if system.bounds is not None:
         near = PROMISED_TOLERANCE * standard_errors(right, meat)
-        solved = np.isin(np.arange(len(estimate)), system.free)
-        low = solved & (estimate <= system.lower + near)
-        high = solved & (estimate >= system.upper - near)
+        low = system.is_free & (estimate <= system.lower + near)
+        high = system.is_free & (estimate >= system.upper - near)
         estimate = np.where(low, parameters.lower, np.where(high, parameters.upper, estimate))
     rounding = found.unit_rounding()
     facts = found, estimate, float(found.derivatives.value), lambda: found.trace

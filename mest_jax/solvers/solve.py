@@ -17,6 +17,7 @@ from mest_jax.runtime.perturb import perturbed
 from mest_jax.runtime.settings import Route
 from mest_jax.solvers.irregular import unidentified
 from mest_jax.solvers.irregular.classify import classify
+from mest_jax.solvers.linalg import PERTURBATION
 from mest_jax.solvers.methods import first_order
 from mest_jax.solvers.methods.first_order import Solver
 from mest_jax.solvers.methods.newton import Newton
@@ -122,8 +123,8 @@ def _surfaces_that_move(
     found = kinks.find_surfaces(system.rows, theta, on_all_rows)
     if not found or len(system.free) == len(theta):
         return found
-    moves = np.diag(np.isin(np.arange(len(theta)), system.free) * 1.0)
-    spreads = kinks.argument_spreads(system.rows, found, perturbed(theta, 1e-6), moves)
+    moves = np.diag(system.is_free * 1.0)
+    spreads = kinks.argument_spreads(system.rows, found, perturbed(theta, PERTURBATION), moves)
     return tuple(compress(found, spreads.max(0) > 0))
 
 
@@ -140,7 +141,7 @@ def _changes(
 def _solve_smooth(
     system: System, searcher: Searcher, solver: Solver, starts: Starts | None, seed: int
 ) -> Solution:
-    init = start = system.base[system.free]
+    init = start = system.start
     optima: tuple[Optimum, ...] = ()
     if starts is not None:
         start, optima = explore(searcher.first(system, start), starts, seed)

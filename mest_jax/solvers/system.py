@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,9 @@ _VANISHED = 1e-12
 # In rows times parameters squared.
 _CHEAP_HESSIAN = 2e6
 _REMEMBERED_POINTS = 32
+
+Box: TypeAlias = tuple[Array, Array]
+_Evaluation = TypeVar("_Evaluation", FirstOrder, SecondOrder)
 
 
 class Form:
@@ -117,6 +120,14 @@ class System:
         """Whether a Hessian costs little more than a gradient, however many the parameters."""
         return group_effects.is_sparse(self.program)
 
+    @property
+    def start(self) -> Array:
+        return self.base[self.free]
+
+    @property
+    def is_free(self) -> Array:
+        return np.isin(np.arange(len(self.base)), self.free)
+
     def on(self, source: RowSource) -> "System":
         return replace(self, source=source)
 
@@ -124,23 +135,19 @@ class System:
         return self.on(self.source.in_forward_mode())
 
     @cached_property
-    def bounds(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def bounds(self) -> Box | None:
         lower, upper = self.lower[..., self.free], self.upper[..., self.free]
         return (lower, upper) if np.isfinite(lower).any() or np.isfinite(upper).any() else None
 
     def clip(self, theta: np.ndarray) -> np.ndarray:
         return theta if self.bounds is None else np.clip(theta, *self.bounds)
 
-    def holding(self, held: np.ndarray, at: np.ndarray, dropped: Any = None) -> "System":
+    def holding(self, held: Array, at: Array, dropped: Array | None = None) -> "System":
         """The system in which the parameters `held` keep their values in the full vector `at`."""
-        return replace(
-            self,
-            base=at,
-            free=np.setdiff1d(self.free, held),
-            equations=np.setdiff1d(self.equations, held if dropped is None else dropped),
-        )
+        equations = np.setdiff1d(self.equations, held if dropped is None else dropped)
+        return replace(self, base=at, free=np.setdiff1d(self.free, held), equations=equations)
 
-    def full(self, theta: Any) -> np.ndarray:
+    def full(self, theta: Array) -> np.ndarray:
         """All parameters, given the free ones."""
         theta = theta if self.source.is_traced else np.asarray(theta)
         if self._is_all_free:
@@ -149,7 +156,7 @@ class System:
         result[..., self.free] = theta
         return result
 
-    def frame(self, left: Any, right: Any) -> tuple[Any, Any]:
+    def frame(self, left: Array, right: Array) -> tuple[Array, Array]:
         """A frame over all parameters and equations, given one over the free ones."""
         if self._is_all_free:
             return left, right
@@ -188,12 +195,9 @@ class System:
         return self._noted(theta, result._replace(score=result.score[..., self.equations]))
 
     def first_order_near(self, theta: Array) -> FirstOrder | SecondOrder:
-        """`slope`, for the few evaluations that check a solution."""
-        return (
-            self.plain_second_order(theta)
-            if self.checks_with_hessian(theta)
-            else self.first_order(theta)
-        )
+        """`first_order`, for the few evaluations that check a solution."""
+        evaluate = self.plain_second_order if self.checks_with_hessian(theta) else self.first_order
+        return evaluate(theta)
 
     def score(self, theta: Array) -> Array:
         """The mean of psi."""
@@ -212,13 +216,11 @@ class System:
         raw = self.structured(theta, right)
         if result := raw and dispatch.carried(raw, left, right):
             return result
-        result = self._of_free(
-            self.form.second_order(self.source, self.full(theta), *self.frame(left, right))
-        )
-        return self._noted(theta, result)
+        result = self.form.second_order(self.source, self.full(theta), *self.frame(left, right))
+        return self._noted(theta, self._of_free(result))
 
     def structured(
-        self, theta: np.ndarray, right: np.ndarray, inverse: Any = None
+        self, theta: Array, right: Array, inverse: Array | None = None
     ) -> SecondOrder | None:
         """`second_order` without a frame, if that is cheaper and, judging by `right`, accurate."""
         if theta.ndim > 1 or self.source.is_traced or self.form is not AS_WRITTEN:
@@ -237,11 +239,14 @@ class System:
         block = np.ix_(self.free, self.free)
         return self._of_free(raw._replace(jacobian=raw.jacobian[block], meat=raw.meat[block]))
 
-    def merit(self, here: FirstOrder | SecondOrder) -> Any:
+    def merit(self, here: FirstOrder | SecondOrder) -> Array:
         """The objective; for equations, their sum of squares on a fixed scale."""
         if self.is_objective:
             return here.value
         return np.sum(here.score**2 / self._typical_spread, axis=-1)
+
+    def merit_at(self, theta: Array) -> Array:
+        return self.merit(self.first_order(theta))
 
     def trace(self, progress: Progress) -> Trace:
         """The path of a single solve."""
@@ -254,17 +259,15 @@ class System:
         stops = np.zeros(len(points), int)
         return self.trace(Progress(np.array(points), values, np.linalg.norm(scores, axis=1), stops))
 
-    def _noted(self, theta: Any, result: Any) -> Any:
+    def _noted(self, theta: Array, result: _Evaluation) -> _Evaluation:
         self.note(theta, result.score)
         return result
 
     def _of_free(self, derivatives: SecondOrder) -> SecondOrder:
         if self._is_all_free:
             return derivatives
-        return derivatives._replace(
-            score=derivatives.score[..., self.equations],
-            spread=derivatives.spread[..., self.equations],
-        )
+        score, spread, kept = derivatives.score, derivatives.spread, self.equations
+        return derivatives._replace(score=score[..., kept], spread=spread[..., kept])
 
     @cached_property
     def _visited(self) -> list[deque[tuple[Array, Array]]]:
@@ -272,8 +275,7 @@ class System:
 
     @cached_property
     def _typical_spread(self) -> np.ndarray:
-        start = self.base[self.free]
-        spreads = [self.plain_second_order(point).spread for point in (start, start / 1000)]
+        spreads = [self.plain_second_order(self.start / k).spread for k in (1, 1000)]
         spread = np.nan_to_num(spreads, posinf=0.0)
         spread = np.where(spread[0] > _VANISHED * spread[1], spread[0], spread[1])
         return np.where(spread > 0, spread, 1.0)

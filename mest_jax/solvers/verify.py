@@ -1,7 +1,7 @@
 """The one check that decides whether a proposed point is an isolated solution.
 
 Newton's step from it must be within the promised tolerance, in standard errors, and no direction
-may be flat. A small step is not proof, though. It is small also on a curved ridge, and where the
+may be flat. A small step is not proof, though. It is small also on a curved flat set, and where the
 scores have underflowed on the way to infinity. So the score must also respond to a probe as the
 Jacobian says, which it does in neither case.
 """
@@ -56,15 +56,14 @@ class _Probing(NamedTuple):
 
 def verify(found: Candidate, witness: Witness | None = None, is_doubted: bool = False) -> Candidate:
     """`found`, with its verdict. It runs on one point, on a batch, and under a trace."""
-    factors, xp = found.factors, namespace(found.theta)
-    is_isolated = found.has_converged & (~factors.flat & (factors.curvature > 0)).all(-1)
+    xp = namespace(found.theta)
+    is_isolated = found.has_converged & found.factors.is_definite
     if witness is not None and is_isolated and _is_borne_out(found, witness):
         return replace(found, is_verified=is_isolated)
     is_near = is_isolated & found.gap.is_within_promise & xp.isfinite(found.derivatives.value)
     is_verified = _responds(found, is_near, is_doubted | (is_near & _is_doubtful(found)).any())
-    return replace(
-        found, is_verified=is_verified, is_refuted=(found.stop == Stop.CONVERGED) & ~is_verified
-    )
+    is_refuted = (found.stop == Stop.CONVERGED) & ~is_verified
+    return replace(found, is_verified=is_verified, is_refuted=is_refuted)
 
 
 def distance_left(step: Array, ratio: Array, least_rate: float) -> Array:
@@ -89,9 +88,8 @@ def _responds(found: Candidate, is_near: Array, is_doubted: Array) -> Array:
     """Whether the probes of any one length all succeed."""
     source, xp = found.system.source, namespace(found.theta)
     each = 1 + (len(_STRETCHES) - 1) * is_doubted
-    is_long = (
-        found.theta.ndim == 1 and source.n_rows >= _ROWS_FOR_A_LONG_PROBE and not source.is_traced
-    )
+    is_single = found.theta.ndim == 1 and not source.is_traced
+    is_long = is_single and source.n_rows >= _ROWS_FOR_A_LONG_PROBE
 
     def probe(state: _Probing) -> _Probing:
         length, stretch = divmod(state.done, each)
@@ -102,9 +100,8 @@ def _responds(found: Candidate, is_near: Array, is_doubted: Array) -> Array:
         return _Probing(state.done + 1, is_wrong, xp.where(ends & ~is_wrong, Stop.CONVERGED, stop))
 
     stop = xp.where(found.factors.pinned.all(-1), np.int64(Stop.CONVERGED), Stop.RUNNING)
-    first = _Probing(
-        each * (is_doubted | (not is_long)), is_near, xp.where(is_near, stop, Stop.STALLED)
-    )
+    skipped = each * (is_doubted | (not is_long))
+    first = _Probing(skipped, is_near, xp.where(is_near, stop, Stop.STALLED))
     last = loop.run(probe, first, _LENGTHS.size * _STRETCHES.size, source.is_traced)
     return last.stop == Stop.CONVERGED
 

@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from mest_jax.problem.parameters import Parameters
-from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.candidate import SUM_ROUNDING, Candidate
 from mest_jax.solvers.irregular import messages
 from mest_jax.solvers.methods import newton
 
 # Distances from a bound, as shares of the start's distance from it.
 _SHARES = 10.0 ** -np.arange(2, 21, 2)
 _MAX_STEPS = 200
+# A point within this share is next to the bound.
+_NEAR = 1e-6
 
 
 def backed_off(found: Candidate, parameters: Parameters) -> Candidate:
@@ -27,24 +29,18 @@ def backed_off(found: Candidate, parameters: Parameters) -> Candidate:
     if system.bounds is None or not system.is_objective:
         return found
     theta = system.full(found.theta)
-    bound = np.where(
-        theta - parameters.lower < parameters.upper - theta, parameters.lower, parameters.upper
-    )
+    is_low = theta - parameters.lower < parameters.upper - theta
+    bound = np.where(is_low, parameters.lower, parameters.upper)
     inward = parameters.start - bound
-    is_near = (
-        parameters.free & np.isfinite(bound) & (np.abs(theta - bound) <= 1e-6 * np.abs(inward))
-    )
+    is_near = np.abs(theta - bound) <= _NEAR * np.abs(inward)
+    is_near &= parameters.free & np.isfinite(bound)
     if not is_near.any() or (found.is_verified and not found.factors.pinned.any()):
         return found
 
     points = [np.where(is_near, bound + share * inward, theta) for share in _SHARES]
-    values = np.array(
-        [system.first_order(system.clip(point[system.free])).value for point in points]
-    )
-    gains = -np.diff(values)
-    is_growing = ~(
-        np.abs(gains[1:]) <= np.maximum(np.abs(gains[:-1]) / 2, 1e-11 * found.derivatives.size)
-    )
+    gains = -np.diff([system.merit_at(system.clip(point[system.free])) for point in points])
+    noise = SUM_ROUNDING * found.derivatives.size
+    is_growing = ~(np.abs(gains[1:]) <= np.maximum(np.abs(gains[:-1]) / 2, noise))
     if (gains[2:5] > 0).all() and is_growing[2:4].all():
         limits = {j: float(bound[j]) for j in np.flatnonzero(is_near).tolist()}
         raise messages.unbounded(found, parameters.layout.names, limits)

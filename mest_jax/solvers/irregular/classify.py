@@ -1,4 +1,4 @@
-"""From an attempt to a verified solution, a named irregularity, or an error that says why not."""
+"""From a candidate to a verified solution, a named irregularity, or an error that says why not."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -25,6 +25,8 @@ from mest_jax.solvers.system import System
 from mest_jax.solvers.verify import verify
 
 _MAX_ESCAPES = 6
+# The share by which an unverified fit must be better; and the growth that leaves a start behind.
+_CLEAR_GAIN, _RUNAWAY_GROWTH = 1e-6, 1e4
 
 
 def classify(searcher: Searcher, system: System, first: Candidate) -> Solution:
@@ -34,9 +36,8 @@ def classify(searcher: Searcher, system: System, first: Candidate) -> Solution:
     found, others = first, searcher.others(first, parameters.start[first.system.free])
     others, again = tee(others)
     for _ in range(_MAX_ESCAPES):
-        found = boundary.backed_off(
-            found if found is first else verify(found, is_doubted=True), parameters
-        )
+        found = found if found is first else verify(found, is_doubted=True)
+        found = boundary.backed_off(found, parameters)
         reduction = unidentified.reduce(system, found)
         if reduction is None and found.is_verified and len(found.theta) == len(start):
             return _solution(found, parameters)
@@ -68,9 +69,7 @@ def classify(searcher: Searcher, system: System, first: Candidate) -> Solution:
             if not reduction.is_level and divergence.is_noisy(found, held):
                 break
             return _solution(reduction.reduced, parameters, reduction)
-    witnesses = (
-        other for other in again if other.stop != Stop.NOT_FINITE and not other.is_verified
-    )
+    witnesses = (own for own in again if own.stop != Stop.NOT_FINITE and not own.is_verified)
     raise messages.explain(found, searcher.names, searcher.max_steps, witnesses)
 
 
@@ -91,14 +90,14 @@ def _way_out(
 def _first_improvement(
     found: Candidate, others: Iterable[Candidate], start: np.ndarray
 ) -> Candidate:
-    """The first other attempt that is verified and as good; failing that, a clearly better one."""
+    """The first of `others` that is verified and as good; failing that, a clearly better one."""
     best = found
     for other in others:
         if len(other.theta) != len(found.theta):
             continue
         if other.is_verified and best_of([best, other], start) is other:
             return other
-        if other.merit < best.merit - max(best.resolution, 1e-6 * abs(best.merit)):
+        if other.merit < best.merit - max(best.resolution, _CLEAR_GAIN * abs(best.merit)):
             best = other
     return best
 
@@ -117,7 +116,7 @@ def _refuse_divergent(
     if reduction is not None and not signs.any():
         # A curved way to infinity has no ray, but it leaves the start far behind.
         path = np.abs(found.trace.estimates)
-        signs = divergence.along_path(found) * (path[-1] > 1e4 * path[:4].max(0))
+        signs = divergence.along_path(found) * (path[-1] > _RUNAWAY_GROWTH * path[:4].max(0))
     if reduction is not None and not signs.any():
         signs = divergence.along_asymptotes(found) * reduction.flat_set.moves().any(1)
     if divergence.goes_on(found, signs):

@@ -4,13 +4,12 @@ Each function returns, for all parameters, the sign in which they diverge, or 0.
 """
 
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mest_jax.runtime.perturb import irregular_pattern
-from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.candidate import SUM_ROUNDING, Candidate
 from mest_jax.solvers.methods import newton
 from mest_jax.solvers.system import System
 
@@ -23,6 +22,17 @@ _PROFILE_STEPS = 100
 _NOISY = 1e-9
 # Near an asymptote, Newton's steps keep their length while their gains shrink by a factor of e.
 _STEADY_STEPS = 5
+# A path is read until its gains fall to the first share of the objective. Its late steps must keep
+# the second share of its drift, and the drift the third share of its range.
+_LEAST_GAIN, _STEADY_SHARE, _GROWING_SHARE = 1e-8, 0.05, 0.15
+# A ray is open if no bound lies within this multiple of it.
+_OPEN_RAY = 1e6
+# A change is slight: as a share of the cost of coming all the way back, and of the whole fit.
+_LEVEL_SHARE, _SLIGHT = 1e-3, 1e-6
+# The relative spacings at which rounding error is measured.
+_NOISE_SPACINGS = (1e-9, 1e-5)
+# Indifference as a share of one observation's progress, and the least that its cap can be.
+_INDIFFERENCE, _LEAST_CAP = 1e-7, 1e-12
 
 
 def along_path(found: Candidate) -> np.ndarray:
@@ -32,19 +42,20 @@ def along_path(found: Candidate) -> np.ndarray:
     if system.is_objective:
         # Once rounding error rules the objective, the steps say nothing.
         gains = -np.diff(trace.objectives, prepend=np.inf)
-        path = path[: np.flatnonzero(~(gains <= 1e-8 * np.abs(trace.objectives)))[-1] + 2]
+        path = path[: np.flatnonzero(~(gains <= _LEAST_GAIN * np.abs(trace.objectives)))[-1] + 2]
     if len(path) < 8:
         return _signs(found, 0 * found.theta)
     middle, late, end = path[len(path) // 2], path[3 * len(path) // 4], path[-1]
     drift = end - middle
-    steady = ((end - late) * drift > 0) & (np.abs(end - late) > 0.05 * np.abs(drift))
-    growing = steady & (np.abs(drift) > 0.15 * np.abs(path - path[0]).max(0)) & (drift * end > 0)
+    steady = ((end - late) * drift > 0) & (np.abs(end - late) > _STEADY_SHARE * np.abs(drift))
+    is_large = np.abs(drift) > _GROWING_SHARE * np.abs(path - path[0]).max(0)
+    growing = steady & is_large & (drift * end > 0)
     # Under complete separation, a parameter may merely be carried along.
-    point, limit = end, system.merit(system.first_order(end)) + _indifference(found, path[0])
+    point, limit = end, system.merit_at(end) + _indifference(found, path[0])
     candidates = np.flatnonzero(growing)
     for j in candidates[np.argsort((np.abs(drift) * sensitivity(found))[growing])][:_MAX_TESTED]:
         without = np.where(np.arange(len(end)) == j, path[0], point)
-        if system.merit(system.first_order(without)) <= limit:
+        if system.merit_at(without) <= limit:
             point, growing[j] = without, False
     return _signs(found, drift * growing)
 
@@ -60,7 +71,7 @@ def into_noise(found: Candidate) -> np.ndarray:
         steps, gains = np.diff(path, axis=0), -np.diff(trace.objectives)
         fades = (gains[1:] > 0) & (gains[1:] < 0.8 * gains[:-1])
         is_steady = fades[:, None] & (steps[1:] / steps[:-1] > 0.9)
-        runs: Any = sliding_window_view(is_steady, _STEADY_STEPS, axis=0).all(-1)
+        runs = np.asarray(sliding_window_view(is_steady, _STEADY_STEPS, axis=0).all(-1))
         if runs.any():
             last = np.flatnonzero(runs.any(1))[-1]
             heading = steps[last] * (runs[last] & (steps[last] * (found.theta - path[last]) > 0))
@@ -83,9 +94,9 @@ def along_rays(found: Candidate, rays: np.ndarray | None = None) -> np.ndarray:
 
     def escapes(ray: np.ndarray) -> bool:
         def is_worse(distance: float) -> bool:
-            return bool(system.merit(system.first_order(theta + distance * ray)) > limit)
+            return bool(system.merit_at(theta + distance * ray) > limit)
 
-        is_open = (system.clip(theta + 1e6 * ray) == theta + 1e6 * ray).all()
+        is_open = (system.clip(theta + _OPEN_RAY * ray) == theta + _OPEN_RAY * ray).all()
         return is_open and not any(map(is_worse, (0.5, 8.0))) and any(map(is_worse, (-0.5, -1, -2)))
 
     drift = theta - path[len(path) // 2]
@@ -108,17 +119,15 @@ def along_asymptotes(found: Candidate) -> np.ndarray:
     system, theta = found.system, found.theta
     heading = 0 * theta
     for j in np.argsort(-np.abs(theta))[:_MAX_TESTED]:
-        near, far = (
-            system.merit(
-                system.first_order(np.where(np.arange(len(theta)) == j, share * theta, theta))
-            )
-            - found.merit
-            for share in (0.6, 0.1)
-        )
+        points = (np.where(np.arange(len(theta)) == j, k * theta, theta) for k in (0.6, 0.1))
+        near, far = (system.merit_at(point) - found.merit for point in points)
         is_open = (system.upper if theta[j] > 0 else -system.lower)[system.free[j]] == np.inf
-        is_level = max(abs(near), found.resolution) < 1e-3 * far < np.inf
+        is_level = max(abs(near), found.resolution) < _LEVEL_SHARE * far < np.inf
         heading[j] = theta[j] * (is_open and is_level)
     return _signs(found, heading)
+
+
+TESTS = into_noise, along_rays, along_path, along_asymptotes
 
 
 def goes_on(found: Candidate, signs: np.ndarray) -> bool:
@@ -135,25 +144,23 @@ def goes_on(found: Candidate, signs: np.ndarray) -> bool:
 
     @cache
     def merit(share: float) -> float:
-        return float(system.merit(system.first_order(system.clip(theta + share * outward))))
+        return float(system.merit_at(system.clip(theta + share * outward)))
 
     # Far enough out any function overflows; but at an edge it was still gaining until then.
     if not np.isfinite(merit(_FURTHER[0])):
-        progress = system.merit(system.first_order(start)) - found.merit
-        if not abs(merit(-_FURTHER[0]) - found.merit) > 1e-6 * abs(progress):
+        progress = system.merit_at(start) - found.merit
+        if not abs(merit(-_FURTHER[0]) - found.merit) > _SLIGHT * abs(progress):
             return True
-        if merit(_FURTHER[0]) != -np.inf and not np.isfinite(
-            _profile(found, _FURTHER[0] * outward)
-        ):
+        ahead = _FURTHER[0] * outward
+        if merit(_FURTHER[0]) != -np.inf and not np.isfinite(_profile(found, ahead)):
             return False
     if not system.is_objective:
         return True
     noise_at = partial(_noise, system, heading != 0)
     noise = noise_at(theta)
     # Digits that are lost just as well halfway back leave no evidence either way.
-    if noise > _NOISY * found.derivatives.size and (
-        noise_at(np.where(heading, (theta + start) / 2, theta)) > noise / 10
-    ):
+    halfway = np.where(heading, (theta + start) / 2, theta)
+    if noise > _NOISY * found.derivatives.size and noise_at(halfway) > noise / 10:
         return False
     level = found.merit + _indifference(found, start)
     for share in _FURTHER:
@@ -169,17 +176,16 @@ def _profile(found: Candidate, move: np.ndarray) -> float:
     leader = system.free[[np.argmax(np.abs(move) * sensitivity(found))]]
     rest = system.holding(leader, system.full(further))
     if not len(rest.free) or not system.is_objective:
-        return float(system.merit(system.first_order(further)))
+        return float(system.merit_at(further))
     starts = (system.full(point)[rest.free] for point in (further, found.theta))
     return min(float(newton.propose(rest, x, _PROFILE_STEPS).merit) for x in starts)
 
 
 def _noise(system: System, moves: np.ndarray, theta: np.ndarray) -> float:
     """How far rounding moves the objective, from its fourth differences over very short steps."""
-    shares = np.outer([1e-9, 1e-5], np.arange(7))[..., None] * moves * irregular_pattern(len(theta))
-    values = [
-        [system.first_order(system.clip(x)).value for x in line] for line in theta * (1 + shares)
-    ]
+    shares = np.outer(_NOISE_SPACINGS, np.arange(7))[..., None] * moves
+    lines = theta * (1 + shares * irregular_pattern(len(theta)))
+    values = [[system.first_order(system.clip(x)).value for x in line] for line in lines]
     return float(np.abs(np.nan_to_num(np.diff(values, 4), posinf=0.0, neginf=0.0)).max()) / 8
 
 
@@ -191,14 +197,11 @@ def sensitivity(found: Candidate) -> np.ndarray:
 
 def _indifference(found: Candidate, start: np.ndarray) -> float:
     """A change in fit that is negligible next to one observation's share of the progress."""
-    progress = np.nan_to_num(found.system.merit(found.system.first_order(start)) - found.merit)
-    share = 1e-7 / found.system.rows.sample.n_obs
+    progress = np.nan_to_num(found.system.merit_at(start) - found.merit)
+    share, size = _INDIFFERENCE / found.system.n_obs, found.derivatives.size
     if not found.system.is_objective:
         return share**2 * max(progress, 1.0)
-    return (
-        min(share * abs(progress), 1e-6 * found.derivatives.size + 1e-12)
-        + 1e-11 * found.derivatives.size
-    )
+    return min(share * abs(progress), _SLIGHT * size + _LEAST_CAP) + SUM_ROUNDING * size
 
 
 def _signs(found: Candidate, heading: np.ndarray) -> np.ndarray:

@@ -8,16 +8,13 @@ from mest_jax.engine import kernels
 from mest_jax.engine.rows import checks
 from mest_jax.errors import EstimationError, listing, rows_named
 from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.gap import LEAST_SQUARABLE
 from mest_jax.solvers.irregular import divergence
-from mest_jax.solvers.irregular.divergence import (
-    along_asymptotes,
-    along_path,
-    along_rays,
-    into_noise,
-)
 from mest_jax.solvers.loop import Stop
 
 _SHORT_STEP = 1e-4
+# A parameter collapses if it falls to the first share; gains last if they keep the second.
+_COLLAPSE, _LASTING_GAIN = 1e-3, 1e-3
 _RUNAWAY_ADVICE = (
     "A fit runs off when a covariate separates the outcomes, a group has no events, or the "
     "objective is unbounded. Remove or merge such terms, add a penalty, or set bounds. "
@@ -27,10 +24,8 @@ _RUNAWAY_ADVICE = (
 
 def no_finite_solution(found: Candidate, names: tuple[str, ...], signs: np.ndarray) -> Exception:
     heading = [f"{names[j]} to {'+' if signs[j] > 0 else '-'}inf" for j in np.flatnonzero(signs)]
-    message = (
-        f"No finite solution was found: the fit keeps improving as it sends {listing(heading)}."
-    )
-    return error(found, f"{message} {_RUNAWAY_ADVICE}")
+    cause = f"No finite solution was found: the fit keeps improving as it sends {listing(heading)}."
+    return error(found, f"{cause} {_RUNAWAY_ADVICE}")
 
 
 def unbounded(found: Candidate, names: tuple[str, ...], limits: dict[int, float]) -> Exception:
@@ -48,27 +43,27 @@ def explain(
     max_steps: int | None,
     others: Iterable[Candidate] = (),
 ) -> Exception:
-    """The error for the best attempt, which is not a solution.
+    """The error for the best candidate, which is not a solution.
 
     If it has leapt to where the function has lost its digits, one of the `others` may show the way.
-    `max_steps` is the limit that the attempt had, if the caller can raise it.
+    `max_steps` is the limit that its run had, if the caller can raise it.
     """
     system, trace = found.system, found.trace
-    tests = into_noise, along_rays, along_path, along_asymptotes
     for witness in () if found.is_cut_short else (found, *others):
         lead = system.full(found.theta) - witness.system.full(witness.theta)
-        for test in tests:
+        for test in divergence.TESTS:
             if ((signs := test(witness)) * lead >= 0).all() and divergence.goes_on(witness, signs):
                 return no_finite_solution(found, names, signs)
 
     # Once a parameter nears underflow, the path stalls whether or not the objective would.
     sizes = np.abs(trace.estimates)
-    length = np.argmax(np.r_[((sizes > 0) & (sizes < 1e-150)).any(1)[:-1], True]) + 1
-    collapsing = sizes[length - 1] < 1e-3 * sizes[length // 2]
+    length = np.argmax(np.r_[((sizes > 0) & (sizes < LEAST_SQUARABLE)).any(1)[:-1], True]) + 1
+    collapsing = sizes[length - 1] < _COLLAPSE * sizes[length // 2]
     if system.is_objective and collapsing.any() and length > 20:
         earlier, later = -np.diff(trace.objectives[[length // 2, 3 * length // 4, length - 1]])
         # Towards a finite limit the gains die out.
-        if earlier + later > 1e-3 * found.derivatives.size and later > 1e-3 * earlier:
+        is_large = earlier + later > _LASTING_GAIN * found.derivatives.size
+        if is_large and later > _LASTING_GAIN * earlier:
             return unbounded(found, names, dict.fromkeys(np.flatnonzero(collapsing).tolist(), 0.0))
 
     def named(mask: np.ndarray) -> str:
@@ -98,7 +93,7 @@ def explain(
             touching = (found.theta <= system.bounds[0]) | (found.theta >= system.bounds[1])
             cause += f" {named(touching)} ended on a bound." if touching.any() else ""
     else:
-        step = np.abs(found.factors.right @ found.gap.step) * divergence.sensitivity(found)
+        step = np.abs(found.factors.move(found.gap.step)) * divergence.sensitivity(found)
         cause = (
             f"The solver stopped {found.gap.distance:.2g} standard errors from where the "
             f"derivatives put the optimum, mostly in {named(~(step < 0.3 * step.max()))}."
@@ -113,9 +108,9 @@ def explain(
 
 def _beyond_the_edge(found: Candidate) -> np.ndarray:
     """The rows in which the function is not finite a very small part of a Newton step ahead."""
-    system, step = found.system, found.factors.right @ found.gap.step
+    system, step = found.system, found.factors.move(found.gap.step)
     ahead = system.clip(found.theta + _SHORT_STEP * step)
-    if not np.isfinite(ahead).all() or np.isfinite(system.merit(system.first_order(ahead))):
+    if not np.isfinite(ahead).all() or np.isfinite(system.merit_at(ahead)):
         return np.zeros(0, int)
     return checks.rows_not_finite(system.rows, kernels.row_outputs, system.full(ahead))
 
@@ -123,9 +118,8 @@ def _beyond_the_edge(found: Candidate) -> np.ndarray:
 def add_advice(error: EstimationError, advice: str, prefix: str = "") -> None:
     """Put what a ready-made model knows ahead of the general advice."""
     cause, general, rest = str(error).partition(_RUNAWAY_ADVICE)
-    error.args = (
-        " ".join(part.strip() for part in (prefix + cause, advice, general + rest) if part),
-    )
+    parts = prefix + cause, advice, general + rest
+    error.args = (" ".join(part.strip() for part in parts if part),)
 
 
 def error(found: Candidate, message: str) -> EstimationError:

@@ -15,17 +15,25 @@ from mest_jax.engine.structure import group_effects
 from mest_jax.runtime.perturb import irregular_pattern, perturbed
 from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.gap import PROMISED_TOLERANCE
-from mest_jax.solvers.linalg import EPS
+from mest_jax.solvers.linalg import EPS, PERTURBATION
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.methods import newton
 from mest_jax.solvers.solution import FlatSet, Solution
 from mest_jax.solvers.system import System
 
-# Curvature relative to the parameters' own. On a curved ridge it is small but not zero.
+# Curvature relative to the parameters' own. On a curved flat set it is small but not zero.
 _WEAKNESS_LADDER = (0.0, 1e-13, 1e-9, 1e-6)
 _NO_VARIANCE = 1e-13
 _TRIED_SINGLY = 8
 _MAX_STEPS = 200
+# Ordinary points are perturbed by these shares: from the start, and from a tenth of it.
+_ORDINARY, _ORDINARY_NEAR_ZERO = 0.01, 1e-4
+# In standard errors: how near a solution must be for parameters to be held singly.
+_NEARLY_STATIONARY = 1e-3
+# The shares of a move along a flat set to try.
+_WALKS = (0.05, -0.05, 1e-3, -1e-3)
+# Equations are still solved within this share of their spread plus this amount.
+_SOLVED_SHARE, _SOLVED_AMOUNT = 1e-8, 1e-14
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ def reduce(system: System, found: Candidate, depth: int = 3) -> Reduction | None
     if found.is_verified and len(found.theta) < len(system.free):
         return _off_the_bounds(system, _examine(system, found))
     if found.is_verified:
-        return _ridge_ending_on_a_bound(system, found)
+        return _flat_set_ending_on_a_bound(system, found)
     if not depth or found.stop in (Stop.NOT_FINITE, Stop.DRIFTING):
         return None
     for held, dropped in _weak_sets(found):
@@ -76,7 +84,7 @@ def _solve_holding(found: Candidate, held: np.ndarray, dropped: np.ndarray) -> C
 
 
 def _off_the_bounds(system: System, reduction: Reduction | None) -> Reduction | None:
-    """Where a ridge leaves the region, a bound holds nothing; so take a point further in."""
+    """Where a flat set leaves the region, a bound holds nothing; so take a point further in."""
     if reduction is None or not reduction.is_level:
         return reduction
     reduced, witness = reduction.reduced, reduction.flat_set.witness
@@ -96,16 +104,15 @@ def _touching(found: Candidate) -> int:
     return int(((found.estimate <= bounds[0] + near) | (found.estimate >= bounds[1] - near)).sum())
 
 
-def _ridge_ending_on_a_bound(system: System, found: Candidate) -> Reduction | None:
-    """A bound that does not have to push may only be where a ridge leaves the region."""
+def _flat_set_ending_on_a_bound(system: System, found: Candidate) -> Reduction | None:
+    """A bound that does not have to push may only be where a flat set leaves the region."""
     factors = found.factors
     if system.bounds is None or not factors.pinned.any():
         return None
     variance = np.sum(factors.right_inverse * (factors.meat @ factors.right_inverse), axis=0)
     touching = (found.theta <= system.bounds[0]) | (found.theta >= system.bounds[1])
-    loose = touching & (
-        np.abs(found.derivatives.score) <= PROMISED_TOLERANCE * np.sqrt(np.abs(variance))
-    )
+    noise = PROMISED_TOLERANCE * np.sqrt(np.abs(variance))
+    loose = touching & (np.abs(found.derivatives.score) <= noise)
     if not 0 < loose.sum() < len(loose):
         return None
     retry = _solve_holding(found, system.free[loose], system.free[loose])
@@ -117,17 +124,15 @@ def unread(system: System, start: np.ndarray) -> np.ndarray:
     """The parameters of an objective to which no row responds, at the start or near it."""
 
     def responds(point: np.ndarray) -> np.ndarray:
-        return (
-            group_effects.absolute_score(system.rows, system.full(system.clip(point)))[system.free]
-            != 0
-        )
+        full = system.full(system.clip(point))
+        return group_effects.absolute_score(system.rows, full)[system.free] != 0
 
-    if system.score(system.clip(perturbed(start, 0.01))).all():
+    if system.score(system.clip(perturbed(start, _ORDINARY))).all():
         return system.free[:0]
-    is_read = responds(start) | responds(perturbed(start, 0.01))
+    is_read = responds(start) | responds(perturbed(start, _ORDINARY))
     if start[~is_read].any():
         # Far from zero, a response may only have underflowed.
-        is_read |= responds(perturbed(start * is_read, 0.01))
+        is_read |= responds(perturbed(start * is_read, _ORDINARY))
     return system.free[~is_read]
 
 
@@ -151,12 +156,9 @@ def with_idle_at_start(solution: Solution, exact: System) -> Solution:
         return solution
     solved = solution.candidate
     system = replace(solved.system, base=np.where(is_alone, start, solved.system.base))
-    flat_set = solution.flat_set._replace(
-        witness=np.where(is_alone, start, solution.flat_set.witness)
-    )
-    return replace(
-        solution, estimate=reset, candidate=replace(solved, system=system), flat_set=flat_set
-    )
+    witness = np.where(is_alone, start, solution.flat_set.witness)
+    solved, flat_set = replace(solved, system=system), solution.flat_set._replace(witness=witness)
+    return replace(solution, estimate=reset, candidate=solved, flat_set=flat_set)
 
 
 def holds_only_unread(reduction: Reduction, start: np.ndarray) -> bool:
@@ -169,7 +171,8 @@ def is_structural(reduction: Reduction, start: np.ndarray) -> bool:
     system = reduction.system
     if system.is_objective and len(reduction.dead) == len(reduction.held):
         return holds_only_unread(reduction, start)
-    for point in (perturbed(start, 0.01), perturbed(start / 10, 1e-4), perturbed(start * 0, 1e-6)):
+    near_zero = perturbed(start / 10, _ORDINARY_NEAR_ZERO), perturbed(start * 0, PERTURBATION)
+    for point in (perturbed(start, _ORDINARY), *near_zero):
         there = newton.evaluate(system, point)
         if there.stop != Stop.NOT_FINITE and _deficiency(there) < len(reduction.held):
             return False
@@ -179,7 +182,7 @@ def is_structural(reduction: Reduction, start: np.ndarray) -> bool:
 def _deficiency(there: Candidate) -> int:
     if not there.system.is_objective:
         return int(there.factors.flat.sum())
-    # Away from the solution a curved ridge has curvature, but no row's score points along it.
+    # Away from the solution a curved flat set has curvature, but no row's score points along it.
     variances = np.linalg.eigvalsh(np.nan_to_num(there.factors.meat))
     return int((variances <= _NO_VARIANCE * variances.max()).sum())
 
@@ -196,14 +199,14 @@ def _weak_sets(found: Candidate) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return
     right = factors.right.T * np.linalg.norm(factors.right_inverse, axis=0)
     weakness = np.where(factors.flat, 0.0, np.abs(factors.curvature) / (right**2).sum(1))
-    # Each candidate is a set of directions, as rows in the frame's coordinates.
+    # Each set of directions is given as rows in the frame's coordinates.
     identity = np.eye(len(weakness))
     variances, vectors = np.linalg.eigh(np.nan_to_num(factors.meat))
-    candidates = [identity[(weakness <= limit) & ~factors.pinned] for limit in _WEAKNESS_LADDER]
+    sets = [identity[(weakness <= limit) & ~factors.pinned] for limit in _WEAKNESS_LADDER]
     if system.is_objective:
-        candidates.insert(1, vectors.T[variances <= _NO_VARIANCE * variances.max()])
+        sets.insert(1, vectors.T[variances <= _NO_VARIANCE * variances.max()])
     tried = set()
-    for weak in candidates:
+    for weak in sets:
         if 0 < len(weak) < len(identity):
             held = np.sort(leading(weak @ right))
             scaled_left = weak @ factors.left * factors.equation_scale
@@ -212,8 +215,8 @@ def _weak_sets(found: Candidate) -> Iterator[tuple[np.ndarray, np.ndarray]]:
                 tried.add(tuple(held))
                 yield system.free[held], system.equations[dropped]
     # Scaling hides curvature that vanishes along one parameter's axis, so try those singly.
-    if found.gap.distance < 1e-3 and len(identity) > 1:
-        unrest = np.abs(factors.right @ found.gap.step) / (np.abs(factors.right) @ found.gap.se)
+    if found.gap.distance < _NEARLY_STATIONARY and len(identity) > 1:
+        unrest = np.abs(factors.move(found.gap.step)) / (np.abs(factors.right) @ found.gap.se)
         for j in np.argsort(-unrest)[:_TRIED_SINGLY]:
             if (j,) not in tried:
                 yield system.free[[j]], system.equations[[j]]
@@ -233,9 +236,8 @@ def _examine(system: System, reduced: Candidate) -> Reduction | None:
     grain = np.abs(inverse) @ np.abs(reduced.estimate)
     coupling = np.abs(derivatives.jacobian[rank:])
     rounding = 16 * EPS * coupling @ np.r_[grain, np.abs(theta[held])]
-    stationary = (
-        np.abs(derivatives.score[dropped]) <= PROMISED_TOLERANCE * np.sqrt(variance) + rounding
-    )
+    room = PROMISED_TOLERANCE * np.sqrt(variance) + rounding
+    stationary = np.abs(derivatives.score[dropped]) <= room
     if system.is_objective:
         stationary |= (theta[held] <= system.lower[held]) & (derivatives.score[held] > 0)
         stationary |= (theta[held] >= system.upper[held]) & (derivatives.score[held] < 0)
@@ -263,9 +265,8 @@ def _walk(
 ) -> tuple[np.ndarray, np.ndarray | None, bool]:
     """Move the held parameters and solve again: a point as good, a better one, and if level."""
     theta = reduced.system.full(reduced.estimate)
-
     held = np.setdiff1d(system.free, reduced.system.free)
-    for share in (0.05, -0.05, 1e-3, -1e-3):
+    for share in _WALKS:
         at = np.clip(theta + share * move, system.lower, system.upper)
         if (at[held] == theta[held]).all():
             continue
@@ -279,7 +280,8 @@ def _walk(
             level = change <= reduced.resolution
         else:
             derivatives = system.plain_second_order(point[system.free])
-            level = (np.abs(derivatives.score) <= 1e-8 * np.sqrt(derivatives.spread) + 1e-14).all()
+            room = _SOLVED_SHARE * np.sqrt(derivatives.spread) + _SOLVED_AMOUNT
+            level = (np.abs(derivatives.score) <= room).all()
         if there.is_verified and level:
             return point, None, True
     return theta, None, False

@@ -10,6 +10,7 @@ import numpy as np
 
 from mest_jax.problem.parameters import Parameters
 from mest_jax.solvers.candidate import Candidate
+from mest_jax.solvers.linalg import TINY
 from mest_jax.solvers.methods import newton
 from mest_jax.solvers.solution import ZERO_CURVATURE, NonsmoothFit, Solution, locate, without_bread
 from mest_jax.solvers.system import System
@@ -21,6 +22,8 @@ _REACH = 1e-3
 _ZERO = 1e-9
 _TRIED_SINGLY = 8
 _MAX_STEPS = 200
+# Singular values below this share of the largest count as zero.
+_RANK_TOLERANCE = 1e-15
 
 
 def solution(system: System, found: Candidate, parameters: Parameters) -> Solution | None:
@@ -41,19 +44,13 @@ def solution(system: System, found: Candidate, parameters: Parameters) -> Soluti
     shares = np.abs(moves) / scale
     point = system.full(theta)
     rest = system.holding(system.free[shares.argmax(1)], point)
-    nonsmooth = NonsmoothFit(
-        system.rows, None, found.factors, replace(found, system=system), ZERO_CURVATURE
-    )
+    whole = replace(found, system=system)
+    nonsmooth = NonsmoothFit(system.rows, None, found.factors, whole, ZERO_CURVATURE)
     if not len(rest.free):
         return without_bread(nonsmooth, theta, lambda: found.trace, parameters)
     reduced = newton.solve(rest, point[rest.free], _MAX_STEPS).after(found)
-    if (
-        not reduced.is_verified
-        or (
-            np.abs(reduced.theta - point[rest.free])
-            > _REACH**2 * scale[np.isin(system.free, rest.free)]
-        ).any()
-    ):
+    room = _REACH**2 * scale[np.isin(system.free, rest.free)]
+    if not reduced.is_verified or (np.abs(reduced.theta - point[rest.free]) > room).any():
         return None
     return replace(
         locate(reduced, parameters, reduced.estimate),
@@ -68,10 +65,9 @@ def _limit(system: System, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def step(point: np.ndarray) -> np.ndarray:
         derivatives = system.plain_second_order(point)
         jacobian = np.nan_to_num(derivatives.jacobian, posinf=0.0, neginf=0.0)
-        size = np.abs(jacobian).max(1) + 1e-300
-        return -np.linalg.lstsq(
-            jacobian / size[:, None], np.nan_to_num(derivatives.score / size), 1e-15
-        )[0]
+        size = np.abs(jacobian).max(1) + TINY
+        score = np.nan_to_num(derivatives.score / size)
+        return -np.linalg.lstsq(jacobian / size[:, None], score, _RANK_TOLERANCE)[0]
 
     theta = theta + step(theta)
     first = step(theta)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from mest_jax.engine.kernels import FirstOrder, SecondOrder
 from mest_jax.solvers import loop
 from mest_jax.solvers.loop import Stop
+from mest_jax.solvers.methods.method import ARMIJO
 from mest_jax.solvers.system import System
 from mest_jax.types import Array
 
-# Armijo's share of the promised gain, and the objective's rounding error as a share of its size.
-_SUFFICIENT_GAIN, _NOISE = 1e-4, 1e-13
+# The share of its size by which the objective may rise, as rounding error.
+_ALLOWED_RISE = 1e-13
 _SHORTEST_SHARE = 1e-3
 
 Path = list[tuple[Array, FirstOrder | SecondOrder]]
@@ -41,7 +42,7 @@ def descend(system: System, path: Path, right: Array, shortest: float, max_steps
             return state._replace(stop=Stop.STALLED)
         trial = theta + right @ step
         there = system.first_order(trial) if (system.clip(trial) == trial).all() else None
-        highest = here.value + _SUFFICIENT_GAIN * step @ state.gradient + _NOISE * here.size
+        highest = here.value + ARMIJO * step @ state.gradient + _ALLOWED_RISE * here.size
         if there is None or not there.value <= highest:
             return state._replace(share=state.share / 4)
         change = there.score @ right - state.gradient

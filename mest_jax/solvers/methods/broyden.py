@@ -6,14 +6,14 @@ infinity or to a singular point.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.graphs.graph import Value
 from mest_jax.solvers import loop
-from mest_jax.solvers.linalg import namespace
+from mest_jax.solvers.linalg import Truth, namespace
 from mest_jax.solvers.loop import Stop, all_finite, choose, first_reason
 from mest_jax.solvers.verify import distance_left
 from mest_jax.types import Array
@@ -31,12 +31,12 @@ class Chart(NamedTuple):
         patience: The factor by which the longest acceptable step changes in each pass.
     """
 
-    origin: Any
-    left: Any
-    right: Any
-    gauge: Any
-    lower: Any
-    upper: Any
+    origin: Array
+    left: Array
+    right: Array
+    gauge: Array
+    lower: Array
+    upper: Array
     patience: float = 0.5
 
 
@@ -49,29 +49,29 @@ class State(NamedTuple):
         allowance: The longest step that is still acceptable.
     """
 
-    theta: Any
-    z: Any
-    inverse: Any
-    score: Any
-    step: Any
-    allowance: Any
-    stop: Any
+    theta: Array
+    z: Array
+    inverse: Array
+    score: Array
+    step: Array
+    allowance: Array
+    stop: Array
 
 
 def at_origin(chart: Chart) -> State:
     """The state before any step."""
     zero = np.zeros(chart.right.shape[1])
-    return State(
-        chart.origin, zero, np.eye(len(zero)), zero * np.nan, zero, np.float64(np.inf), np.int64(0)
-    )
+    unlimited, running = np.asarray(np.inf), np.zeros((), np.int64)
+    return State(chart.origin, zero, np.eye(len(zero)), zero * np.nan, zero, unlimited, running)
 
 
-def init(chart: Chart, z: Any, inverse: Any, score: Any, usable: Any = True) -> State:
-    """The state after a first step to `z`. Traceable."""
-    length = jnp.linalg.norm(z)
+def init(chart: Chart, z: Value, inverse: Value, score: Value, usable: Value = True) -> State:
+    """The state after a first step to `z`, under a trace."""
+    xp = namespace(z)
+    length = xp.linalg.norm(z)
     theta = chart.origin + chart.right @ z
     stop = first_reason({Stop.STALLED: ~(usable & _admissible(chart, theta))})
-    return State(theta, z, inverse, score, z, jnp.where(length > 0, length, jnp.inf), stop)
+    return State(theta, z, inverse, score, z, xp.where(length > 0, length, np.inf), stop)
 
 
 def run(
@@ -107,20 +107,18 @@ def step(
     error = distance_left(xp.abs(chart.gauge @ move).max(), ratio, least_rate)
     z = state.z + move
     theta = chart.origin + chart.right @ z
-    stop = first_reason(
-        {
-            Stop.STALLED: ~_admissible(chart, theta),
-            Stop.CONVERGED: error <= tolerance,
-            Stop.DRIFTING: length > state.allowance,
-        }
-    )
+    reasons: dict[Stop, Truth] = {
+        Stop.STALLED: ~_admissible(chart, theta),
+        Stop.CONVERGED: error <= tolerance,
+        Stop.DRIFTING: length > state.allowance,
+    }
     allowance = xp.where(xp.isinf(state.allowance), length, state.allowance * chart.patience)
-    stepped = State(theta, z, inverse, score, move, allowance, stop)
+    stepped = State(theta, z, inverse, score, move, allowance, first_reason(reasons))
     return choose(state.stop == Stop.RUNNING, stepped, state)
 
 
 _step_each = jax.jit(jax.vmap(step, in_axes=(0, 0, None, None, None)))
 
 
-def _admissible(chart: Chart, theta: Any) -> jax.Array:
+def _admissible(chart: Chart, theta: Array) -> Array:
     return all_finite(theta) & ((chart.lower <= theta) & (theta <= chart.upper)).all()

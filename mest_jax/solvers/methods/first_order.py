@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine import kernels
 from mest_jax.engine.graphs.graph import Value
+from mest_jax.engine.kernels import FirstOrder
 from mest_jax.engine.rows import checks, directional
 from mest_jax.engine.rows.store import Chunk
 from mest_jax.engine.tracing.program import Program
@@ -26,13 +26,14 @@ from mest_jax.solvers import loop
 from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.factorisation import Factorisation
 from mest_jax.solvers.gap import PROMISED_TOLERANCE, gauge
+from mest_jax.solvers.linalg import ROUNDING, namespace
 from mest_jax.solvers.loop import Progress, Stop, Trace, all_finite, choose, first_reason
 from mest_jax.solvers.methods import newton
 from mest_jax.solvers.methods.gradient_descent import GradientDescent
 from mest_jax.solvers.methods.lbfgs import LBFGS
-from mest_jax.solvers.methods.method import Iterate, Method
+from mest_jax.solvers.methods.method import ARMIJO, Iterate, Method
 from mest_jax.solvers.methods.newton import Newton
-from mest_jax.solvers.methods.optax_optimiser import Optax
+from mest_jax.solvers.methods.optax_optimiser import Optax, Optimiser
 from mest_jax.solvers.system import System
 from mest_jax.solvers.verify import verify
 from mest_jax.types import Array, PyTree
@@ -40,44 +41,37 @@ from mest_jax.types import Array, PyTree
 _BURST, _MAX_BURSTS = 256, 64
 # In standard errors: where a method stops, and beyond what a crude frame shows that it must go on.
 _AIM, _FAR = PROMISED_TOLERANCE / 10, 1e-2
+# A move has vanished below this share of a parameter plus this amount.
+_LEAST_RELATIVE_MOVE, _LEAST_MOVE = 1e-15, 1e-100
 
 FirstOrderSolver: TypeAlias = GradientDescent | LBFGS | Optax
 Solver: TypeAlias = Newton | FirstOrderSolver
 
 
-class Optimiser(Protocol):
-    """One of optax's."""
-
-    @property
-    def init(self) -> Callable[..., PyTree]: ...
-    @property
-    def update(self) -> Callable[..., PyTree]: ...
-
-
 class Setting(NamedTuple):
     """`max |gauge @ score|` estimates the distance to the solution, over that at which to stop."""
 
-    base: Any
-    free: Any
-    equations: Any
-    lower: Any
-    upper: Any
-    gauge: Any
+    base: Array
+    free: Array
+    equations: Array
+    lower: Array
+    upper: Array
+    gauge: Array
 
 
 class State(NamedTuple):
     progress: Progress
-    gradient: Any
-    trial: Any
-    memory: Any
-    steps_left: Any
+    gradient: Array
+    trial: Array
+    memory: PyTree
+    steps_left: Array
 
     @property
     def stop(self) -> Array:
         return self.progress.stop
 
     @staticmethod
-    def at(start: np.ndarray, memory: Any, max_steps: int) -> "State":
+    def at(start: np.ndarray, memory: PyTree, max_steps: int) -> "State":
         """Before the first evaluation. A leading axis on `start` and `memory` makes a batch."""
         count, unknown = np.zeros(start.shape[:-1], np.int64), np.full(start.shape[:-1], np.nan)
         progress = Progress(start, unknown, unknown, count + int(Stop.RUNNING))
@@ -87,7 +81,7 @@ class State(NamedTuple):
 def read_solver(solver: Solver | Optimiser | None) -> Solver:
     if solver is None:
         return Newton()
-    if isinstance(solver, Newton | GradientDescent | LBFGS | Optax):
+    if isinstance(solver, Solver):
         return solver
     if not isinstance(solver, type) and hasattr(solver, "init") and hasattr(solver, "update"):
         return Optax(solver)
@@ -107,17 +101,12 @@ def solve(system: System, start: np.ndarray, solver: FirstOrderSolver) -> Candid
     state, joined = State.at(start, memory, solver.max_steps), system.on(system.rows.in_one_chunk())
     path, count = [found.trace], 1
     while not found.is_stationary:
-        state = state._replace(
-            progress=state.progress._replace(stop=np.asarray(Stop.RUNNING, np.int64))
-        )
-        states, histories = zip(
-            *islice(bursts(joined, method, state, _gauge(found)), count), strict=True
-        )
+        running = state.progress._replace(stop=np.asarray(Stop.RUNNING, np.int64))
+        steps = bursts(joined, method, state._replace(progress=running), _gauge(found))
+        states, histories = zip(*islice(steps, count), strict=True)
         state, path = states[-1], [*path, *map(system.trace, histories)]
-        found, count = (
-            assess(system, state.progress.theta, found.factors),
-            min(2 * count, _MAX_BURSTS),
-        )
+        found = assess(system, state.progress.theta, found.factors)
+        count = min(2 * count, _MAX_BURSTS)
         if state.stop in (Stop.STALLED, Stop.NOT_FINITE) and not found.is_stationary:
             raise _failure(found, Trace.join(path), int(state.stop), int(state.steps_left))
     return replace(found, route=(Route.FIRST_ORDER,)).after(lambda: Trace.join(path))
@@ -146,11 +135,8 @@ def bursts(
 def assess(system: System, theta: np.ndarray, like: Factorisation | None = None) -> Candidate:
     """The verdict at `theta`: from one evaluation, if that shows a solution or a point far off."""
     found = verify(newton.evaluate(system, theta, 1, like))
-    return (
-        found
-        if found.is_verified or found.gap.distance > _FAR
-        else verify(newton.evaluate(system, theta))
-    )
+    is_clear = found.is_verified or found.gap.distance > _FAR
+    return found if is_clear else verify(newton.evaluate(system, theta))
 
 
 def scales_at(found: Candidate) -> np.ndarray:
@@ -186,9 +172,8 @@ def _burst_each(
     setting: Setting,
     state: State,
 ) -> tuple[State, Progress]:
-    return jax.vmap(partial(_burst, program, method, consts, chunk, setting), out_axes=(0, 1))(
-        state
-    )
+    member = partial(_burst, program, method, consts, chunk, setting)
+    return jax.vmap(member, out_axes=(0, 1))(state)
 
 
 def _burst(
@@ -199,18 +184,18 @@ def _burst(
     setting: Setting,
     state: State,
 ) -> tuple[State, Progress]:
-    def evaluate(theta: Any) -> tuple[kernels.FirstOrder, Any]:
-        full = setting.base.at[setting.free].set(theta)
+    def evaluate(theta: Array) -> tuple[FirstOrder, Value]:
+        full = jnp.asarray(setting.base).at[setting.free].set(theta)
         return directional.objective(program, consts, chunk, full, setting.free, setting.equations)
 
     @jax.custom_jvp
-    def objective(theta: Any) -> Any:
+    def objective(theta: Array) -> Array:
         return evaluate(theta)[0].value
 
     @objective.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        slope, gradient = evaluate(*primals)
-        return slope.value, gradient @ tangents[0]
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        here, gradient = evaluate(*primals)
+        return here.value, gradient @ tangents[0]
 
     def advance(state: State) -> State:
         return _step(method, state, *evaluate(state.trial), objective, setting)
@@ -219,29 +204,35 @@ def _burst(
 
 
 def _step(
-    method: Method, state: State, slope: Any, gradient: Any, objective: Any, setting: Setting
+    method: Method,
+    state: State,
+    here: FirstOrder,
+    gradient: Value,
+    objective: Callable[[Array], Array],
+    setting: Setting,
 ) -> State:
-    old, theta = state.progress, state.trial
+    old, theta, xp = state.progress, state.trial, namespace(state.trial)
     moved = theta - old.theta
-    finite = all_finite(slope.value, gradient)
+    finite = all_finite(here.value, gradient)
     # Close to the solution, differences of the objective are rounding error; slopes are not.
-    change, by_slopes = slope.value - old.value, moved @ (state.gradient + gradient) / 2
-    change = jnp.where(jnp.abs(change - by_slopes) <= 1e-12 * slope.size, by_slopes, change)
-    falls = jnp.isnan(old.value) | (change <= 1e-4 * jnp.minimum(moved @ state.gradient, 0.0))
+    change, by_slopes = here.value - old.value, moved @ (state.gradient + gradient) / 2
+    change = xp.where(xp.abs(change - by_slopes) <= ROUNDING * here.size, by_slopes, change)
+    falls = xp.isnan(old.value) | (change <= ARMIJO * xp.minimum(moved @ state.gradient, 0.0))
     accepted = finite & (falls | (not method.backtracks))
 
     held = ((theta <= setting.lower) & (gradient > 0)) | ((theta >= setting.upper) & (gradient < 0))
-    gradient = jnp.where(held, 0.0, gradient)
-    move, memory = method.propose(state.memory, Iterate(theta, slope.value, gradient, objective))
-    progress = Progress(theta, slope.value, jnp.linalg.norm(slope.score), old.stop)
-    trial = jnp.clip(theta + jnp.where(held, 0.0, move), setting.lower, setting.upper)
+    gradient = xp.where(held, 0.0, gradient)
+    move, memory = method.propose(state.memory, Iterate(theta, here.value, gradient, objective))
+    progress = Progress(theta, here.value, xp.linalg.norm(here.score), old.stop)
+    trial = xp.clip(theta + xp.where(held, 0.0, move), setting.lower, setting.upper)
     state = choose(
         accepted,
         State(progress, gradient, trial, memory, state.steps_left),
-        state._replace(trial=old.theta + moved * jnp.where(finite, 0.4, 0.1)),
+        state._replace(trial=old.theta + moved * xp.where(finite, 0.4, 0.1)),
     )
-    distance = jnp.abs(setting.gauge @ jnp.where(held, 0.0, slope.score)).max()
-    vanished = ~accepted & (jnp.abs(moved) <= 1e-15 * jnp.abs(old.theta) + 1e-100).all()
+    distance = xp.abs(setting.gauge @ xp.where(held, 0.0, here.score)).max()
+    least = _LEAST_RELATIVE_MOVE * xp.abs(old.theta) + _LEAST_MOVE
+    vanished = ~accepted & (xp.abs(moved) <= least).all()
     reasons = {
         Stop.NOT_FINITE: (~finite & (not method.backtracks)) | ~all_finite(state.trial),
         Stop.STALLED: (state.steps_left <= 1) | vanished | (accepted & ~gradient.any()),

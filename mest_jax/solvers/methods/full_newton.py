@@ -16,7 +16,7 @@ from mest_jax.solvers import loop
 from mest_jax.solvers.candidate import Candidate, PathFlags
 from mest_jax.solvers.factorisation import Factorisation
 from mest_jax.solvers.gap import TOLERANCE, measure_gap
-from mest_jax.solvers.linalg import diagonal_of, inverse_root
+from mest_jax.solvers.linalg import ROUNDING, diagonal_of, inverse_root
 from mest_jax.solvers.loop import Progress, Stop
 from mest_jax.solvers.methods import bfgs, newton
 from mest_jax.solvers.system import System
@@ -32,8 +32,8 @@ _ROWS_PER_PARAMETER = 6
 _LEAST_PIVOT = 1e-8
 # Past this variance inflation factor, the safeguarded method judges the rank.
 _MAX_INFLATION = 1e8
-# The objective's rounding error as a share of its size, and the least share of a promised gain.
-_NOISE, _SUFFICIENT_GAIN = 1e-12, 1 / 4
+# The least share of its promised gain that a step must make.
+_SUFFICIENT_GAIN = 1 / 4
 # In standard errors: a step this short that no longer shrinks is rounding error.
 _STAGNANT = 1e-3
 # BFGS's steps understate the distance, so they go on to this share of the tolerance.
@@ -98,9 +98,8 @@ def solve(system: System, start: Array, max_steps: int) -> Candidate | None:
         trial = model.theta - model.frame.right @ (model.frame.left @ model.derivatives.score)
         if (system.clip(trial) != trial).any():
             return state._replace(stop=np.asarray(Stop.DECLINED))
-        return state._replace(
-            trial=trial, ceiling=state.ceiling - _SUFFICIENT_GAIN * state.length / 2
-        )
+        ceiling = state.ceiling - _SUFFICIENT_GAIN * state.length / 2
+        return state._replace(trial=trial, ceiling=ceiling)
 
     n_rows, n_chosen = system.source.n_rows, _ROWS_PER_PARAMETER * len(start)
     if is_wide and 3 * n_chosen < n_rows and not system.is_sparse:
@@ -143,10 +142,8 @@ def solve_each(system: System, starts: Array) -> Candidate:
 
 def _at(start: Array) -> _State:
     scale, identity = np.where(start == 0, 1.0, np.abs(start))[..., None], np.eye(start.shape[-1])
-    frame, unknown = (
-        _Frame(identity * scale, identity * scale, identity / scale),
-        np.asarray(np.inf),
-    )
+    frame = _Frame(identity * scale, identity * scale, identity / scale)
+    unknown = np.asarray(np.inf)
     return _State(start, frame, unknown, unknown, np.zeros(start.shape[:-1], np.int64))
 
 
@@ -156,33 +153,26 @@ def _judged(system: System, state: _State) -> tuple[_State, _Model]:
     derivatives, step = model.derivatives, np.matvec(model.frame.left, model.derivatives.score)
     length = np.vecdot(step, step)
     is_stuck = ~(length < state.length)
-    is_sound = np.isfinite(model.variance) & (
-        derivatives.value <= state.ceiling + _NOISE * derivatives.size
-    )
+    is_lower = derivatives.value <= state.ceiling + ROUNDING * derivatives.size
+    is_sound = np.isfinite(model.variance) & is_lower & (state.stop != Stop.DECLINED)
     has_arrived = length <= np.where(is_stuck, _STAGNANT, TOLERANCE) ** 2 * model.variance
-    is_lost = (
-        (state.stop == Stop.DECLINED) | ~is_sound | (is_stuck & ~has_arrived & system.is_objective)
-    )
+    is_lost = ~is_sound | (is_stuck & ~has_arrived & system.is_objective)
     stop = np.where(is_lost, Stop.DECLINED, has_arrived * np.int64(Stop.CONVERGED))
-    return _State(
-        state.trial, model.frame, length, derivatives.value, stop, model, state.hessians + 1
-    ), model
+    hessians = state.hessians + 1
+    return _State(state.trial, model.frame, length, derivatives.value, stop, model, hessians), model
 
 
 def _evaluate(system: System, state: _State) -> _Model:
     theta, old = state.trial, state.frame
     raw = system.structured(theta, old.right, old.inverse)
     derivatives = raw or system.second_order(theta, old.left, old.right)
-    change, variance = (
-        _by_cholesky(derivatives) if system.is_objective else _by_inverse(derivatives)
-    )
+    change, variance = (_by_cholesky if system.is_objective else _by_inverse)(derivatives)
     if raw:
         return _Model(theta, derivatives, change, change, variance)
     right = old.right @ change.right
     left = right.mT if system.is_objective else change.left @ old.left
-    return _Model(
-        theta, derivatives, change, _Frame(left, right, change.inverse @ old.inverse), variance
-    )
+    frame = _Frame(left, right, change.inverse @ old.inverse)
+    return _Model(theta, derivatives, change, frame, variance)
 
 
 def _by_cholesky(derivatives: SecondOrder) -> tuple[_Frame, Array]:
@@ -236,10 +226,8 @@ def _chord_steps(system: System, model: _Model, moves: Array) -> tuple[Array, Ar
             np.where(goes_on, Stop.RUNNING, Stop.CONVERGED),
         )
 
-    step, stop = (
-        -np.matvec(left, model.derivatives.score),
-        np.where(moves, Stop.RUNNING, Stop.CONVERGED),
-    )
+    step = -np.matvec(left, model.derivatives.score)
+    stop = np.where(moves, Stop.RUNNING, Stop.CONVERGED)
     first = _Chord(model.theta, step, 1.0 * moves, moves & False, moves | True, stop)
     last = loop.run(advance, first, _MAX_CHORDS)
     further = system.clip(last.theta + np.matvec(right, last.step))
@@ -251,14 +239,10 @@ def _proposal(
 ) -> Candidate:
     assert state.model is not None
     theta, derivatives, change, frame, _ = state.model
-    ones, no, meat = (
-        np.ones(theta.shape),
-        np.zeros(theta.shape, bool),
-        change.left @ derivatives.meat @ change.left.mT,
-    )
-    factors = Factorisation(
-        *frame, ones, np.matvec(frame.left, derivatives.score), meat, no, no, 0 * ones
-    )
+    ones, no = np.ones(theta.shape), np.zeros(theta.shape, bool)
+    score = np.matvec(frame.left, derivatives.score)
+    meat = change.left @ derivatives.meat @ change.left.mT
+    factors = Factorisation(*frame, ones, score, meat, no, no, 0 * ones)
     derivatives = derivatives._replace(jacobian=np.eye(theta.shape[-1]), meat=meat)
     judged = factors, measure_gap(theta, factors), PathFlags.after(state.hessians, theta)
     return Candidate(system, theta, derivatives, state.stop, *judged, history, route)

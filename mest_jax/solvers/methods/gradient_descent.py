@@ -1,7 +1,6 @@
 """Gradient descent."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from mest_jax.errors import InputError
 from mest_jax.problem.arguments import whole_number
 from mest_jax.solvers.methods.method import Iterate, Method
+from mest_jax.types import Array, PyTree
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class GradientDescent:
         if self.step is not None and not 0 < self.step < np.inf:
             raise InputError(f"step must be a positive number, not {self.step!r}.")
 
-    def init(self, theta: np.ndarray, scale: np.ndarray) -> tuple[Method, Any]:
+    def init(self, theta: np.ndarray, scale: np.ndarray) -> tuple[Method, PyTree]:
         if self.step is None:
             return Method(_automatic, backtracks=True), (theta, 0 * theta, np.float64(0.5))
         return Method(_fixed, backtracks=False), np.float64(self.step)
 
 
-def _fixed(step: Any, here: Iterate) -> tuple[Any, Any]:
+def _fixed(step: Array, here: Iterate) -> tuple[Array, Array]:
     return -step * here.gradient, step
 
 
-def _automatic(memory: Any, here: Iterate) -> tuple[Any, Any]:
+def _automatic(memory: PyTree, here: Iterate) -> tuple[Array, PyTree]:
     last_theta, last_gradient, last_step = memory
     s, y = here.theta - last_theta, here.gradient - last_gradient
     step = jnp.where(s @ y > 0, (s @ y) / (y @ y), 2 * last_step)
-    return -step * here.gradient, (here.theta, here.gradient, step)
+    return here.gradient * -step, (here.theta, here.gradient, step)

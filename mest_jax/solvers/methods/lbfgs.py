@@ -1,13 +1,13 @@
 """Limited-memory BFGS."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.problem.arguments import whole_number
 from mest_jax.solvers.methods.method import Iterate, Method
+from mest_jax.types import Array, PyTree
 
 _MEMORY = 20
 
@@ -25,13 +25,13 @@ class LBFGS:
     def __post_init__(self) -> None:
         whole_number(self.max_steps, "max_steps")
 
-    def init(self, theta: np.ndarray, scale: np.ndarray) -> tuple[Method, Any]:
+    def init(self, theta: np.ndarray, scale: np.ndarray) -> tuple[Method, PyTree]:
         import optax
 
         return Method(_propose, backtracks=True), (optax.scale_by_lbfgs(_MEMORY).init(theta), scale)
 
 
-def _propose(memory: Any, here: Iterate) -> tuple[Any, Any]:
+def _propose(memory: PyTree, here: Iterate) -> tuple[Array, PyTree]:
     import optax
 
     history, scale = memory

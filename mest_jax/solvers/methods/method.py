@@ -1,16 +1,23 @@
 """What a first-order method is."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import jax
+
+from mest_jax.types import Array, PyTree
+
+# Armijo's condition: the least share of its promised gain that a step must make.
+ARMIJO = 1e-4
 
 
 class Iterate(NamedTuple):
     """An accepted point. `objective` evaluates other points, for a method's own line search."""
 
-    theta: Any
-    value: Any
-    gradient: Any
-    objective: Callable[[Any], Any]
+    theta: Array
+    value: Array
+    gradient: Array
+    objective: Callable[[Array], Array | jax.Array]
 
 
 class Method(NamedTuple):
@@ -19,5 +26,5 @@ class Method(NamedTuple):
     If `backtracks`, the move is shortened until the objective falls; otherwise it is taken.
     """
 
-    propose: Callable[[Any, Iterate], tuple[Any, Any]]
+    propose: Callable[[PyTree, Iterate], tuple[Array, PyTree]]
     backtracks: bool

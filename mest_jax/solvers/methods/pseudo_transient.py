@@ -53,9 +53,7 @@ def _step(system: System, orientation: np.ndarray, state: _State) -> _State:
     push = -orientation * derivatives.score / stiffness
     trial = system.clip(theta + np.linalg.solve(jacobian + damping * np.eye(len(theta)), push))
     there = system.plain_second_order(trial)
-    surprise = (
-        np.abs(there.score - derivatives.score - derivatives.jacobian @ (trial - theta)) / size
-    )
-    if np.isfinite(there.jacobian).all() and surprise.max() <= _MAX_SURPRISE:
+    miss = there.score - derivatives.score - derivatives.jacobian @ (trial - theta)
+    if np.isfinite(there.jacobian).all() and (np.abs(miss) / size).max() <= _MAX_SURPRISE:
         return _State([*state.path, trial], there, damping / 3)
     return state._replace(damping=4 * damping + 0.1)

@@ -20,6 +20,8 @@ _DEFAULT_STARTS = 8
 _LINE_SEARCHES_PER_PARAMETER = 40
 _MAX_LINE_SEARCHES = 400
 _STEPS_PER_LEVEL = 15
+# Crossings, or gains, that differ by less than this share are tied.
+_TIED = 1e-9
 
 
 def solve(
@@ -30,12 +32,11 @@ def solve(
     seed: int,
 ) -> Solution:
     """The best point found; an objective that jumps offers no test of having found the best."""
-    start = system.base[system.free]
+    start = system.start
     smoothing = SmoothingPath.around(system, surfaces, start)
     convex = _surrogate_solution(smoothing, system, start)
-    smoothing = SmoothingPath.around(
-        system, surfaces, convex if np.isfinite(convex).all() else start
-    )
+    centre = convex if np.isfinite(convex).all() else start
+    smoothing = SmoothingPath.around(system, surfaces, centre)
     coarse = newton.propose(smoothing.at(system, 1.0), convex, 1)
     count = _DEFAULT_STARTS if starts is None else starts
     points = np.vstack([convex, start, other_points(coarse, count, seed)])
@@ -55,9 +56,8 @@ def solve(
         theta = found.theta
     trace = partial(system.trace_through, [start, best, theta])
     cause = "scale-free jump" if is_scale_free else "jump"
-    nonsmooth = NonsmoothFit(
-        smoothing.exact, smoothing, coarse.factors, replace(coarse, route=(Route.ANNEALING,)), cause
-    )
+    coarse = replace(coarse, route=(Route.ANNEALING,))
+    nonsmooth = NonsmoothFit(smoothing.exact, smoothing, coarse.factors, coarse, cause)
     return without_bread(nonsmooth, theta, trace, parameters)
 
 
@@ -74,13 +74,8 @@ def anneal(
     # Narrow smoothing stays near the start. Wider must do strictly better to take its place.
     for first in first_levels:
         to_beat = lowest if first != first_levels[0] else np.inf
-        for found, _ in follow(
-            smoothing,
-            system,
-            starts,
-            levels(first, min(last, first / 3), 4),
-            max_steps=_STEPS_PER_LEVEL,
-        ):
+        schedule = levels(first, min(last, first / 3), 4)
+        for found, _ in follow(smoothing, system, starts, schedule, max_steps=_STEPS_PER_LEVEL):
             values = exact.first_order(found.theta).value
             is_better = (values <= np.nan_to_num(lowest, nan=np.inf)) & (values < to_beat)
             best = np.where(is_better[..., None], found.theta, best)
@@ -134,6 +129,6 @@ def _best_distance(
     order = np.argsort(crossings)
     crossings, totals = crossings[order], np.cumsum(gain[crosses][order])[:-1]
     middles = (crossings[1:] + crossings[:-1]) / 2
-    totals = np.where(np.diff(crossings) > 1e-9 * np.abs(middles), totals, np.inf)
-    is_best = totals <= totals.min() + 1e-9 * np.abs(gain[crosses]).max()
+    totals = np.where(np.diff(crossings) > _TIED * np.abs(middles), totals, np.inf)
+    is_best = totals <= totals.min() + _TIED * np.abs(gain[crosses]).max()
     return float(middles[is_best][np.argmin(np.abs(middles[is_best]))])

@@ -12,6 +12,8 @@ _NORMAL = NormalDist()
 _KERNEL_SHARE = 0.4
 # The far side of a window over a normal sample's last rows is about this many times the near side.
 _MOST_LOPSIDED = 2.5
+# A row within this share of the argument's typical size is on the kink.
+_NEGLIGIBLE = 1e-9
 
 
 def step_between_ties(u: np.ndarray, sample: Sample, n_parameters: int, h: float) -> float:
@@ -19,7 +21,7 @@ def step_between_ties(u: np.ndarray, sample: Sample, n_parameters: int, h: float
 
     A fit puts one row on the kink for each parameter, and those are no ties.
     """
-    masses, is_on_kink = sample.row_weights, np.abs(u) <= 1e-9 * typical_size(u[:, None])[0]
+    masses, is_on_kink = sample.row_weights, np.abs(u) <= _NEGLIGIBLE * typical_size(u[:, None])[0]
     tied = is_on_kink.sum() if sample.counts is None else sample.counts @ is_on_kink
     if tied <= n_parameters:
         return 0.0
@@ -44,7 +46,7 @@ def bandwidth(u: np.ndarray, sample: Sample, n_parameters: int) -> tuple[float, 
     """
     masses = sample.row_weights
     n = sample.n_obs / (1.0 if sample.weights is None else masses @ sample.weights)
-    negligible = 1e-9 * typical_size(u[:, None])[0]
+    negligible = _NEGLIGIBLE * typical_size(u[:, None])[0]
     on_kink = masses @ (np.abs(u) <= negligible)
     below = float(np.clip(masses @ (u < -negligible) + on_kink / 2, 0.5 / n, 1 - 0.5 / n))
     z = _NORMAL.inv_cdf(below)

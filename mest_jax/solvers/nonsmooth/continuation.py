@@ -11,11 +11,13 @@ from mest_jax.solvers.methods import newton
 from mest_jax.solvers.smoothing_path import LAST_LEVEL, SmoothingPath
 from mest_jax.solvers.system import System
 
+# The scores must balance to this share of one observation's.
+_BALANCE = 1e-3
+
 
 def levels(first: float, last: float = LAST_LEVEL, factor: float = 10.0) -> np.ndarray:
-    return np.geomspace(
-        first, last, max(int(np.ceil(np.log(first / last) / np.log(factor))), 1) + 1
-    )
+    count = max(int(np.ceil(np.log(first / last) / np.log(factor))), 1)
+    return np.geomspace(first, last, count + 1)
 
 
 def solve_at(
@@ -26,8 +28,7 @@ def solve_at(
     like: Factorisation | None,
     max_steps: int,
 ) -> Candidate:
-    """Solve at one level, until the scores balance to a thousandth of one observation's."""
-    tolerance = 1e-3 / np.sqrt(smoothing.exact.sample.n_obs)
+    tolerance = _BALANCE / np.sqrt(smoothing.exact.sample.n_obs)
     smooth = smoothing.at(system, level)
     return newton.propose(smooth, start, max_steps, like, tolerance=tolerance)
 

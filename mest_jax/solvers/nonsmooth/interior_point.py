@@ -10,7 +10,7 @@ smoothing, where the smoothed true function can verify the result in one evaluat
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -36,6 +36,13 @@ _MAX_TABLE_ENTRIES = 2**26
 _FEWEST_COMPILED_ENTRIES = 2**13
 _MAX_STEPS = 60
 _TO_BOUNDARY = 0.999
+# In standard errors: the move off the kinks. Exactly on one, rounding would decide a row's side,
+# and not the same way each time.
+_OFF_KINKS = 1e-3
+# Where the solution is not unique, the matrix tends to a singular one.
+_JITTER = 1e-15
+# The method ends on a step that shrinks no variable by this share.
+_SETTLED = 1e-2
 
 
 class _Table(NamedTuple):
@@ -49,25 +56,25 @@ class _Table(NamedTuple):
         outer: Each entry's `D a'`, flattened, if a batch is to share it.
     """
 
-    u: Any
-    normals: Any
-    jumps: Any
-    state: Any
-    row: Any
-    is_real: Any
-    row_weights: Any
-    target: Any
-    outer: Any
+    u: Array
+    normals: Array
+    jumps: Array
+    state: Array
+    row: Array
+    is_real: Array
+    row_weights: Array
+    target: Array
+    outer: Array | None
 
 
 class _Iterate(NamedTuple):
     """`on + off = 1`, and `above - below` is u at z. `on * below` and `off * above` go to 0."""
 
-    z: Any
-    on: Any
-    off: Any
-    above: Any
-    below: Any
+    z: Array
+    on: Array
+    off: Array
+    above: Array
+    below: Array
 
 
 class _State(NamedTuple):
@@ -114,15 +121,11 @@ def linearise(
     rows, size = smoothing.exact, len(theta)
     sample, n_surfaces = rows.sample, len(smoothing.surfaces)
     too_large = share * sample.n_rows * n_surfaces * 2 * rows.program.size > _MAX_TABLE_ENTRIES
-    if (
-        too_large
-        or not Route.INTERIOR_POINT.is_enabled
-        or any(surface.kind != kinks.Break.KINK for surface in smoothing.surfaces)
-    ):
+    are_kinks = all(surface.kind == kinks.Break.KINK for surface in smoothing.surfaces)
+    if too_large or not are_kinks or not Route.INTERIOR_POINT.is_enabled:
         return None
-    # Exactly on a kink, rounding would decide a row's side, and not the same way each time.
     se = np.sqrt(np.trace(factors.meat) / size)
-    theta = theta + factors.right @ (1e-3 * se * irregular_pattern(size))
+    theta = theta + factors.move(_OFF_KINKS * se * irregular_pattern(size))
     frame = system.frame(factors.left, factors.right)
     chosen, part = np.arange(sample.n_rows), rows
     if share < 1:
@@ -157,13 +160,13 @@ def linearise(
     return Linearisation(smoothing, theta, factors, rows.put(table) if is_compiled else table)
 
 
-def _padded(rows: Rows, values: Any) -> np.ndarray:
+def _padded(rows: Rows, values: Array | float) -> np.ndarray:
     result = np.zeros(rows.padded_rows)
     result[: rows.sample.n_rows] = values
     return result
 
 
-def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) -> Any:
+def _solve(table: _Table, counts: Array, score: Array, jacobian: Array, level: float) -> Array:
     xp = namespace(counts)
     weight = counts * table.row_weights
     weight = table.is_real * xp.where(table.row < 0, weight.sum(), weight[table.row])
@@ -179,27 +182,24 @@ def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) ->
         else:
             matrix = ((weight * give) @ table.outer).reshape(size, size)
         matrix += jacobian
-        # Where the solution is not unique, the matrix tends to a singular one.
-        inverse = xp.linalg.inv(matrix + 1e-15 * xp.diag(xp.diag(matrix)))
+        inverse = xp.linalg.inv(matrix + _JITTER * xp.diag(xp.diag(matrix)))
         u = table.u + now.z @ table.normals
 
-        def towards(on_target: Any, off_target: Any) -> tuple[_Iterate, Any]:
+        def towards(on_target: Array | float, off_target: Array | float) -> tuple[_Iterate, Array]:
             pull = u - off_target * per_off + on_target * per_on
             moved = (weight * (now.on + give * pull)) @ table.jumps.T
             dz = -inverse @ (constant + jacobian @ now.z + moved)
             on = live * give * (dz @ table.normals + pull)
             above = live * ((off_target + now.above * on) * per_off - now.above)
             below = live * ((on_target - now.below * on) * per_on - now.below)
-            shrinkage = xp.maximum(
-                xp.maximum(-on * per_on, on * per_off),
-                -xp.minimum(above / now.above, below / now.below),
-            )
+            in_shares = xp.maximum(-on * per_on, on * per_off)
+            shrinkage = xp.maximum(in_shares, -xp.minimum(above / now.above, below / now.below))
             return _Iterate(dz, on, -on, above, below), shrinkage.max()
 
-        def advanced(change: _Iterate, share: Any) -> _Iterate:
+        def advanced(change: _Iterate, share: Array) -> _Iterate:
             return _Iterate(*(x + share * dx for x, dx in zip(now, change, strict=True)))
 
-        def gap(point: _Iterate) -> Any:
+        def gap(point: _Iterate) -> Array:
             return weight @ (point.on * point.below + point.off * point.above) / (2 * weight.sum())
 
         trial, shrinkage = towards(0.0, 0.0)
@@ -207,10 +207,9 @@ def _solve(table: _Table, counts: Any, score: Any, jacobian: Any, level: Any) ->
         has_arrived = aim <= table.target.min()
         second_order = xp.where(has_arrived, 0.0, trial.on)
         aim = xp.maximum(aim, table.target)
-        change, shrinkage = towards(
-            aim - second_order * trial.below, aim + second_order * trial.above
-        )
-        is_done = has_arrived & (shrinkage < 1e-2)
+        targets = aim - second_order * trial.below, aim + second_order * trial.above
+        change, shrinkage = towards(*targets)
+        is_done = has_arrived & (shrinkage < _SETTLED)
         stop = loop.first_reason({Stop.CONVERGED: is_done, Stop.NOT_FINITE: xp.isnan(shrinkage)})
         return _State(advanced(change, xp.minimum(1, _TO_BOUNDARY / shrinkage)), stop)
 

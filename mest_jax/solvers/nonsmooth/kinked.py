@@ -29,6 +29,8 @@ _SMALLEST_PILOT = 2000
 _COARSE_STEPS = 100
 _NARROW_LEVEL = 1e-3
 _HANGS = 1.0  # In standard errors.
+# Differences that mean nothing, as shares: of an objective or an estimate, and between two optima.
+_RESOLUTION, _SAME_OPTIMUM = 1e-9, 1e-6
 
 
 def solve(
@@ -40,7 +42,7 @@ def solve(
 ) -> Solution:
     if any(surface.kind == Break.JUMP for surface in surfaces):
         solution = annealing.solve(system, surfaces, searcher.parameters, starts, seed)
-    elif starts is None and (plain := _if_untouched(system, surfaces, system.base[system.free])):
+    elif starts is None and (plain := _if_untouched(system, surfaces, system.start)):
         return classify(searcher, system, plain)
     else:
         solution = _by_smoothing(system, surfaces, searcher, starts, seed)
@@ -48,9 +50,8 @@ def solve(
     if solution.flat_set is None and (
         plain := _if_untouched(system, surfaces, solution.estimate[system.free])
     ):
-        return replace(
-            classify(searcher, system, plain.after(solution.path)), optima=solution.optima
-        )
+        regular = classify(searcher, system, plain.after(solution.path))
+        return replace(regular, optima=solution.optima)
     return solution
 
 
@@ -58,9 +59,9 @@ def _no_worse_than_start(
     system: System, surfaces: tuple[Surface, ...], searcher: Searcher, solution: Solution
 ) -> Solution:
     """Wide smoothing can carry a non-convex fit out of the basin in which it was started."""
-    start = system.base[system.free]
+    start = system.start
     here = system.first_order(start)
-    if not solution.value > here.value + 1e-9 * here.size:
+    if not solution.value > here.value + _RESOLUTION * here.size:
         return solution
     smoothing = SmoothingPath.around(system, surfaces, start)
     narrow = newton.propose(smoothing.at(system, _NARROW_LEVEL), start, 100)
@@ -77,10 +78,8 @@ def _if_untouched(
     if not system.plain_second_order(start).jacobian.any():
         return None
     found = newton.solve(system, start, 60)
-    stayed = found.is_verified and kinks.are_untouched(
-        system.rows, surfaces, system.full(found.theta)
-    )
-    return found if stayed else None
+    end = system.full(found.theta)
+    return found if found.is_verified and kinks.are_untouched(system.rows, surfaces, end) else None
 
 
 def _by_smoothing(
@@ -97,7 +96,7 @@ def _by_smoothing(
     if coarse.stop in (Stop.FLAT, Stop.DRIFTING) and not smoothing.is_wall.any():
         verdict = classify(searcher, coarse.system, coarse)
         coarse = verdict.candidate
-    start = coarse.system.base[coarse.system.free] if coarse.stop == Stop.DRIFTING else coarse.theta
+    start = coarse.system.start if coarse.stop == Stop.DRIFTING else coarse.theta
     solution = _descend(smoothing, coarse, start, 1.0, searcher)
     if starts is not None:
         solution = _best_of_starts(smoothing, coarse, solution, searcher, starts, seed)
@@ -114,36 +113,30 @@ def _by_way_of_a_subsample(
     """A subsample's solution settles the side of most rows (Portnoy and Koenker's idea)."""
     n_rows, size = system.rows.sample.n_rows, len(system.free)
     n_chosen = max(int((np.sqrt(size) * n_rows) ** (2 / 3)), _SMALLEST_PILOT)
-    if 4 * n_chosen > n_rows or not (
-        Route.SUBSAMPLE.is_enabled and Route.INTERIOR_POINT.is_enabled
-    ):
+    is_enabled = Route.SUBSAMPLE.is_enabled and Route.INTERIOR_POINT.is_enabled
+    if 4 * n_chosen > n_rows or not is_enabled:
         return None
     pilot = system.on(system.rows.subsample(n_chosen, system.rows.shape))
     smoothing, coarse = _coarsest(pilot, surfaces, searcher)
-    model = (
-        interior_point.linearise(smoothing, pilot, coarse.theta, coarse.factors)
-        if coarse.is_verified
-        else None
-    )
+    if not coarse.is_verified:
+        return None
+    model = interior_point.linearise(smoothing, pilot, coarse.theta, coarse.factors)
     if model is None:
         return None
     start = system.clip(model.propose(pilot, 1.0))
     smoothing = replace(smoothing, exact=system.rows)
     coarse = replace(coarse, system=smoothing.at(system, 1.0))
-    return _descend(
-        smoothing, coarse, start, 0.3, searcher, 4 * np.sqrt(size / n_chosen)
-    ).by_way_of(Route.SUBSAMPLE)
+    undecided = 4 * np.sqrt(size / n_chosen)
+    return _descend(smoothing, coarse, start, 0.3, searcher, undecided).by_way_of(Route.SUBSAMPLE)
 
 
 def _coarsest(
     system: System, surfaces: tuple[Surface, ...], searcher: Searcher
 ) -> tuple[SmoothingPath, Candidate]:
     """Solve with each bandwidth as wide as its argument's spread, which shrinks on the way."""
-    theta = system.base[system.free]
-    smoothing, searcher = (
-        SmoothingPath.around(system, surfaces, theta),
-        replace(searcher, budget=Budget(_COARSE_STEPS), is_loss=False),
-    )
+    theta = system.start
+    smoothing = SmoothingPath.around(system, surfaces, theta)
+    searcher = replace(searcher, budget=Budget(_COARSE_STEPS), is_loss=False)
     for rounds in range(20):
         found = searcher.first(smoothing.at(system, 1.0), theta)
         if found.stop == Stop.DRIFTING:
@@ -151,11 +144,8 @@ def _coarsest(
         theta, old = found.theta, smoothing
         smoothing = SmoothingPath.around(system, surfaces, theta, found)
         # In a tail, smoothing shifts the fit by many bandwidths, so their growth would feed itself.
-        smoothing = (
-            replace(smoothing, scales=np.minimum(smoothing.scales, old.scales))
-            if rounds
-            else smoothing
-        )
+        if rounds:
+            smoothing = replace(smoothing, scales=np.minimum(smoothing.scales, old.scales))
         if (np.abs(np.log(smoothing.scales / old.scales)) < 1.5).all():
             break
     return smoothing, found
@@ -172,15 +162,9 @@ def _descend(
 ) -> Solution:
     """Take the smoothing away, finish on the exact function, and estimate the bread."""
     system, exact = coarse.system, smoothing.unsmoothed(coarse.system)
-    route, stages = (
-        Route.INTERIOR_POINT,
-        _by_interior_point(smoothing, coarse, start, level, undecided),
-    )
-    if not stages:
-        route, stages = (
-            Route.CONTINUATION,
-            [*follow(smoothing, system, start, levels(level / 10), coarse.factors)],
-        )
+    stages = _by_interior_point(smoothing, coarse, start, level, undecided)
+    route = Route.INTERIOR_POINT if stages else Route.CONTINUATION
+    stages = stages or [*follow(smoothing, system, start, levels(level / 10), coarse.factors)]
     finest, limit = replace(stages[-1][0], route=(route,)), stages[-1][1]
     # The finest level counts as exact only next to the spread at the solution itself.
     actual = SmoothingPath.around(exact, smoothing.surfaces, finest.theta, coarse)
@@ -190,16 +174,15 @@ def _descend(
         raise messages.explain(finest.after(coarse), searcher.names, None)
     shared, is_unique = exact_finish.finish(smoothing, exact, finest, limit)
     theta = exact_finish.with_exact_followers(smoothing, exact, shared)
-    path = [system.base[system.free], start, *(stage.theta for stage, _ in stages), theta]
+    path = [system.start, start, *(stage.theta for stage, _ in stages), theta]
     trace = partial(exact.trace_through, path)
     solution = with_bread(smoothing, coarse, finest, theta, trace, is_unique, searcher.parameters)
     if theta is shared or solution.cause is not None:
         return solution
     # What hangs on the side that many tied rows take jumps when the estimate leaves them.
     jump = np.abs(exact.full(theta) - exact.full(shared))
-    hangs = jump > _HANGS * standard_errors(solution.right, solution.meat) + 1e-9 * abs(
-        solution.estimate
-    )
+    errors = standard_errors(solution.right, solution.meat)
+    hangs = jump > _HANGS * errors + _RESOLUTION * abs(solution.estimate)
     assert solution.nonsmooth is not None
     nonsmooth = solution.nonsmooth._replace(cause="ties" if hangs.any() else None)
     return replace(solution, not_normal=hangs, nonsmooth=nonsmooth)
@@ -213,8 +196,8 @@ def _by_interior_point(
     At first only the share `undecided` of the rows, those nearest to a kink, may change sides.
     """
     system = coarse.system
-    for attempts in range(_MAX_LINEARISATIONS):
-        share = min(undecided * 2.5**attempts, 1.0)
+    for k in range(_MAX_LINEARISATIONS):
+        share = min(undecided * 2.5**k, 1.0)
         model = interior_point.linearise(smoothing, system, theta, coarse.factors, share)
         if model is None:
             break
@@ -243,7 +226,7 @@ def _best_of_starts(
             solutions.append(_descend(smoothing, coarse, start, 0.1, searcher))
         except EstimationError:
             continue
-    resolution = 1e-9 * coarse.derivatives.size
+    resolution = _RESOLUTION * coarse.derivatives.size
     is_objective = coarse.system.is_objective
     if is_objective:
         limit = min(solution.value for solution in solutions) + resolution
@@ -252,7 +235,7 @@ def _best_of_starts(
     def is_same(known: Optimum, k: int) -> bool:
         # A flat-bottomed minimum is one optimum, wherever on it a start ends.
         is_level = is_objective and abs(known.objective - solutions[k].value) <= resolution
-        return is_level or np.allclose(known.estimate, solutions[k].estimate, rtol=1e-6, atol=0)
+        return is_level or np.allclose(known.estimate, solutions[k].estimate, _SAME_OPTIMUM, 0)
 
     optima = tally([Optimum(s.estimate, s.value, 1) for s in solutions], is_same)
     return replace(solutions[0], optima=optima).by_way_of(Route.MULTISTART)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.methods import newton
 from mest_jax.solvers.nonsmooth.bandwidth import bandwidth, step_between_ties
-from mest_jax.solvers.smoothing_path import LAST_LEVEL, SmoothingPath
+from mest_jax.solvers.smoothing_path import LAST_LEVEL, ON_KINK, SmoothingPath, thinned
 from mest_jax.solvers.solution import NonsmoothFit, Solution, locate, without_bread
+from mest_jax.types import Array
 
 # Where the fit is much less certain than usual, as in a small or noisy group, the common
 # bandwidth would hold almost no rows. There it widens to this many standard errors of u.
@@ -24,6 +24,10 @@ _MAX_WIDENINGS = 6
 # With ties, the estimate moves in steps. A step counts as this many standard errors, a little
 # under 1.96, so that an interval takes in the next value on each side.
 _STEP_IN_ERRORS = 1.6
+# Perturbations: at which to see which arguments move, and to step off a tie.
+_TO_SEE_MOVES, _OFF_TIES = 1e-9, 1e-13
+# Widenings have settled when their logarithms change by less.
+_SETTLED = 0.2
 
 
 def with_bread(
@@ -37,32 +41,25 @@ def with_bread(
 ) -> Solution:
     """The bread is the Jacobian at `theta` under a normal kernel; the meat is that of `finest`."""
     exact, sample = smoothing.unsmoothed(finest.system), smoothing.exact.sample
-    point = exact.full(theta)
+    point, rows, surfaces = exact.full(theta), smoothing.exact, smoothing.surfaces
 
     def without(cause: str) -> Solution:
-        nonsmooth = NonsmoothFit(
-            smoothing.exact, smoothing, coarse.factors, replace(coarse, route=finest.route), cause
-        )
+        routed = replace(coarse, route=finest.route)
+        nonsmooth = NonsmoothFit(rows, smoothing, coarse.factors, routed, cause)
         return without_bread(nonsmooth, theta, trace, parameters)
 
-    u = kinks.arguments(smoothing.exact, smoothing.surfaces, point)
+    u = kinks.arguments(rows, surfaces, point)
     widths, strengths = smoothing.bandwidths(LAST_LEVEL), 1.0 * ~smoothing.is_wall
     frame = _square(exact.frame(coarse.factors.left, coarse.factors.right)[1].T)
     # A row whose argument does not move, as in a censored one, never crosses the kink.
-    moves = (
-        kinks.argument_spreads(smoothing.exact, smoothing.surfaces, perturbed(point, 1e-9), frame)
-        > 0
-    )
-    moves &= kinks.matters(smoothing.exact, smoothing.surfaces, point)
-    touches = moves & (np.abs(u) <= 1e3 * widths)
+    moves = kinks.argument_spreads(rows, surfaces, perturbed(point, _TO_SEE_MOVES), frame) > 0
+    moves &= kinks.matters(rows, surfaces, point)
+    reach = ON_KINK * widths
+    touches = moves & (np.abs(u) <= reach)
     if (touches & smoothing.is_wall).any():
         return without("wall")
 
-    is_spread = (
-        (np.ptp(u, axis=0) > 1e3 * widths)
-        & (u.min(0) <= 1e3 * widths)
-        & (u.max(0) >= -1e3 * widths)
-    )
+    is_spread = (np.ptp(u, axis=0) > reach) & (u.min(0) <= reach) & (u.max(0) >= -reach)
     is_spread &= moves.any(0)
     steps = np.zeros(len(widths))
     for k in np.flatnonzero(is_spread):
@@ -71,9 +68,9 @@ def with_bread(
         steps[k] = step_between_ties(u[moves[:, k], k], part, len(theta), widths[k])
     stuck = touches.all(0)
     # Exactly on a tie, the derivative of a maximum is shared, whichever side is forced.
-    beside = perturbed(theta, 1e-13)
+    beside = perturbed(theta, _OFF_TIES)
 
-    def evaluated(widening: Any, strengths: np.ndarray = strengths) -> Candidate:
+    def evaluated(widening: tuple[Array, Array] | None, strengths: Array = strengths) -> Candidate:
         bread = smoothing.smoothed(finest.system, "normal", widths, strengths, widening)
         # With a parameter held by a kink, the frame needs more than one evaluation to adapt.
         count = 3 if stuck.any() else 1
@@ -81,29 +78,27 @@ def with_bread(
 
     curved, widenings, widened, is_narrow = evaluated(None), np.ones(1), None, False
     for _ in range(_MAX_WIDENINGS):
-        if curved.factors.flat.any() or not (curved.factors.curvature > 0).all():
+        if not curved.factors.is_definite:
             break
         errors = _standard_moves(curved, finest)
-        spreads = kinks.argument_spreads(smoothing.exact, smoothing.surfaces, point, errors)
-        typical = np.median(spreads[:: len(spreads) // 4096 + 1], axis=0)
+        spreads = kinks.argument_spreads(rows, surfaces, point, errors)
+        typical = np.median(thinned(spreads), axis=0)
         is_narrow = bool((widths < 2 * typical)[is_spread].any())
         widening = is_spread * np.minimum(_STANDARD_ERRORS / widths, 1 / typical)
         previous, widenings = widenings, np.maximum(widening * spreads, 1.0)
-        if np.abs(np.log(widenings / previous)).max() < 0.2:
+        if np.abs(np.log(widenings / previous)).max() < _SETTLED:
             break
         widened = widening, errors
         curved = evaluated(widened)
-    factors = curved.factors
-    if factors.flat.any() or not (factors.curvature > 0).all():
+    if not curved.factors.is_definite:
         return without("sparse")
     for_ties = np.ones(len(steps))
     if steps.any():
         errors = _standard_moves(curved, finest)
-        spreads = kinks.argument_spreads(smoothing.exact, smoothing.surfaces, point, errors)
+        spreads = kinks.argument_spreads(rows, surfaces, point, errors)
         for k in np.flatnonzero(steps * touches.any(0)):
-            for_ties[k] = np.hypot(
-                1, steps[k] / _STEP_IN_ERRORS / np.median(spreads[touches[:, k], k])
-            )
+            error = np.median(spreads[touches[:, k], k])
+            for_ties[k] = np.hypot(1, steps[k] / _STEP_IN_ERRORS / error)
         curved = evaluated(widened, strengths / for_ties)
 
     not_normal = np.zeros(len(point), bool)
@@ -113,15 +108,7 @@ def with_bread(
         not_normal |= terms[1 : len(point) + 1, stuck, 0].any(1)
     solution = locate(curved, parameters, theta)
     cause = "kink" if stuck.any() else None
-    facts = (
-        smoothing.exact,
-        smoothing,
-        coarse.factors,
-        curved,
-        cause,
-        widths[is_spread],
-        float(for_ties.max()),
-    )
+    facts = rows, smoothing, coarse.factors, curved, cause, widths[is_spread], float(for_ties.max())
     convolved = partial(evaluated, widened, 1.0 * ~smoothing.is_wall)
     return replace(
         solution,

@@ -10,6 +10,7 @@ import numpy as np
 from mest_jax.engine.nonsmooth import secants
 from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.methods import newton
+from mest_jax.solvers.slope.agreement import NO_SPREAD
 from mest_jax.solvers.system import System
 
 # Each row holds a p-by-p matrix of differences.
@@ -51,7 +52,7 @@ def _differenced(
     system: System, theta: np.ndarray, known: Candidate, reach: float
 ) -> Candidate | None:
     factors, se = known.factors, known.gap.se
-    lengths = reach * np.where(se > 1e-6 * se.max(), se, se.max()) * ~factors.pinned
+    lengths = reach * np.where(se > NO_SPREAD * se.max(), se, se.max()) * ~factors.pinned
     if system.bounds is not None:
         room = np.minimum(theta - system.bounds[0], system.bounds[1] - theta)
         lengths = np.fmin(lengths, np.fmin.reduce(room[:, None] / np.abs(factors.right)))
@@ -61,7 +62,5 @@ def _differenced(
     dual[:count, system.free] = factors.right_inverse / np.where(lengths, lengths, np.inf)[:, None]
     rows = secants.linearised(system.rows, system.full(theta), moves, dual)
     found = newton.evaluate(system.on(rows), theta, 3, factors)
-    is_usable = (
-        np.isfinite(found.derivatives.jacobian).all() and (found.factors.curvature > 0).all()
-    )
-    return found if is_usable and not found.factors.flat.any() else None
+    is_usable = np.isfinite(found.derivatives.jacobian).all() and found.factors.is_definite
+    return found if is_usable else None

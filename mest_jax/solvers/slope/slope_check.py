@@ -34,7 +34,7 @@ def find(solution: Solution, surfaces: tuple[Surface, ...]) -> Disagreement:
             return AGREES
         if nonsmooth.is_narrow and not is_on_a_surface:
             # Another switch may fold the kink's argument, as abs does in max(abs(r) - eps, 0).
-            return AGREES._replace(spike=True)
+            return AGREES._replace(spike=np.True_)
         found = nonsmooth.convolved()
     # A kink that no row is near, or that all rows share, is no part of the bread.
     u = kinks.arguments(rows, surfaces, point) if surfaces else np.zeros((1, 0))
@@ -88,29 +88,23 @@ def mended(solution: Solution, found: Disagreement) -> Solution:
 def _withheld(solution: Solution) -> Solution:
     """The same solution, without standard errors: too few rows show the slope."""
     assert solution.nonsmooth is not None
-    free = np.isin(np.arange(len(solution.estimate)), solution.system.free)
     nonsmooth = solution.nonsmooth._replace(cause="sparse", bandwidths=np.zeros(0))
-    return replace(solution, not_normal=free, nonsmooth=nonsmooth)
+    return replace(solution, not_normal=solution.system.is_free, nonsmooth=nonsmooth)
 
 
 def refuse_misderived(system: System, theta: np.ndarray, trace: Trace) -> None:
     """Where there is no solution or no rank, raise if an operation in doubt is what hides it."""
     suspects = system.rows.program.switches.others
-    if (
-        suspects
-        and np.isfinite(theta).all()
-        and agreement.is_misderived(system, theta[system.free])
-    ):
+    is_open = suspects and np.isfinite(theta).all()
+    if is_open and agreement.is_misderived(system, theta[system.free]):
         raise EstimationError(_refusal("function", suspects), theta, trace) from None
 
 
 def with_suspects(error: Exception, system: System) -> Exception:
     """The same error, naming the operations that the solver could not see through."""
     if suspects := system.rows.program.switches.others:
-        hint = (
-            f"The function uses {listing(suspects)}, where derivatives can miss a kink or a step."
-        )
-        error.args = (f"{error} {hint}",)
+        hint = "where derivatives can miss a kink or a step."
+        error.args = (f"{error} The function uses {listing(suspects)}, {hint}",)
     return error
 
 

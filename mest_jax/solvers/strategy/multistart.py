@@ -1,7 +1,7 @@
 """Solving from many start points at once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,22 +13,26 @@ from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.methods import newton
 from mest_jax.solvers.solution import Optimum
 from mest_jax.solvers.system import System
+from mest_jax.types import Array, PyTree
 
 _MAX_STEPS = 500
 _CPU_BATCH = 64
+# Two ends are one solution within these multiples of the standard error and of rounding error.
+_SAME_IN_ERRORS, _SAME_IN_ROUNDINGS = 1e-3, 100
 
 # How many start points there are in all, or those besides `init` as rows.
 Starts = int | np.ndarray
 
 
-def read_starts(starts: Any, parameters: Parameters) -> Starts | None:
+def read_starts(starts: int | Sequence[PyTree] | None, parameters: Parameters) -> Starts | None:
     if starts is None:
         return None
     if isinstance(starts, int | np.integer) and starts >= 1:
         # Each start keeps its point, its end and how near another end may lie.
         require_room(int(starts), 3 * (8 * parameters.layout.size + 112), "starts")
         return int(starts) if starts > 1 else None
-    if (not isinstance(starts, list | tuple) and np.ndim(starts) == 0) or not len(starts):
+    is_scalar = not isinstance(starts, list | tuple) and np.ndim(starts) == 0
+    if isinstance(starts, int) or is_scalar or not len(starts):
         raise InputError(
             f"starts must be a positive count or a list of points shaped like init, not {starts!r}."
         )
@@ -45,7 +49,7 @@ def batch_size(system: System, at_most: int) -> int:
 
 
 def in_batches(
-    system: System, starts: np.ndarray, solve: Callable[[np.ndarray], Sequence[Any]]
+    system: System, starts: np.ndarray, solve: Callable[[np.ndarray], Sequence[Array]]
 ) -> list[np.ndarray]:
     """The arrays that `solve` gives for a batch of starts, over all of them."""
     rows = system.rows
@@ -74,21 +78,22 @@ def explore(first: Candidate, starts: Starts, seed: int) -> tuple[np.ndarray, tu
 
     # A start that runs off, as a mixture's can to a spike, does not outrank a solution.
     ends = [end for end in ends if end.is_stationary] or ends
+    is_ranked = system.is_objective
     limit = min(float(end.value) for end in ends) + first.resolution
     ends.sort(
-        key=lambda end: (max(end.value, limit) if system.is_objective else 0, not end.is_verified)
+        key=lambda end: (max(float(end.value), limit) if is_ranked else 0, not end.is_verified)
     )
     solutions = [end for end in ends if end.is_verified]
-    optima = tally(
-        [Optimum(system.full(end.theta), float(end.value), 1) for end in solutions],
-        lambda known, k: (
-            np.abs(known.estimate[system.free] - solutions[k].theta) <= solutions[k].nearness
-        ).all(),
-    )
-    return ends[0].theta, optima
+
+    def is_same(known: Optimum, k: int) -> bool:
+        end = solutions[k]
+        return bool((np.abs(known.estimate[system.free] - end.theta) <= end.nearness).all())
+
+    optima = [Optimum(system.full(end.theta), float(end.value), 1) for end in solutions]
+    return ends[0].theta, tally(optima, is_same)
 
 
-def tally(solutions: list[Optimum], is_same: Callable[[Optimum, int], Any]) -> tuple[Optimum, ...]:
+def tally(solutions: list[Optimum], is_same: Callable[[Optimum, int], bool]) -> tuple[Optimum, ...]:
     """Merge repeats. `is_same(known, k)` says whether the k-th solution is a known one."""
     optima: list[Optimum] = []
     for k, solution in enumerate(solutions):
@@ -110,15 +115,15 @@ def other_points(first: Candidate, starts: Starts, seed: int) -> np.ndarray:
 class _End(NamedTuple):
     """Solutions within `nearness` of `theta` in every parameter are the same one."""
 
-    value: Any
-    is_verified: Any
-    is_stationary: Any
+    value: Array
+    is_verified: Array
+    is_stationary: Array
     theta: np.ndarray
     nearness: np.ndarray
 
 
-def _ends(found: Candidate) -> tuple[Any, ...]:
-    widths = 1e-3 * found.gap.se + 100 * found.gap.rounding
+def _ends(found: Candidate) -> tuple[Array, ...]:
+    widths = _SAME_IN_ERRORS * found.gap.se + _SAME_IN_ROUNDINGS * found.gap.rounding
     nearness = np.matvec(np.abs(found.factors.right), widths)
     return found.merit, found.is_verified, found.is_stationary, found.estimate, nearness
 
@@ -149,8 +154,8 @@ def _random_points(first: Candidate, count: int, rng: np.random.Generator) -> np
         point = np.where(is_box, lower + rng.random(len(start)) * (upper - lower), point)
         point = np.where(point < lower, 2 * lower - point, point)
         point = np.where(point > upper, 2 * upper - point, point)
-        slope = system.first_order(point)
-        if np.isfinite(slope.value + slope.score.sum()):
+        there = system.first_order(point)
+        if np.isfinite(there.value + there.score.sum()):
             points.append(point)
         if len(points) == count:
             break

@@ -14,6 +14,7 @@ from mest_jax.runtime.perturb import perturbed
 from mest_jax.runtime.settings import Route
 from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.factorisation import is_lagging
+from mest_jax.solvers.linalg import PERTURBATION, TINY
 from mest_jax.solvers.loop import Stop
 from mest_jax.solvers.methods import full_newton, newton
 from mest_jax.solvers.methods.pseudo_transient import follow_flow
@@ -26,11 +27,13 @@ _PILOT_STEPS = 500
 # In standard errors: where Gauss-Newton steps give way to Newton's.
 _HANDOVER = 1e-3
 _FRESH_STEPS = 6
+# The share by which a restart moves the start.
+_WIDE_PERTURBATION = 0.3
 
 
 @dataclass(frozen=True)
 class Budget:
-    """How hard to try: the most steps in one attempt, and whether others follow if it fails."""
+    """How hard to try: the most steps in one run, and whether others follow if it fails."""
 
     max_steps: int
     has_restarts: bool = True
@@ -64,19 +67,17 @@ class Searcher:
         start: np.ndarray,
         narrow: Callable[[System, np.ndarray], System] | None = None,
     ) -> Candidate:
-        """The attempt that ordinary problems need. If shortcuts decline, `narrow` the system."""
+        """The candidate that ordinary problems need. If shortcuts decline, `narrow` the system."""
         pilot = replace(self, budget=Budget(min(self.max_steps, _PILOT_STEPS)), is_pilot=True)
-        on_subsample = partial(pilot.first, start=start)
-        shortcuts: dict[Route, Callable[..., Candidate | None]] = {
-            Route.SUBSAMPLE: partial(subsample.solve, search=on_subsample, is_pilot=self.is_pilot),
-            Route.FULL_NEWTON: full_newton.solve,
-        }
-        for route, propose in shortcuts.items():
-            if route.is_enabled and (found := propose(system, start, self.max_steps)) is not None:
+        if Route.SUBSAMPLE.is_enabled:
+            search = partial(pilot.first, start=start)
+            if found := subsample.solve(system, start, self.max_steps, search, self.is_pilot):
                 return found
-        if narrow is not None and len((fewer := narrow(system, start)).free) < len(start):
-            return self.first(fewer, system.full(start)[fewer.free])
-        found = self.descend(system, start)
+        is_enabled = Route.FULL_NEWTON.is_enabled
+        if not is_enabled or not (found := full_newton.solve(system, start, self.max_steps)):
+            if narrow is not None and len((fewer := narrow(system, start)).free) < len(start):
+                return self.first(fewer, system.full(start)[fewer.free])
+            found = self.descend(system, start)
         if found.stop == Stop.NOT_FINITE:
             found = self._finite_start(found, start)
         if self.is_loss and found.flags.met_concavity and found.is_sum_of_squares:
@@ -85,14 +86,14 @@ class Searcher:
         return found
 
     def others(self, first: Candidate, start: np.ndarray) -> Iterator[Candidate]:
-        """Further attempts, the likeliest first."""
+        """Further candidates, the likeliest first."""
         if self.budget.has_restarts and not first.is_cut_short:
             yield from (found.by_way_of(Route.RESTART) for found in self._restarts(first, start))
 
     def _restarts(self, first: Candidate, start: np.ndarray) -> Iterator[Candidate]:
         system = first.system
         # Exactly at the start, a derivative may be wrong or zero by accident.
-        yield self.descend(system, perturbed(first.theta, 1e-6)).after(first)
+        yield self.descend(system, perturbed(first.theta, PERTURBATION)).after(first)
         if first.flags.met_nan and not system.rows.program.forward_mode:
             yield self.descend(system.in_forward_mode(), start)
         if not system.is_objective:
@@ -102,7 +103,7 @@ class Searcher:
         beginning = partial(system.trace_through, [start])
         # From a saddle, the first step's sign was a toss-up.
         mirrored = 2 * start - first.trace.estimates[:2][-1, system.free]
-        for restart in (mirrored, perturbed(start, 0.3), start / 10, start / 1000):
+        for restart in (mirrored, perturbed(start, _WIDE_PERTURBATION), start / 10, start / 1000):
             if (restart != start).any():
                 yield self.descend(system, restart, CAUTIOUS).after(beginning)
 
@@ -117,11 +118,8 @@ class Searcher:
             if further.stop == Stop.NOT_FINITE:
                 break
             found = further.after(found)
-        if (
-            found.is_verified
-            and not system.is_objective
-            and is_lagging(found.derivatives.spread, found.factors)
-        ):
+        is_root = found.is_verified and not system.is_objective
+        if is_root and is_lagging(found.derivatives.spread, found.factors):
             # In that frame the equation's variance would pass for rounding error.
             afresh = newton.solve(system, found.estimate, _FRESH_STEPS)
             found = afresh.after(found) if afresh.is_verified else found
@@ -135,21 +133,19 @@ class Searcher:
     def _finite_start(self, found: Candidate, start: np.ndarray) -> Candidate:
         """Recover from a function that is not finite at the start, or name the rows at fault."""
         system = found.system
-        forward_mode, beside = system.in_forward_mode(), perturbed(start, 1e-6)
+        forward_mode, beside = system.in_forward_mode(), perturbed(start, PERTURBATION)
         # A large start may overflow where a smaller one does not.
         routes = [(system, start / 10), (system, start / 1000)]
-        if np.isfinite(found.derivatives.value) and (
-            system.is_objective or np.isfinite(found.derivatives.score).all()
-        ):
+        value, _, score = found.derivatives[:3]
+        if np.isfinite(value) and (system.is_objective or np.isfinite(score).all()):
             routes = [(system, beside), *routes, (forward_mode, start), (forward_mode, beside)]
         for route, point in routes:
             found = self.descend(route, point)
             if found.stop != Stop.NOT_FINITE:
                 return found
         checks.check_finite(system.rows, system.full(start))
-        at_fault = checks.rows_not_finite(
-            forward_mode.rows, kernels.row_scores, system.full(beside)
-        )
+        point = system.full(beside)
+        at_fault = checks.rows_not_finite(forward_mode.rows, kernels.row_scores, point)
         where = f" in {rows_named(at_fault)}" if len(at_fault) else ""
         raise InputError(
             f"At the start values the function is finite, but a derivative is not{where}. "
@@ -158,18 +154,17 @@ class Searcher:
         )
 
 
-def best_of(attempts: list[Candidate], start: np.ndarray) -> Candidate:
+def best_of(candidates: list[Candidate], start: np.ndarray) -> Candidate:
     """The lowest; among equals a verified one; among those, the nearest to the start."""
-    lowest = min(attempts, key=lambda found: found.merit)
+    lowest = min(candidates, key=lambda found: found.merit)
     limit = lowest.merit + lowest.resolution
-    level = [
-        found
-        for found in attempts
-        if found is lowest
-        or found.merit <= limit
-        or (found.is_verified and not found.system.is_objective)
-    ]
-    scale = np.max([np.abs(start), *(np.abs(found.theta) for found in level)], axis=0) + 1e-300
+
+    def is_level(found: Candidate) -> bool:
+        is_root = found.is_verified and not found.system.is_objective
+        return bool(found is lowest or found.merit <= limit or is_root)
+
+    level = list(filter(is_level, candidates))
+    scale = np.max([np.abs(start), *(np.abs(found.theta) for found in level)], axis=0) + TINY
 
     def rank(found: Candidate) -> tuple[bool, float]:
         return not found.is_verified, round(float(np.linalg.norm((found.theta - start) / scale)), 3)
@@ -180,7 +175,7 @@ def best_of(attempts: list[Candidate], start: np.ndarray) -> Candidate:
 def _leap(found: Candidate) -> np.ndarray | None:
     """The last point ahead before the Newton step turns round; None if it never does."""
     system, factors, stride = found.system, found.factors, found.flags.last_move
-    heading = factors.right_inverse @ stride
+    heading = factors.step_of(stride)
 
     def turned(distance: float) -> bool:
         theta = found.theta + distance * stride

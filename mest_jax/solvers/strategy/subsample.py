@@ -37,9 +37,8 @@ def solve(
 ) -> Candidate | None:
     """Solve by way of `search` on a subsample, or decline. A pilot's solution is only a start."""
     n_rows, size = system.rows.n_rows, len(system.free)
-    n_chosen = max(
-        n_rows // SHARE, _ROWS_PER_PARAMETER * size // (3 if is_pilot else 1), _FEWEST_ROWS
-    )
+    needed = _ROWS_PER_PARAMETER * size // (3 if is_pilot else 1)
+    n_chosen = max(n_rows // SHARE, needed, _FEWEST_ROWS)
     if n_rows * (size**2 + _ROW_COST) < _WORTHWHILE or 4 * n_chosen > n_rows or system.is_sparse:
         return None
     pilot = search(system.on(system.rows.subsample(n_chosen, system.rows.shape)))
@@ -69,9 +68,8 @@ def _approach(
     is_close = offset @ offset <= _SAMPLING_ERRORS**2 * pilot.gap.se @ pilot.gap.se
     first = start if is_close and not pilot.factors.pinned.any() else pilot.estimate
     origin, seen = system.full(first), list[Witness]()
-    sizes = gauge(
-        right, meat * pilot.system.n_obs / system.n_obs, np.abs(origin) * _LEAST_RELATIVE_ERROR
-    )
+    floor = np.abs(origin) * _LEAST_RELATIVE_ERROR
+    sizes = gauge(right, meat * pilot.system.n_obs / system.n_obs, floor)
     chart = broyden.Chart(origin, left, right, sizes, system.lower, system.upper)
 
     def score(theta: Array) -> Array:
