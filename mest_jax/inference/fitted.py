@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from mest_jax.engine import kernels
@@ -26,8 +27,10 @@ from mest_jax.solvers.gmm import Criterion
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Solution
 from mest_jax.solvers.solve import solve
+from mest_jax.types import PyTree
 
 MAX_THIRD_DERIVATIVE_PARAMETERS = 400
+_MAX_PARAMETERS_IN_ONE_PASS = 64
 
 
 class FirstStep(NamedTuple):
@@ -89,7 +92,7 @@ class Fitted:
     data: StoredColumns
     moments: Moments | None = None
     n_auxiliary: int = 0
-    dtype: Any = None
+    dtype: np.dtype | None = None
     averaged: Program | None = None
     origin: Origin = field(default_factory=Origin)
 
@@ -105,7 +108,7 @@ class Fitted:
 
     @property
     def moving(self) -> np.ndarray:
-        """Which of the user's parameters are neither fixed nor held, on a bound or a ridge."""
+        """Which of the user's parameters are neither fixed nor held, on a bound or a flat set."""
         return np.asarray(self.solution.right[: self.visible_layout.size].any(1))
 
     @property
@@ -132,24 +135,22 @@ class Fitted:
         rows = rows or self.rows_as_written
         with serial_if_small(parameters.layout.size):
             solution = solve(rows, parameters, self.kind == "loss")
-        added = parameters.layout.size - self.parameters.layout.size
-        return replace(
-            self, parameters=parameters, solution=solution, n_auxiliary=self.n_auxiliary + added
-        )
+        count = self.n_auxiliary + parameters.layout.size - self.parameters.layout.size
+        return replace(self, parameters=parameters, solution=solution, n_auxiliary=count)
 
-    def on(self, device: Any) -> "Fitted":
+    def on(self, device: jax.Device) -> "Fitted":
         """The same fit, ready to solve replicates on another device."""
 
         def moved(candidate: Candidate) -> Candidate:
             system = candidate.system
             return replace(candidate, system=system.on(system.rows.on(device)))
 
-        rough = self.solution.nonsmooth
-        if rough is not None:
-            exact = rough.exact.on(device)
-            smoothing = rough.smoothing and replace(rough.smoothing, exact=exact)
-            rough = rough._replace(exact=exact, smoothing=smoothing, curved=moved(rough.curved))
-        solution = replace(self.solution, candidate=moved(self.solution.candidate), nonsmooth=rough)
+        solution = replace(self.solution, candidate=moved(self.solution.candidate))
+        if (nonsmooth := solution.nonsmooth) is not None:
+            exact, curved = nonsmooth.exact.on(device), moved(nonsmooth.curved)
+            smoothing = nonsmooth.smoothing and replace(nonsmooth.smoothing, exact=exact)
+            nonsmooth = nonsmooth._replace(exact=exact, smoothing=smoothing, curved=curved)
+            solution = replace(solution, nonsmooth=nonsmooth)
         return replace(self, solution=solution)
 
     def require_regular(self, what: str) -> None:
@@ -174,6 +175,10 @@ class Fitted:
         return self.solution.candidate if nonsmooth is None else nonsmooth.curved
 
     @property
+    def curved_rows(self) -> Rows:
+        return self.curved.system.rows
+
+    @property
     def sample(self) -> Sample:
         return self.rows.sample
 
@@ -191,16 +196,16 @@ class Fitted:
             return np.nan
         return sign_of(self.kind) * self.solution.value
 
-    def scores(self, at: Any) -> np.ndarray:
+    def scores(self, at: PyTree | None) -> np.ndarray:
         rows = self._of_user(self.rows if at is None else self.rows_as_written)
         return sign_of(self.kind) * rows.map(kernels.row_scores, self._point(at))
 
-    def hessian(self, at: Any) -> np.ndarray:
-        rows, frame = self._of_user(self.curved.system.rows), self._identities()
+    def hessian(self, at: PyTree | None) -> np.ndarray:
+        rows, frame = self._of_user(self.curved_rows), self._identities()
         _, matrix = rows.sum(kernels.score_and_jacobian, self._point(at), *frame)
         return matrix.copy() if self.kind == "equations" else sign_of(self.kind) * symmetric(matrix)
 
-    def third_derivatives(self, at: Any) -> np.ndarray:
+    def third_derivatives(self, at: PyTree | None) -> np.ndarray:
         size = self.visible_layout.size
         if size > MAX_THIRD_DERIVATIVE_PARAMETERS:
             raise InputError(
@@ -208,21 +213,21 @@ class Fitted:
                 f"{8 * size**3 / 1e9:,.1f} GB; the limit is {MAX_THIRD_DERIVATIVE_PARAMETERS} "
                 "parameters. diagnose() measures their size without forming them."
             )
-        rows, theta, (left, right) = (
-            self._of_user(self.curved.system.rows),
-            self._point(at),
-            self._identities(),
-        )
+        rows, theta = self._of_user(self.curved_rows), self._point(at)
+        left, right = self._identities()
         result = np.empty((len(left), size, size))
         for k, change in enumerate(jacobian_derivatives(rows, theta, left, right, right)):
             result[:, :, k] = change
         result *= sign_of(self.kind)
         return result
 
+    def projected_scores(self, left: np.ndarray) -> np.ndarray:
+        """`left @ psi` at the estimate, with rows on the last axis."""
+        return self.rows.by_column(kernels.row_projected_scores, self.theta, left)
+
     def influence(self, right: np.ndarray) -> np.ndarray:
         """Each row's `-right @ left @ psi`, times its sampling weight."""
-        left, weights = -right @ self.solution.left, self.sample.weights
-        values = self.rows.by_column(kernels.row_projected_scores, self.theta, left)
+        values, weights = self.projected_scores(-right @ self.solution.left), self.sample.weights
         return (values if weights is None else values * weights).T
 
     def _kept(self) -> np.ndarray | None:
@@ -247,7 +252,7 @@ class Fitted:
             return self.moments.trace.as_written(2.0)
         return self.solution.trace.as_written(sign_of(self.kind))
 
-    def _point(self, at: Any) -> np.ndarray:
+    def _point(self, at: PyTree | None) -> np.ndarray:
         layout = self.visible_layout
         return self.theta[: layout.size] if at is None else layout.flatten(at, "at")
 
@@ -263,7 +268,9 @@ def jacobian_derivatives(
     rows: Rows, theta: np.ndarray, left: np.ndarray, right: np.ndarray, directions: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Along each row of `directions`: in one pass, unless the matrices are large."""
-    for some in np.split(directions, 1 if len(theta) <= 64 else len(directions)):
+    for some in np.split(
+        directions, 1 if len(theta) <= _MAX_PARAMETERS_IN_ONE_PASS else len(directions)
+    ):
         yield from rows.sum(linear_predictors.jacobian_derivatives, theta, left, right, some)
 
 

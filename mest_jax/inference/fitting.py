@@ -70,10 +70,8 @@ def _fit(
             repr((given, scales, *map(options.get, ("cov", "missing")), seed, starts)),
         )
     rows, copied = _load(problem, devices)
-    kind, is_loss = (
-        read_kind(options.get("cov"), model.kind, rows.sample.facts),
-        model.kind == "loss",
-    )
+    kind = read_kind(options.get("cov"), model.kind, rows.sample.facts)
+    is_loss = model.kind == "loss"
     try:
         with serial_if_small(parameters.layout.size), counting_passes(options.get("progress")):
             if model.weighting is not None:

@@ -7,7 +7,7 @@ Once solved, the problem is restated as just-identified equations with recentred
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 import numpy as np
 
@@ -39,7 +39,15 @@ from mest_jax.solvers.system import System
 
 _MAX_STEPS = 2000
 _MAX_ITERATIONS = 500
-_TOLERANCE = 1e-10
+# In standard errors: of each minimum, and of the move at which iterated GMM has settled.
+_TOLERANCE, _SETTLED = 1e-10, 1e-9
+_PERTURBATION = 1e-6  # Of the start, at which the moments' mean squares are taken.
+_SYMMETRY_TOL, _SINGULAR = 1e-6, 1e-14  # For matrices scaled to a unit diagonal.
+# A moment's spread is rounding error below these shares of what the parameters' standard errors,
+# and their sizes, contribute to it.
+_SHARE_OF_ERROR, _SHARE_OF_SIZE = 1e-7, 1e-9
+
+_SumsAt = Callable[[np.ndarray], moment_sums.MomentSums]
 
 
 def fit_moments(
@@ -64,20 +72,14 @@ def fit_moments(
     record = steps.run(weighting, variance_from)
     extended = parameters.extended(steps.theta, np.zeros(len(record.root)), "multiplier")
     solution = restated(rows, extended, record.root, sums_at(steps.theta))
-    return Fitted(
-        "equations",
-        extended,
-        solution.by_way_of(Route.GAUSS_NEWTON),
-        data,
-        record,
-        len(record.root),
-    )
+    solution = solution.by_way_of(Route.GAUSS_NEWTON)
+    return Fitted("equations", extended, solution, data, record, len(record.root))
 
 
 def repeated(fitted: Fitted, rows: Rows, changed: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """The estimate from every step again, on reweighted rows; NaN if it is not unique.
 
-    S is the variance of `changed(values)`. What the fit holds along a ridge is held here too.
+    S is the variance of `changed(values)`. What the fit holds along a flat set is held here too.
     """
     gmm = fitted.moments
     assert gmm is not None
@@ -109,7 +111,7 @@ class _Variance:
         return self.sample.n_obs * meat.variance(values, self.sample, self.estimator)[0]
 
 
-def _remembering(rows: Rows) -> Callable[[np.ndarray], moment_sums.MomentSums]:
+def _remembering(rows: Rows) -> _SumsAt:
     @lru_cache(2)
     def remembered(point: bytes) -> moment_sums.MomentSums:
         return rows.sum(moment_sums.sums, np.frombuffer(point))
@@ -121,23 +123,24 @@ class _Steps:
     """The minimisations of one fit, each of which moves `theta` on from the last."""
 
     def __init__(
-        self, rows: Rows, parameters: Parameters, sums_at: Callable[..., Any], theta: np.ndarray
+        self, rows: Rows, parameters: Parameters, sums_at: _SumsAt, theta: np.ndarray
     ) -> None:
         self._rows, self._parameters, self._sums_at = rows, parameters, sums_at
         self._base = replace(System.of(rows, parameters), base=theta)
         self.theta, self.attempts = theta, list[Candidate]()
 
-    def run(self, weighting: Weighting, variance_from: Callable[[Any], _Variance]) -> Moments:
+    def run(
+        self, weighting: Weighting, variance_from: Callable[[np.ndarray], _Variance]
+    ) -> Moments:
         """`variance_from` takes the first step's estimate."""
         source, start, root = _first_weight(self._rows, self._parameters.start, weighting)
-        self._minimise(lambda _: root)
+        self._minimise(root)
         first = FirstStep(source, start, root, self.theta, self._on_bound)
         variance = variance_from(self.theta)
         if weighting.centered:
             variance = replace(variance, shares=self._rows.sample.row_weights)
-        last = (
-            root if weighting.method == "fixed" else self._efficiently(weighting.method, variance)
-        )
+        method = weighting.method
+        last = root if method == "fixed" else self._efficiently(method, variance)
         if self._on_bound.any():
             self._fail(
                 "The GMM estimate lies on a bound, where its inference is not valid.", "fixed="
@@ -151,29 +154,35 @@ class _Steps:
         """The steps after the first. Returns the last root."""
         for _ in range(_MAX_ITERATIONS):
             root, previous = self._efficient_root(variance), self.theta
-            found = self._minimise(lambda _, root=root: root)
+            found = self._minimise(root)
             moved = found.factors.right_inverse @ (self.theta - previous)[self._base.free]
-            if method != "iterated" or np.linalg.norm(moved) <= 1e-9 * np.linalg.norm(found.gap.se):
+            settled = _SETTLED * np.linalg.norm(found.gap.se)
+            if method != "iterated" or np.linalg.norm(moved) <= settled:
                 break
         else:
             self._fail("Iterated GMM did not settle.", 'weighting="two-step" or "cue"')
         if method != "cue":
             return root
-        self._minimise(lambda theta: _inverse_root(self._variance_at(variance, theta)), variance)
+        self._minimise(variance)
         return self._efficient_root(variance)
 
-    def _minimise(
-        self, root_at: Callable[..., Any], variance: _Variance | None = None
-    ) -> Candidate:
+    def _minimise(self, weight: np.ndarray | _Variance) -> Candidate:
+        """Under a root of W, or under the inverse of a variance that moves with the parameters."""
+
+        def root_at(theta: np.ndarray) -> np.ndarray:
+            if isinstance(weight, np.ndarray):
+                return weight
+            return _inverse_root(self._variance_at(weight, theta))
+
+        variance = None if isinstance(weight, np.ndarray) else weight
         system = replace(self._base, form=Criterion(self._rows, self._sums_at, root_at, variance))
         found = _minimum(system, self.theta[system.free], is_first=not self.attempts)
         if not found.is_stationary:
             error = messages.explain(found, self._parameters.layout.names, _MAX_STEPS)
             raise slope_check.with_suspects(error, system)
         self.attempts.append(found)
-        self.theta = system.full(
-            found.theta if found.gap.distance <= _TOLERANCE else found.estimate
-        )
+        is_there = found.gap.distance <= _TOLERANCE
+        self.theta = system.full(found.theta if is_there else found.estimate)
         return found
 
     def _variance_at(self, variance: _Variance, theta: np.ndarray) -> np.ndarray:
@@ -204,11 +213,9 @@ def _minimum(system: System, start: np.ndarray, is_first: bool) -> Candidate:
         if found.is_stationary and found.gap.distance <= _TOLERANCE:
             return found
     found = newton.propose(system, start, _MAX_STEPS, tolerance=_TOLERANCE)
-    return (
-        found
-        if found.is_stationary
-        else newton.propose(system, start, _MAX_STEPS, None, CAUTIOUS, _TOLERANCE)
-    )
+    if found.is_stationary:
+        return found
+    return newton.propose(system, start, _MAX_STEPS, None, CAUTIOUS, _TOLERANCE)
 
 
 def _first_weight(
@@ -223,14 +230,15 @@ def _first_weight(
             # An instrument that only the rows left out held is simply not needed.
             return "instruments", theta, np.nan_to_num(_inverse_root(products))
         return "instruments", theta, _checked_root(products, rows.sample.n_rows)
-    theta = perturbed(theta, 1e-6)
+    theta = perturbed(theta, _PERTURBATION)
     values = rows.by_column(kernels.row_outputs, theta)
-    return "squares", theta, np.diag(1 / _scales(outer_sum(values, rows.sample.row_weights)))
+    return "squares", theta, np.diag(1 / meat.scales(outer_sum(values, rows.sample.row_weights)))
 
 
 def _given_root(matrix: np.ndarray, count: int) -> np.ndarray:
     scale = np.sqrt(np.abs(np.diag(matrix))) if matrix.shape == (count, count) else None
-    if scale is None or not np.allclose((matrix - matrix.T) / np.outer(scale, scale), 0, atol=1e-6):
+    asymmetry = np.inf if scale is None else np.abs(matrix - matrix.T) / np.outer(scale, scale)
+    if not np.all(asymmetry <= _SYMMETRY_TOL):
         raise InputError(f"The weight matrix must be symmetric and {count} by {count}.")
     try:
         return np.linalg.cholesky((matrix + matrix.T) / 2).T
@@ -242,9 +250,8 @@ def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Candidate) ->
     """Refuse mean moments whose variance is rounding error, which would become their weight."""
     se = np.nan_to_num(last.standard_errors(), posinf=0.0)
     by_error, by_size = np.abs([se, last.system.full(last.theta)]) @ np.abs(jacobian).T
-    if len(
-        still := np.flatnonzero(np.sqrt(variances) < np.minimum(1e-7 * by_error, 1e-9 * by_size))
-    ):
+    rounding = np.minimum(_SHARE_OF_ERROR * by_error, _SHARE_OF_SIZE * by_size)
+    if len(still := np.flatnonzero(np.sqrt(variances) < rounding)):
         raise InputError(
             f"The moments' covariance is singular: moment {listing(still)} (counting from 0) does "
             "not vary, as when it rests on one row or cluster that is fitted exactly. Drop it "
@@ -255,11 +262,8 @@ def _check_vary(variances: np.ndarray, jacobian: np.ndarray, last: Candidate) ->
 def _checked_root(variance: np.ndarray, n_units: int) -> np.ndarray:
     root = _inverse_root(variance)
     if not np.isfinite(root).all():
-        cause = (
-            f"{n_units} units are too few for"
-            if n_units <= len(root)
-            else "some are redundant among"
-        )
+        is_few = n_units <= len(root)
+        cause = f"{n_units} units are too few for" if is_few else "some are redundant among"
         raise InputError(f"The moments' covariance is singular: {cause} the {len(root)} moments.")
     return root
 
@@ -268,10 +272,6 @@ def _inverse_root(variance: np.ndarray) -> np.ndarray:
     """R with `R variance R'` the identity; NaN if the variance is singular."""
     if not np.isfinite(variance).all():
         return variance * np.nan
-    scale = _scales(variance)
-    values, axes = np.linalg.eigh(variance / np.outer(scale, scale))
-    return axes.T / np.sqrt(np.where(values > 1e-14, values, np.nan))[:, None] / scale
-
-
-def _scales(variance: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.where(np.diag(variance) > 0, np.diag(variance), 1.0))
+    values, axes = meat.correlation_eigh(variance)
+    roots = np.sqrt(np.where(values > _SINGULAR, values, np.nan))
+    return axes.T / roots[:, None] / meat.scales(variance)

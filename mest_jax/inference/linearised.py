@@ -93,13 +93,9 @@ class Linearised:
         """The changes that leave the fit as it is, by name, each scaled to a largest entry of 1."""
         if self.flat_set is None:
             return []
-        result = []
-        for direction, moves in zip(
-            self.flat_set.directions.T, self.flat_set.moves().T, strict=True
-        ):
-            entries = (
-                direction[moves] / np.abs(direction[moves]).max() * np.sign(direction[moves][0])
-            )
-            names = (self.layout.names[j] for j in np.flatnonzero(moves))
+        result, flat_set = [], self.flat_set
+        for direction, moves in zip(flat_set.directions.T, flat_set.moves().T, strict=True):
+            own, names = direction[moves], (self.layout.names[j] for j in np.flatnonzero(moves))
+            entries = own / np.abs(own).max() * np.sign(own[0])
             result.append(dict(zip(names, entries.tolist(), strict=True)))
         return result

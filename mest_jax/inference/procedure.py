@@ -24,6 +24,8 @@ from mest_jax.engine.tracing.gmm_procedure import (
 from mest_jax.inference.fitted import Fitted, Moments
 from mest_jax.problem.parameters import Parameters
 
+_NO_REMAINDER = 1e-6  # Of the identity, once the rows' shares of the whitened S are taken from it.
+
 
 class Procedure(NamedTuple):
     """The stacked fit. It starts with the user's parameters, and ends with any means over rows.
@@ -54,7 +56,7 @@ def stacked(fitted: Fitted, clusters: np.ndarray | None) -> Procedure:
     program = rows.program.derived(with_weighting, form)
     consts, columns = [*rows.consts, *given], [*rows.columns, *more]
     parameters = _parameters(fitted, start)
-    is_exact = not is_estimated or (not clustered and np.abs(given.remainder).max() < 1e-6)
+    is_exact = not is_estimated or (not clustered and np.abs(given.remainder).max() < _NO_REMAINDER)
     is_exact &= method != "two-step" or not gmm.first.on_bound.any()
     if fitted.averaged is not None:
         written, values = fitted.rows_as_written, fitted.averaged
@@ -62,8 +64,8 @@ def stacked(fitted: Fitted, clusters: np.ndarray | None) -> Procedure:
         consts += written.consts[len(written.consts) - values.n_consts :]
         columns += written.columns[len(rows.columns) :]
         parameters = parameters.extended(parameters.start, fitted.theta[-values.outputs :], "mean")
-    whole = Rows(program, consts, columns, fitted.sample, (rows.device,))
-    return Procedure(replace(fitted, moments=None).refit(parameters, whole), is_exact)
+    extended = Rows(program, consts, columns, fitted.sample, (rows.device,))
+    return Procedure(replace(fitted, moments=None).refit(parameters, extended), is_exact)
 
 
 def shared(fitted: Fitted) -> np.ndarray:
@@ -72,16 +74,17 @@ def shared(fitted: Fitted) -> np.ndarray:
     return np.r_[: fitted.visible_layout.size, -n_means:0]
 
 
-def change_of_frame(fitted: Fitted, whole: Fitted) -> np.ndarray:
-    """The matrix that carries a step from the frame of the procedure `whole` to the fit's."""
-    places, solution = shared(fitted), fitted.solution
-    basis = solution.right
+def with_change_of_frame(fitted: Fitted, clusters: np.ndarray | None) -> tuple[Fitted, np.ndarray]:
+    """The stacked fit, and the matrix that carries a step from its frame to that of `fitted`."""
+    procedure, solution = stacked(fitted, clusters).fitted, fitted.solution
+    places, basis = shared(fitted), solution.right
     if solution.flat_set is not None:
         basis = np.hstack([basis, solution.flat_set.directions * solution.flat_set.moves()])
     lengths = np.linalg.norm(basis[places], axis=1)
     places, lengths = places[lengths > 0], lengths[lengths > 0, None]
-    steps = whole.solution.right[places] / lengths
-    return np.linalg.lstsq(basis[places] / lengths, steps, rcond=0.0)[0][: len(solution.left)]
+    steps = procedure.solution.right[places] / lengths
+    change = np.linalg.lstsq(basis[places] / lengths, steps, rcond=0.0)[0]
+    return procedure, change[: len(solution.left)]
 
 
 def _at_estimate(
@@ -128,7 +131,7 @@ def _at_estimate(
 
 
 def _parameters(fitted: Fitted, start: Unknowns) -> Parameters:
-    """Whatever the fit holds along a ridge, or its first step on a bound, is held here."""
+    """Whatever the fit holds along a flat set, or its first step on a bound, is held here."""
     assert fitted.moments is not None
     size, own, moves = len(start.theta), fitted.parameters, fitted.moving
     base = Parameters(fitted.visible_layout, start.theta, own.lower[:size], own.upper[:size], moves)

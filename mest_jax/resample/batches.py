@@ -1,12 +1,13 @@
 """Solving replicates in batches on every device: the fast path first, then Newton for the rest."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mest_jax.inference.delta_method.estimates import Estimand
 from mest_jax.inference.fitted import Fitted
@@ -23,6 +24,9 @@ from mest_jax.solvers.strategy import multistart
 # Replicates times rows in one tile's temporaries, which a CPU should keep in its cache.
 _CPU_TILE_ENTRIES = 2**17
 
+Built = TypeVar("Built")
+_OfBatch = Callable[..., Sequence[np.ndarray]]
+
 
 class Batch(NamedTuple):
     """`thetas` is NaN where the outcome is a failure."""
@@ -35,11 +39,11 @@ class Batch(NamedTuple):
 class _Stage:
     """One function of a batch for each device, and the batch size, which shrinks if need be."""
 
-    def __init__(self, solver: "ReplicateSolver", functions: list[Any], size: int) -> None:
+    def __init__(self, solver: "ReplicateSolver", functions: Sequence[_OfBatch], size: int) -> None:
         self._rows, self._devices = solver.fitted.rows, solver.devices
         self._functions, self.size = functions, size
 
-    def __call__(self, *inputs: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    def __call__(self, *inputs: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """Yield the first input and the outputs, for one batch after another."""
         while len(inputs[0]):
             try:
@@ -51,12 +55,14 @@ class _Stage:
                     raise
                 self.size //= 2
 
-    def _batches(self, inputs: tuple[np.ndarray, ...], size: int) -> Iterator[tuple[Any, ...]]:
-        def run(k: int) -> tuple[Any, ...]:
-            batch, lane = [values[k * size :][:size] for values in inputs], k % len(self._devices)
+    def _batches(
+        self, inputs: tuple[np.ndarray, ...], size: int
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        def run(k: int) -> tuple[np.ndarray, ...]:
+            batch, turn = [values[k * size :][:size] for values in inputs], k % len(self._devices)
             filled = (np.resize(values, (size, *values.shape[1:])) for values in batch)
-            with jax.default_device(self._devices[lane]), failing_together(self._rows.is_spread):
-                outputs = self._functions[lane](*filled)
+            with jax.default_device(self._devices[turn]), failing_together(self._rows.is_spread):
+                outputs = self._functions[turn](*filled)
             return batch[0], *(values[: len(batch[0])] for values in outputs)
 
         batches = range(-(-len(inputs[0]) // size))
@@ -71,7 +77,7 @@ class ReplicateSolver:
 
     fitted: Fitted
     scheme: Scheme
-    devices: tuple[Any, ...]
+    devices: tuple[jax.Device, ...]
     batch_size: int | None = None
     routes: Counter[str] = field(default_factory=Counter)
 
@@ -79,7 +85,7 @@ class ReplicateSolver:
         self,
         numbers: np.ndarray,
         tolerance: float,
-        dtype: Any = np.float64,
+        dtype: DTypeLike = np.float64,
         is_urgent: Callable[[], bool] = bool,
     ) -> Iterator[Batch]:
         """Every one of the replicates, once and in no fixed order.
@@ -88,7 +94,7 @@ class ReplicateSolver:
         """
         if not len(numbers):
             return
-        *first, (route, thorough) = self._stages(len(numbers), tolerance, dtype)
+        *first, (route, thorough) = self._stages(len(numbers), tolerance, np.dtype(dtype))
         shortcut, quick = first[0] if first else (route, None)
         waiting = numbers if quick is None else numbers[:0]
         for batch in map(Batch._make, quick(numbers) if quick else ()):
@@ -104,7 +110,7 @@ class ReplicateSolver:
     def studentizer(self, target: Estimand, reps: int) -> Callable[..., np.ndarray]:
         """From replicates' numbers and parameters to their standard errors."""
 
-        def build(fitted: Fitted, scheme: Scheme) -> Any:
+        def build(fitted: Fitted, scheme: Scheme) -> _OfBatch:
             errors = studentize.standard_errors(fitted, target, scheme)
             return lambda *batch: (errors(*batch),)
 
@@ -116,29 +122,23 @@ class ReplicateSolver:
     def _stages(self, reps: int, tolerance: float, dtype: np.dtype) -> list[tuple[Route, _Stage]]:
         # On walls and jumps every replicate takes many steps, each over a few rows.
         is_brief = rates.needs_estimating(self.fitted.solution.cause) and self.scheme.has_own_rows
-        size, most = (
-            self._size(reps),
-            (64 if is_brief else 16) if self.devices[0].platform == "cpu" else 256,
-        )
+        size = self._size(reps)
+        most = (64 if is_brief else 16) if self.devices[0].platform == "cpu" else 256
         smaller = multistart.batch_size(self.fitted.solution.system, min(size, most))
-        each = self._on_each_device(
-            lambda fitted, scheme: scheme.proposers(fitted, tolerance, dtype)
-        )
-        return [
-            (
-                own[0].route,
-                _Stage(self, [p.solve for p in own], smaller if own[0].holds_matrices else size),
-            )
-            for own in zip(*each, strict=True)
-        ]
+        each = self._on_each_device(lambda fitted, own: own.proposers(fitted, tolerance, dtype))
+        stages = []
+        for own in zip(*each, strict=True):
+            stage = _Stage(self, [p.solve for p in own], smaller if own[0].holds_matrices else size)
+            stages.append((own[0].route, stage))
+        return stages
 
-    def _on_each_device(self, build: Callable[[Fitted, Scheme], Any]) -> list[Any]:
+    def _on_each_device(self, build: Callable[[Fitted, Scheme], Built]) -> list[Built]:
         built = []
         for device in self.devices:
             with jax.default_device(device):
                 is_here = device == self.fitted.rows.device
-                parts: Any = (self.fitted, self.scheme)
-                built.append(build(*(part if is_here else part.on(device) for part in parts)))
+                fitted = self.fitted if is_here else self.fitted.on(device)
+                built.append(build(fitted, self.scheme if is_here else self.scheme.on(device)))
         return built
 
     def _finished(

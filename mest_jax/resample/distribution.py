@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from mest_jax.resample.intervals import Evidence
 from mest_jax.resample.records import JobPlan, Outcome, Replicates, Subject
 from mest_jax.resample.refit import studentize
 from mest_jax.runtime.scope import float64
+from mest_jax.types import Names, Transform
 
 _LEFT_BEHIND = (
     "a loaded or pickled bootstrap lacks. The call that made it returns the same replicates with "
@@ -29,6 +30,7 @@ _LEFT_BEHIND = (
 )
 # A standard error this small beside the sample's is what the solver leaves of zero.
 _VANISHING = 1e-6
+_ROUNDING = 1e-13  # As a share of the estimate.
 _SEARCHED = (
     "The objective jumps, as a count of errors does, so each replicate is the best point that a "
     "search found, not a verified optimum."
@@ -59,12 +61,10 @@ class LiveJob(NamedTuple):
     def completed(self, plan: JobPlan, subject: Subject) -> tuple[JobPlan, Subject]:
         """With what a live job asks its model when the need arises, since a stored one has none."""
         if self.target.unproved and (misjudged := self.misjudged()).any():
-            reason = (
-                f"they need the derivative of {self.target.named(misjudged)}, which misleads here"
-            )
-            plan = plan._replace(
-                refused=dict.fromkeys(("bca", "studentized"), reason) | plan.refused
-            )
+            names = self.target.named(misjudged)
+            reason = f"they need the derivative of {names}, which misleads here"
+            refused = dict.fromkeys(("bca", "studentized"), reason)
+            plan = plan._replace(refused=refused | plan.refused)
         if "bca" not in plan.refused:
             subject = subject._replace(acceleration=self.acceleration())
         return plan, subject
@@ -74,14 +74,13 @@ class LiveJob(NamedTuple):
 
     def acceleration(self) -> np.ndarray:
         fitted, scheme = self.solver.fitted, self.solver.scheme
-        left, sample = -self.target.right @ fitted.solution.left, scheme.rows.sample
+        left, rows = -self.target.right @ fitted.solution.left, scheme.rows
         left /= np.linalg.norm(self.target.right, axis=1, keepdims=True)
-        if sample.clusters is None and sample.strata is None:
-            return intervals.acceleration(
-                *scheme.rows.sum(kernels.score_powers, fitted.theta, left)
-            )
-        values = scheme.rows.unit_sums(kernels.row_projected_scores, fitted.theta, left)
-        return intervals.acceleration(*scheme.powers(values))
+        if rows.sample.clusters is None and rows.sample.strata is None:
+            sums = rows.sum(kernels.score_powers, fitted.theta, left)
+        else:
+            sums = scheme.powers(rows.unit_sums(kernels.row_projected_scores, fitted.theta, left))
+        return intervals.acceleration(*sums)
 
     def own_error(self) -> np.ndarray:
         fitted = self.solver.fitted
@@ -98,7 +97,7 @@ class Distribution:
     """`other_sizes` holds replicates by resample size, from which to estimate a rate.
 
     Attributes:
-        range: As for a `Estimand`.
+        range: As for an `Estimand`.
         routes: How many replicates each solved, in this run of the job.
     """
 
@@ -112,26 +111,25 @@ class Distribution:
 
     @staticmethod
     def of(
-        plan: JobPlan, subject: Subject, by_size: dict[int, Replicates], source: Any
+        plan: JobPlan, subject: Subject, by_size: dict[int, Replicates], source: LiveJob | None
     ) -> "Distribution":
         others = {size: part for size, part in by_size.items() if size != plan.size}
-        live = () if source is None else (source.target.range, dict(+source.solver.routes))
-        return Distribution(plan, subject, by_size[plan.size], others, source, *live)
+        span, routes = (source.target.range, +source.solver.routes) if source else (None, {})
+        return Distribution(plan, subject, by_size[plan.size], others, source, span, dict(routes))
 
     def without_model(self) -> "Distribution":
         """It keeps the replicates' standard errors if they are known, or its default needs them."""
         if self.source is None:
             return self
         (plan, subject), drawn = self.source.completed(self.plan, self.subject), self.drawn
-        if "_errors" in vars(self) or (
-            plan.method == "studentized" and plan.method not in plan.refused
-        ):
+        is_default = plan.method == "studentized" and plan.method not in plan.refused
+        if is_default or "_errors" in vars(self):
             drawn = drawn._replace(errors=np.full(drawn.values.shape, np.nan))
             drawn.errors[self.ok], own = self._errors
             subject = subject._replace(error=own)
         return replace(self, plan=plan, subject=subject, drawn=drawn, source=None)
 
-    def transformed(self, g: Callable[[Any], Any], names: Any) -> "Distribution":
+    def transformed(self, g: Transform, names: Names | None) -> "Distribution":
         old, source = self.subject, self.source
         function, layout = estimates.on_vectors(g, old.layout, old.estimate, names)
         if source is not None:
@@ -148,10 +146,8 @@ class Distribution:
             span = estimates.range_through(graph, self.range)
             masks = reads @ old.unidentified, reads @ old.irregular, constant
             estimate = np.asarray(function(old.estimate))
-            leverage_one = (reads & old.leverage_one).any(1)
-            subject = Subject(
-                layout, estimate, *masks, old.notes, estimate * np.nan, leverage_one=leverage_one
-            )
+            subject = Subject(layout, estimate, *masks, old.notes, se=estimate * np.nan)
+            subject = subject._replace(leverage_one=(reads & old.leverage_one).any(1))
 
         def mapped(part: Replicates) -> Replicates:
             values = estimates.on_rows(function, part.values)
@@ -317,7 +313,7 @@ class Distribution:
             is_untested = is_untested | ~self.range().holds(null)
         return np.where(is_untested, np.nan, intervals.pvalues(evidence, null))
 
-    def weights(self, b: Any) -> np.ndarray:
+    def weights(self, b: object) -> np.ndarray:
         if not isinstance(b, int | np.integer) or not -len(self.ok) <= b < len(self.ok):
             raise InputError(f"There is no replicate {b!r}; they run from 0 to {len(self.ok) - 1}.")
         return self._model("A replicate's weights").weights(self.drawn.numbers[b])
@@ -336,7 +332,7 @@ class Distribution:
         # In an exact fit there is no standard error, and an estimate of zero has no size.
         sizes = np.abs(subject.estimate)
         is_exact = np.isnan(subject.se).all() and not subject.irregular.any()
-        noise = np.fmax(_VANISHING * subject.se, 1e-13 * (sizes.max() if is_exact else sizes))
+        noise = np.fmax(_VANISHING * subject.se, _ROUNDING * (sizes.max() if is_exact else sizes))
         return (high - low <= noise) & ~self.invalid & ~subject.constant
 
     @cached_property

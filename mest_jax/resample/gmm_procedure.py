@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mest_jax.engine import kernels
 from mest_jax.errors import EstimationError, InputError
@@ -22,8 +22,8 @@ def solver_for(fitted: Fitted, scheme_of: Callable[[Fitted], Scheme]) -> Replica
     parts = fitted, scheme_of(fitted), (fitted.rows.device,)
     if not procedure.applies(fitted):
         return ReplicateSolver(*parts)
-    whole = _stacked(fitted)
-    return _Procedure(*parts, stacked=None if whole is None else solver_for(whole, scheme_of))
+    stacked = _stacked(fitted)
+    return _Procedure(*parts, stacked=None if stacked is None else solver_for(stacked, scheme_of))
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,18 @@ class _Procedure(ReplicateSolver):
 
     stacked: ReplicateSolver | None = None
 
-    def solve(self, numbers: np.ndarray, *options: Any, **named: Any) -> Iterator[Batch]:
+    def solve(
+        self,
+        numbers: np.ndarray,
+        tolerance: float,
+        dtype: DTypeLike = np.float64,
+        is_urgent: Callable[[], bool] = bool,
+    ) -> Iterator[Batch]:
         fitted, places = self.fitted, procedure.shared(self.fitted)
         is_waiting = np.ones(len(numbers), bool)
-        for batch in self.stacked.solve(numbers, *options, **named) if self.stacked else ():
+        for batch in (
+            self.stacked.solve(numbers, tolerance, dtype, is_urgent) if self.stacked else ()
+        ):
             solved = Batch(*(part[batch.outcomes == Outcome.SOLVED] for part in batch))
             thetas = np.zeros((len(solved.numbers), len(fitted.theta)))
             thetas[:, places] = solved.thetas[:, places]
@@ -44,7 +52,7 @@ class _Procedure(ReplicateSolver):
         for number in numbers[is_waiting, None]:
             theta = np.full(len(fitted.theta), np.nan)
             with suppress(EstimationError, InputError):
-                theta = _refit(fitted, self.scheme.counts(number))
+                theta = _refit(fitted, self.scheme.observations(number.item()))
             outcome = Outcome.SOLVED if np.isfinite(theta).all() else Outcome.NO_SOLUTION
             yield Batch(number, theta[None], np.array([outcome]))
 
@@ -55,16 +63,15 @@ def _stacked(fitted: Fitted) -> Fitted | None:
     assert moments is not None
     if moments.method == "fixed" or (not sample.ways and sample.strata is None):
         with suppress(EstimationError):
-            whole = procedure.stacked(fitted, None)
-            return whole.fitted if whole.is_exact else None
+            stacked = procedure.stacked(fitted, None)
+            return stacked.fitted if stacked.is_exact else None
     return None
 
 
-def _refit(fitted: Fitted, counts: Any) -> np.ndarray:
+def _refit(fitted: Fitted, counts: np.ndarray) -> np.ndarray:
     moments, sample = fitted.moments, fitted.sample
     assert moments is not None
-    factors = np.asarray(counts, float)[0, : sample.n_rows]
-    factors = factors if sample.counts is None else factors / sample.counts
+    factors = counts if sample.counts is None else counts / sample.counts
     scaled = factors / (factors @ sample.row_weights)
     rows = moments.rows.reweighted(scaled)
     found = gmm.repeated(fitted, rows, partial(_without, factors, sample.row_weights))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError, listing
 
-_METHODS = ("percentile", "basic", "normal", "bca", "studentized", "sup-t")
+METHODS = ("percentile", "basic", "normal", "bca", "studentized", "sup-t")
 # In standard errors: replicates this close are equal, to the accuracy of a refit.
 _TIE = 2e-5
 _RANK_ROUNDING = 1e-9
@@ -38,8 +38,8 @@ class Evidence(NamedTuple):
 
 def read_method(method: object) -> str:
     name = str(method).lower().replace("studentised", "studentized")
-    if name not in _METHODS:
-        raise InputError(f"method must be one of {listing(_METHODS)}, not {method!r}.")
+    if name not in METHODS:
+        raise InputError(f"method must be one of {listing(METHODS)}, not {method!r}.")
     return name
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from mest_jax.resample.gmm_procedure import solver_for
 from mest_jax.resample.schemes.counts import Refitting
 from mest_jax.runtime.blas import serial_if_small
 from mest_jax.runtime.progress import Bar
+from mest_jax.types import Array
 
 # In standard errors. The bias multiplies each refit's error by the number of units.
 _TOLERANCE = 1e-9
@@ -46,20 +46,22 @@ class LeaveOut(Refitting):
         design = self.padded(self.expected), np.pad(self.strata, spare), np.pad(growth, spare)
         self._keep(design=[*design, count])
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         return _leave_out(replicates, *self._arrays["design"])
 
 
 @jax.jit
 @partial(jax.vmap, in_axes=(0, None, None, None, None))
-def _leave_out(unit: Any, expected: Any, strata: Any, growth: Any, present: Any) -> jax.Array:
+def _leave_out(
+    unit: jax.Array, expected: jax.Array, strata: jax.Array, growth: jax.Array, present: int
+) -> jax.Array:
     counts = expected - ((jnp.arange(len(expected)) == unit) & (unit < present))
     return counts * (1 + (strata[: len(expected)] == strata[unit]) * growth[unit])
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """The target without each unit; NaN where that has no solution.
+    """The estimand without each unit; NaN where that has no solution.
 
     Attributes:
         strata, repeats, sizes: As in `LeaveOut`, of whose replicates the first `n_units` have rows.
@@ -142,8 +144,7 @@ def leave_out(
     if target.unidentified.any():
         replicates = np.where(target.unidentified, np.nan, replicates)
     weights = scheme.repeats * (1 - 1 / scheme.sizes)
-    weights = (
-        weights if sample.fractions is None else weights * (1 - sample.fractions[scheme.strata])
-    )
+    if sample.fractions is not None:
+        weights = weights * (1 - sample.fractions[scheme.strata])
     design = len(scheme.expected), scheme.strata, scheme.repeats, scheme.sizes, weights
     return LeftOut(sample.facts.description, target, replicates, exact, *design)

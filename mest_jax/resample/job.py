@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import repeat
 from time import monotonic
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mest_jax.engine.rows.store import power_of_two
 from mest_jax.errors import InputError
@@ -29,29 +29,32 @@ from mest_jax.resample.schemes.choice import Request, choose, choose_wild
 from mest_jax.resample.schemes.counts import Multinomial
 from mest_jax.runtime import processes
 from mest_jax.runtime.blas import serial_if_small
-from mest_jax.runtime.devices import Devices, read_devices, read_dtype
+from mest_jax.runtime.devices import DeviceChoice, Devices, read_devices, read_dtype
 from mest_jax.runtime.memory import memory_limit, require_room
 from mest_jax.runtime.progress import Bar
 from mest_jax.runtime.scope import workers
 from mest_jax.runtime.settings import current
+from mest_jax.types import Path, Restriction
 
 # With eight ways of clusters, the numbers of a replicate's draws must still fit in 32 bits.
 _COUNT_BITS = 29
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-3}
+_LEAST_TOL, _MOST_TOL = 1e-10, 0.1
+_DEFAULT_REPS = 2000
 
 
 @dataclass(frozen=True)
 class Options:
     """The arguments of `Estimate.bootstrap` that say how to run it."""
 
-    reps: Any
-    studentize: Any
-    tol: Any
-    dtype: Any
-    checkpoint: Any
-    devices: Any
-    batch_size: Any
-    progress: Any
+    reps: int | None
+    studentize: bool
+    tol: float | None
+    dtype: DTypeLike | None
+    checkpoint: Path | None
+    devices: DeviceChoice | None
+    batch_size: int | None
+    progress: bool | None
 
 
 def run(
@@ -70,14 +73,14 @@ def run(
         job = _Job(fitted, target, covariance, request, options, devices)
         if damage := job.saved.damage:
             warnings.warn(f"{damage} What is lost is solved again.", RuntimeWarning, stacklevel=4)
-        draws = job.run()
-    if not draws.ok.all():
-        warnings.warn(draws.notes[0], RuntimeWarning, stacklevel=4)
-    return draws
+        found = job.run()
+    if not found.ok.all():
+        warnings.warn(found.notes[0], RuntimeWarning, stacklevel=4)
+    return found
 
 
 def wild_test(
-    fitted: Fitted, covariance: Covariance, fixed: Any, reps: int, request: Request
+    fitted: Fitted, covariance: Covariance, fixed: Restriction, reps: int, request: Request
 ) -> wild.WildTest:
     reps = read_count(reps, "reps", bits=_COUNT_BITS)
     read_seed(request.seed)
@@ -100,12 +103,14 @@ class _Job:
         devices: Devices,
     ) -> None:
         read_seed(request.seed)
-        options = replace(options, **_counts(reps=options.reps, batch_size=options.batch_size))
-        request = request._replace(**_counts(m=request.m, block_length=request.block_length))
+        reps, batch_size = _count(options.reps, "reps"), _count(options.batch_size, "batch_size")
+        m, block_length = _count(request.m, "m"), _count(request.block_length, "block_length")
+        request = request._replace(m=m, block_length=block_length)
         self._dtype = read_dtype(fitted.dtype if options.dtype is None else options.dtype)
         self._tol = _TOLERANCES[self._dtype.name] if options.tol is None else options.tol
-        if not isinstance(self._tol, float) or not 1e-10 <= self._tol <= 0.1:
-            raise InputError(f"tol is in standard errors, from 1e-10 to 0.1, not {self._tol!r}.")
+        if not isinstance(self._tol, float) or not _LEAST_TOL <= self._tol <= _MOST_TOL:
+            span = f"from {_LEAST_TOL} to {_MOST_TOL}"
+            raise InputError(f"tol is in standard errors, {span}, not {self._tol!r}.")
         self._is_due = False
         self._options, self._shares_replicates = options, devices.spans_processes
         self._ledger = Ledger(options.checkpoint, devices.spans_processes or fitted.rows.is_spread)
@@ -118,14 +123,14 @@ class _Job:
         is_wild_by_default = request.scheme is None and not scheme.is_refit
         if is_wild_by_default and self._ledger.scheme() == Multinomial.key:
             scheme = choose(fitted, sandwich, request._replace(scheme="multinomial"))
-        self._plan = _plan(fitted, scheme, options.reps, request.rate)
+        self._plan = _plan(fitted, scheme, reps, request.rate)
         self._studentize = bool(options.studentize) or self._plan.method == "studentized"
         if self._studentize and (reason := self._plan.refused.get("studentized")):
             raise InputError(f"There are no studentized intervals, because {reason}.")
         # The replicates are held in blocks, joined, and then sorted.
         width = 2 * len(fitted.theta) + (3 + 2 * self._studentize) * len(target.estimate)
         require_room(self._plan.reps, 48 + 8 * width, "reps")
-        batch_size = options.batch_size and _fitting(options.batch_size, scheme, self._plan.reps)
+        batch_size = batch_size and _fitting(batch_size, scheme, self._plan.reps)
         solver = ReplicateSolver(fitted, scheme, devices.local, batch_size)
         self._source = LiveJob(solver, target, covariance, sandwich)
         self._wanted, self._subject = self._plan.wanted, self._source.subject()
@@ -181,9 +186,8 @@ class _Job:
         load with intervals that are too narrow, so they are solved before each save.
         """
         is_kept, count, highest = self._options.checkpoint is not None, 0, -1
-        for batch in solver.solve(
-            numbers, self._tol, self._dtype, lambda: is_kept and self._is_due
-        ):
+        batches = solver.solve(numbers, self._tol, self._dtype, lambda: is_kept and self._is_due)
+        for batch in batches:
             count, highest = count + len(batch.numbers), batch.numbers.max(initial=highest)
             yield batch, not is_kept or count == np.searchsorted(numbers, highest, "right")
 
@@ -200,10 +204,9 @@ class _Job:
             for batch, may_end in batches:
                 wave.append(batch)
                 bar.update(len(batch.numbers) * (not self._shares_replicates))
-                is_due = monotonic() > due
-                self._is_due = (
-                    processes.gather(is_due)[0] if solver.fitted.rows.is_spread else is_due
-                )
+                self._is_due = monotonic() > due
+                if solver.fitted.rows.is_spread:
+                    self._is_due = processes.gather(self._is_due)[0]
                 if self._is_due and may_end:
                     is_finished = False
                     break
@@ -224,8 +227,8 @@ class _Job:
                 yield block
 
 
-def _counts(**values: Any) -> dict[str, Any]:
-    return {k: read_count(v, k, bits=_COUNT_BITS) for k, v in values.items() if v is not None}
+def _count(value: object, name: str) -> int | None:
+    return None if value is None else read_count(value, name, bits=_COUNT_BITS)
 
 
 def _fitting(batch_size: int, scheme: Scheme, reps: int) -> int:
@@ -238,7 +241,7 @@ def _fitting(batch_size: int, scheme: Scheme, reps: int) -> int:
     return int(min(batch_size, most))
 
 
-def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> JobPlan:
+def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: float | str | None) -> JobPlan:
     available = scheme.available
     if available and (reps or 0) > available:
         raise InputError(f"weights has {available:,} replicates, fewer than reps={reps:,}.")
@@ -249,14 +252,6 @@ def _plan(fitted: Fitted, scheme: Scheme, reps: int | None, rate: Any) -> JobPla
     if rate is None and not (scheme.is_smaller and rates.needs_estimating(cause)):
         rate = 0.5
     job = fitted.sample.facts.description, scheme.description, int(scheme.seed)
-    sizes = int(reps or available or 2000), scheme.size, scheme.population
-    return JobPlan(
-        *job,
-        *sizes,
-        scheme.replace,
-        rate,
-        cause,
-        scheme.default_interval,
-        scheme.refused,
-        scheme.note,
-    )
+    sizes = int(reps or available or _DEFAULT_REPS), scheme.size, scheme.population
+    intervals = scheme.default_interval, scheme.refused, scheme.note
+    return JobPlan(*job, *sizes, scheme.replace, rate, cause, *intervals)

@@ -18,6 +18,7 @@ from mest_jax.engine.rows.store import rounded_up
 from mest_jax.types import Array
 
 Seed = int | np.integer
+Draw = Callable[[np.random.Generator], np.ndarray]
 # P(Poisson(1) <= k) in units of 2^-32; larger counts are rarer than one such unit.
 _POISSON_LADDER = np.cumsum([2**32 / math.e / math.factorial(k) for k in range(12)]).astype("u4")
 
@@ -28,13 +29,13 @@ def keys(seed: Seed, replicates: Array) -> jax.Array:
     return jax.vmap(lambda b: jax.random.fold_in(root, b))(replicates)
 
 
-def on_host(seed: Seed, replicates: Array, draw: Callable[..., Array], width: int) -> jax.Array:
+def on_host(seed: Seed, replicates: Array, draw: Draw, width: int) -> Array:
     """`draw(rng)` for each replicate, for distributions that JAX samples slowly or inexactly."""
     counts = np.zeros((len(replicates), width))
     for row, b in zip(counts, replicates, strict=True):
         drawn = draw(np.random.Generator(np.random.Philox(key=[int(seed), int(b)])))
         row[: len(drawn)] = drawn
-    return jnp.asarray(counts)
+    return jax.device_put(counts)
 
 
 def digits_per_word(base: int) -> int:
@@ -204,9 +205,9 @@ def _halves(key: jax.Array, count: int) -> jax.Array:
 
 def _log(uniform: jax.Array) -> jax.Array:
     """A CPU takes float64 logarithms one at a time. This corrects float32's to full accuracy."""
-    rough = jnp.log(uniform.astype(jnp.float32)).astype(float)
-    gap = uniform * jnp.exp(-rough) - 1
-    return rough + gap * (1 - gap / 2)
+    single = jnp.log(uniform.astype(jnp.float32)).astype(float)
+    gap = uniform * jnp.exp(-single) - 1
+    return single + gap * (1 - gap / 2)
 
 
 def _running_sums(steps: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ _POSSIBLE = {"wall": (1 / 2, 1.0), "jump": (1 / 3, 1.0)}
 # Once a sharp change point is found at rate 1, the levels on either side converge as means do.
 _BESIDE_A_SHARP_JUMP = (1 / 3, 1 / 2, 1.0)
 _VANISHING = 1e-4  # As a share of the largest error at any size.
+_UPPER_HALF = np.linspace(0.5, 0.9, 9)
 
 
 def needs_estimating(cause: str | None) -> bool:
@@ -31,13 +32,9 @@ def estimate(deviations: Mapping[int, np.ndarray], population: int, replace: boo
     The error's size is the mean of the upper half of its quantiles. If that vanishes at some
     size, as when nearly all resamples hold the sample's maximum, the rate is NaN.
     """
-    errors = np.array(
-        [
-            np.nanquantile(np.abs(values), np.linspace(0.5, 0.9, 9), axis=0).mean(0)
-            * finite_population_factor(size, population, replace)
-            for size, values in deviations.items()
-        ]
-    )
+    upper = [np.nanquantile(np.abs(own), _UPPER_HALF, axis=0) for own in deviations.values()]
+    factors = [[finite_population_factor(size, population, replace)] for size in deviations]
+    errors = np.array([quantiles.mean(0) for quantiles in upper]) * factors
     logs = np.log(np.where(errors > _VANISHING * errors.max(0), errors, np.nan))
     sizes = np.log(list(deviations)) - np.log(list(deviations)).mean()
     return -(sizes @ logs) / (sizes @ sizes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class JobPlan(NamedTuple):
     size: int
     population: int
     replace: bool
-    rate: Any
+    rate: float | str | None
     cause: str | None
     method: str
     refused: dict[str, str]
@@ -71,7 +71,7 @@ class Subject(NamedTuple):
     se: np.ndarray
     acceleration: np.ndarray | None = None
     error: np.ndarray | None = None
-    leverage_one: Any = False
+    leverage_one: np.ndarray | bool = False
 
     @staticmethod
     def of(estimates: Estimates, leverage_one: np.ndarray) -> "Subject":

@@ -6,11 +6,12 @@ whose rows have left the fit, are drawn like any other, and a draw of one adds n
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
 
+from mest_jax.engine.rows.passes import Simulated
 from mest_jax.engine.rows.sample import Rows
 from mest_jax.engine.rows.segments import Segments
 from mest_jax.engine.rows.source import RowSource
@@ -18,7 +19,7 @@ from mest_jax.engine.rows.store import rounded_up
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import random_counts
 from mest_jax.runtime.settings import Route
-from mest_jax.types import Array
+from mest_jax.types import Array, PyTree
 
 # Some schemes' weights are drawn in float32.
 _FLOAT32_DRAWS = 1e-5
@@ -64,8 +65,8 @@ class Scheme:
         self.expected = np.broadcast_to(1.0, sample.n_units)
         self.width = rows.padded_rows
         self.refused: dict[str, str] = {}
-        self.settings: dict[str, Any] = {}
-        self._arrays: dict[str, Any] = {}
+        self.settings: dict[str, int | str] = {}
+        self._arrays: dict[str, PyTree] = {}
         if sample.clusters is not None:
             self.width = rounded_up(sample.n_units)
             self._keep(clusters=self._over_rows(sample.clusters.astype(np.int32), self.width))
@@ -104,22 +105,26 @@ class Scheme:
         """Of the counts, and of drawing them."""
         return 8 * self.rows.padded_rows + 24 * self.width
 
-    def on(self, device: Any) -> Self:
+    def on(self, device: jax.Device) -> Self:
         twin = copy.copy(self)
         twin.rows, twin._arrays = self.rows.on(device), jax.device_put(self._arrays, device)
         return twin
 
-    def unit_counts(self, replicates: np.ndarray) -> Any:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         """Replicates by `width`."""
         raise NotImplementedError
 
-    def row_counts(self, unit_counts: Any) -> Any:
+    def unit_counts_or_sample(self, numbers: np.ndarray | None) -> Array:
+        """For None, the sample's own, as a batch of one."""
+        return self.padded(self.expected)[None] if numbers is None else self.unit_counts(numbers)
+
+    def row_counts(self, unit_counts: Array) -> Array:
         """Replicates by padded rows: the observations that each row stands for."""
         if "clusters" not in self._arrays:
             return unit_counts
         return by_row(unit_counts, self._arrays["clusters"], self._arrays["repeats"])
 
-    def counts(self, replicates: np.ndarray) -> Any:
+    def counts(self, replicates: np.ndarray) -> Array | Simulated:
         """What `Rows.resampled` takes."""
         return self.row_counts(self.unit_counts(replicates))
 
@@ -165,13 +170,13 @@ class Scheme:
         """A table with units on its first axis, and zeros up to `width`."""
         return np.pad(table, [(0, self.width - len(table))] + [(0, 0)] * (table.ndim - 1))
 
-    def _keep(self, **arrays: Any) -> None:
+    def _keep(self, **arrays: PyTree) -> None:
         self._arrays.update(self.rows.put(arrays))
 
     def _over_rows(self, values: np.ndarray, filler: int = 0) -> np.ndarray:
         return np.pad(values, (0, self.rows.padded_rows - len(values)), constant_values=filler)
 
-    def _on_host(self, replicates: np.ndarray, draw: Any) -> jax.Array:
+    def _on_host(self, replicates: np.ndarray, draw: random_counts.Draw) -> Array:
         return random_counts.on_host(self.seed, replicates, draw, self.width)
 
 

@@ -8,12 +8,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mest_jax.errors import InputError, listing
 from mest_jax.storage import container, format1
-
-Fields = dict[str, Any]
+from mest_jax.storage.container import Entries
 
 # Damage costs a whole block.
 _REPLICATES_IN_A_BLOCK = 256
@@ -33,22 +32,22 @@ class Contents(NamedTuple):
         damage: A sentence on what is damaged, unless a resumed job has already dealt with it.
     """
 
-    header: Fields | None
-    blocks: list[Fields]
-    unchecked: list[Fields]
+    header: Entries | None
+    blocks: list[Entries]
+    unchecked: list[Entries]
     are_suspect: bool
     is_format_1: bool
     damage: str
 
 
 class Checkpoint:
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: object) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"A checkpoint is the path of a file, not {path!r}.")
         self.path = Path(path).expanduser().resolve()
         if not (self.path.is_file() if self.path.exists() else self.path.parent.is_dir()):
             raise InputError(f"The checkpoint {self.path} must be a file in a folder that exists.")
-        self._header: Fields = {}
+        self._header: Entries = {}
         self._start, self._blocks_written = b"", 0
         self._damaged: list[list[int]] = []
 
@@ -80,7 +79,7 @@ class Checkpoint:
         header, is_format_1 = self._header or old.header, bool(old.header and not headers)
         return Contents(header, blocks, old.blocks, bool(old.damage), is_format_1, report)
 
-    def write_header(self, header: Fields) -> Contents | None:
+    def write_header(self, header: Entries) -> Contents | None:
         """Begin a job, or renew the header of the one last read.
 
         A new job may have lost a race for the file, so this returns what the file then holds.
@@ -90,7 +89,7 @@ class Checkpoint:
         self._append([self._header])
         return self.read() if is_new else None
 
-    def add(self, size: int, columns: Fields) -> None:
+    def add(self, size: int, columns: Entries) -> None:
         """Append replicates whose resamples have `size` units; `columns` have a row for each."""
         entries, block = [], {"kind": "block", "job": self._header["job"], "size": size}
         for begin in range(0, len(columns["numbers"]), _REPLICATES_IN_A_BLOCK):
@@ -115,7 +114,7 @@ class Checkpoint:
                 f"Another job has replaced the checkpoint {self.path} during this one."
             )
 
-    def _of_the_owner(self, entries: list[Fields]) -> tuple[list[Fields], list[Fields]]:
+    def _of_the_owner(self, entries: list[Entries]) -> tuple[list[Entries], list[Entries]]:
         """The headers and blocks of the first job to save replicates, or else of the first one."""
         headers, blocks = ([e for e in entries if e["kind"] == k] for k in ("header", "block"))
         if len(headers) + len(blocks) < len(entries):
@@ -130,7 +129,7 @@ class Checkpoint:
         with self._naming_the_cause("read"), self.path.open("rb") as file:
             return file.read(min(count, os.fstat(file.fileno()).st_size))
 
-    def _append(self, entries: list[Fields]) -> None:
+    def _append(self, entries: list[Entries]) -> None:
         with self._naming_the_cause("written"):
             container.append(self.path, entries)
 

@@ -38,7 +38,7 @@ class Record(NamedTuple):
     arrays: memoryview
 
     def fields(self) -> Entries:
-        def decoded(entry: Entries) -> Any:
+        def decoded(entry: Entries) -> Entries | np.ndarray:
             if "$array" not in entry:
                 return entry
             dtype, shape, offset = entry["$array"]
@@ -111,7 +111,7 @@ def write(file: BinaryIO, data: bytes) -> None:
 def _encoded(fields: Entries) -> tuple[bytes, bytes]:
     arrays: list[bytes] = []
 
-    def reference(value: np.ndarray | np.generic) -> Any:
+    def reference(value: np.ndarray | np.generic) -> object:
         if isinstance(value, np.generic):
             return value.item()
         dtype, offset = value.dtype.newbyteorder("<").str, sum(map(len, arrays))

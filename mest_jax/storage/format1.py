@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mest_jax.storage import layouts
-from mest_jax.storage.plausibility import Entries, signs_of_damage
+from mest_jax.storage.container import Entries
+from mest_jax.storage.plausibility import signs_of_damage
 
 _SIGNATURE = b"SQLite format 3\0"
 _COLUMNS = {

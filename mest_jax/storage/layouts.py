@@ -1,25 +1,26 @@
 """The names and the tree of a set of parameters, as plain values that hold no code."""
 
 from collections import namedtuple
-from typing import Any
 
 import jax
 import numpy as np
 
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.pytrees import flatten
+from mest_jax.storage.container import Entries
+from mest_jax.types import PyTree
 
 
-def encode(layout: Layout) -> dict[str, Any]:
+def encode(layout: Layout) -> Entries:
     return {"names": list(layout.names), "tree": _outline(layout.unflatten(np.zeros(layout.size)))}
 
 
-def decode(entry: dict[str, Any]) -> Layout:
+def decode(entry: Entries) -> Layout:
     tree = flatten(_zeros(entry["tree"]), "theta")
     return Layout(tree, [leaf.shape for leaf in tree.leaves], entry["names"])
 
 
-def _outline(node: Any) -> dict[str, Any]:
+def _outline(node: PyTree) -> Entries:
     if hasattr(node, "shape"):
         return {"shape": node.shape}
     if isinstance(node, dict):
@@ -32,13 +33,13 @@ def _outline(node: Any) -> dict[str, Any]:
     return {"fields": [(key.name, _outline(child)) for (key,), child in children]}
 
 
-def _zeros(outline: dict[str, Any]) -> Any:
+def _zeros(outline: Entries) -> PyTree:
     ((kind, parts),) = outline.items()
     if kind == "shape":
         return np.zeros(parts)
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(map(_zeros, parts))
     entries = {key: _zeros(part) for key, part in parts}
-    return (
-        entries if kind == "dict" else namedtuple("Params", entries, rename=True)(*entries.values())
-    )
+    if kind == "dict":
+        return entries
+    return namedtuple("Params", entries, rename=True)(*entries.values())

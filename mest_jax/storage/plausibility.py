@@ -3,12 +3,9 @@
 A changed digit does not show. A job that resumes therefore checks each one against the model.
 """
 
-from typing import Any, TypeAlias
-
 import numpy as np
 
-# A header, a block or a part of one, as decoded from a file.
-Entries: TypeAlias = dict[str, Any]
+from mest_jax.storage.container import Entries
 
 _REPLICATES_FOR_A_RATE = 200
 _SHORTEST_RUN = 8

@@ -21,10 +21,8 @@ def write(path: PathLike, entries: Entries) -> None:
         raise InputError(
             f"{target} is a bootstrap's checkpoint. It was left as it is; choose another path."
         )
-    data, draft = (
-        container.framed([entries], 0, MARK, VERSION),
-        target.with_name(f".{secrets.token_hex(8)}.part"),
-    )
+    data = container.framed([entries], 0, MARK, VERSION)
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
             if target.exists():

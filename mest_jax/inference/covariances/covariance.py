@@ -15,6 +15,7 @@ from mest_jax.inference.covariances.leverage_one import leverage_one_directions
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.sample import Sample
 
+_PARALLEL = 1 - 1e-10  # The cosine from which two scores are multiples of each other.
 _REPAIRED = (
     "The multiway covariance was not positive semi-definite. In the directions where it was "
     "negative, the sum of the one-way covariances replaces it."
@@ -58,27 +59,22 @@ def covariance(
         refits = replication.refit(fitted)
         if refits.problem is not None:
             return plain.unavailable(refits.problem)
-        return replace(
-            plain,
-            meat=refits.meat,
-            notes=plain.notes + refits.notes,
-            leverage_one=refits.leverage_one,
-        )
+        notes = plain.notes + refits.notes
+        return replace(plain, meat=refits.meat, notes=notes, leverage_one=refits.leverage_one)
     if kind in LEVERAGE_POWERS:
         return _with_leverage(fitted, plain, LEVERAGE_POWERS[str(kind)])
 
     matrix, repaired = solution.meat, False
     if len(sample.ways) == 1:
-        matrix = meat.of_clusters(unit_totals(fitted, solution.left).T, sample, estimator)
+        totals = group_effects.unit_totals(fitted.rows, fitted.theta, solution.left)
+        matrix = meat.of_clusters(totals.T, sample, estimator)
     elif sample.is_complex or isinstance(kind, HAC):
-        scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
-        matrix, repaired = meat.variance(scores, sample, estimator)
+        matrix, repaired = meat.variance(fitted.projected_scores(solution.left), sample, estimator)
     if kind != "HC1" or sample.strata is None:
         matrix = matrix * kinds.rank_factor(kind, n, rank)
     leverage_one = leverage_one_directions(fitted, matrix if sample.ways else solution.meat)
-    return replace(
-        plain, meat=matrix, notes=plain.notes + [_REPAIRED] * repaired, leverage_one=leverage_one
-    )
+    notes = plain.notes + [_REPAIRED] * repaired
+    return replace(plain, meat=matrix, notes=notes, leverage_one=leverage_one)
 
 
 def effective_parameters(fitted: Fitted, chosen: Covariance) -> float:
@@ -87,11 +83,6 @@ def effective_parameters(fitted: Fitted, chosen: Covariance) -> float:
         return float(fitted.sample.n_obs * np.trace(chosen.meat))
     plain = chosen.kind if chosen.is_serial else "HC0" if fitted.sample.clusters is None else "CR0"
     return float(fitted.sample.n_obs * np.trace(covariance(fitted, plain).meat))
-
-
-def unit_totals(fitted: Fitted, left: np.ndarray) -> np.ndarray:
-    """Each cluster's share of `left @ mean psi`; without clusters, one observation's per row."""
-    return group_effects.unit_totals(fitted.rows, fitted.theta, left)
 
 
 def _remarks(sample: Sample) -> list[str]:
@@ -118,19 +109,14 @@ def _efficient(fitted: Fitted) -> np.ndarray:
     assert moments is not None
     if moments.method == "fixed" or fitted.solution.flat_set is not None:
         raise InputError('cov="efficient" needs efficient weighting, and identified parameters.')
-    theta = fitted.theta[: moments.layout.size]
+    rows, theta = moments.rows, fitted.theta[: moments.layout.size]
     right = fitted.solution.right[: len(theta)][fitted.parameters.free[: len(theta)]]
     basis = np.linalg.qr(right.T)[0]
     directions = fitted.solution.right[: len(theta)] @ basis
-    _, slopes = moments.rows.sum(kernels.score_and_jacobian, theta, moments.root, directions)
-    variance = moments.variance(
-        moments.rows.by_column(kernels.row_projected_scores, theta, moments.root)
-    )
-    return (
-        basis
-        @ np.linalg.solve(slopes.T @ np.linalg.solve(variance, slopes), basis.T)
-        / fitted.sample.n_obs
-    )
+    _, slopes = rows.sum(kernels.score_and_jacobian, theta, moments.root, directions)
+    variance = moments.variance(rows.by_column(kernels.row_projected_scores, theta, moments.root))
+    information = slopes.T @ np.linalg.solve(variance, slopes)
+    return basis @ np.linalg.solve(information, basis.T) / fitted.sample.n_obs
 
 
 def _with_leverage(fitted: Fitted, plain: Covariance, power: float) -> Covariance:
@@ -140,24 +126,13 @@ def _with_leverage(fitted: Fitted, plain: Covariance, power: float) -> Covarianc
 
     def over(clusters: np.ndarray | None) -> np.ndarray:
         parts.append(leverage.adjusted(fitted, clusters, power))
-        return meat.of_units(
-            parts[-1].totals.T, sample, sample.counts if clusters is None else None
-        )
+        repeats = sample.counts if clusters is None else None
+        return meat.of_units(parts[-1].totals.T, sample, repeats)
 
-    matrix, repaired = (
-        (over(None), False) if sample.clusters is None else meat.multiway(sample, over)
-    )
-    df, leverage_one = (
-        parts[0].shares if len(parts) == 1 else None,
-        np.vstack([p.leverage_one for p in parts]),
-    )
-    return replace(
-        plain,
-        meat=matrix,
-        notes=[_REPAIRED] * repaired,
-        satterthwaite=df,
-        leverage_one=leverage_one,
-    )
+    matrix, repaired = meat.multiway(sample, over) if sample.ways else (over(None), False)
+    df = parts[0].shares if len(parts) == 1 else None
+    notes, leverage_one = [_REPAIRED] * repaired, np.vstack([p.leverage_one for p in parts])
+    return replace(plain, meat=matrix, notes=notes, satterthwaite=df, leverage_one=leverage_one)
 
 
 def _intercepts(rows: Rows, scores: np.ndarray) -> list[int]:
@@ -170,6 +145,6 @@ def _intercepts(rows: Rows, scores: np.ndarray) -> list[int]:
         products /= np.linalg.norm(products, axis=1, keepdims=True)
         others = np.delete(typical, j, axis=0)
         alignment = np.nan_to_num(np.abs(others @ products.T)).max(1)
-        if own.any() and (alignment >= (1 - 1e-10) * np.linalg.norm(others, axis=1)).all():
+        if own.any() and (alignment >= _PARALLEL * np.linalg.norm(others, axis=1)).all():
             return [j]
     return []

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import InputError, listing
+from mest_jax.solvers.linalg import TINY
 
 # The constant in each kernel's optimal bandwidth.
 _CONSTANTS = {"bartlett": 1.1447, "parzen": 2.6614, "quadratic-spectral": 1.3221}
 _ALIASES = {"qs": "quadratic-spectral", "quadratic_spectral": "quadratic-spectral"}
 _LEAST_BANDWIDTH = 1e-6
-_LEAST_WEIGHT = 1e-300  # So that an average has a total to divide by.
 _SERIES_BELOW = 1e-2  # Near 0, the quadratic spectral kernel's own formula cancels.
 
 
@@ -52,7 +53,7 @@ def automatic_bandwidth(kernel: str, series: np.ndarray) -> float:
         slope = np.nan_to_num(np.vecdot(past, present) / np.vecdot(past, past))
         variance = np.vecdot(present, present) - slope * np.vecdot(past, present)
         weights = variance**2 / (1 - slope) ** 4
-        ratio = np.average(4 * slope**2 / (1 - slope) ** 4, weights=weights + _LEAST_WEIGHT)
+        ratio = np.average(4 * slope**2 / (1 - slope) ** 4, weights=weights + TINY)
         bandwidth = _CONSTANTS[kernel] * (n * ratio) ** (1 / 5)
     return float(np.clip(np.nan_to_num(bandwidth, nan=1.0), _LEAST_BANDWIDTH, n))
 
@@ -65,7 +66,7 @@ def long_run(series: np.ndarray, kernel: str, bandwidth: float) -> np.ndarray:
         width, running = int(bandwidth), np.cumsum(series, axis=1)
         windows = np.concatenate([running, np.repeat(running[:, -1:], width - 1, axis=1)], axis=1)
         windows[:, width:] -= running[:, :-1]
-        return windows @ windows.T / width
+        return outer_sum(windows) / width
 
     from scipy import fft
 
@@ -76,7 +77,7 @@ def long_run(series: np.ndarray, kernel: str, bandwidth: float) -> np.ndarray:
     window = 2 * fft.rfft(weights).real - 1
     window[1 : (size + 1) // 2] *= 2
     spectra = fft.rfft(series, size, workers=-1)
-    return (spectra * (window / size)).view(float) @ spectra.view(float).T
+    return outer_sum(spectra.view(float), np.repeat(window / size, 2))
 
 
 def _weights(kernel: str, x: np.ndarray) -> np.ndarray:

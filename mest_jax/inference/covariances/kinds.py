@@ -14,24 +14,9 @@ from mest_jax.problem.model import Kind
 from mest_jax.problem.sample import DesignFacts
 from mest_jax.solvers.linalg import inverse_root
 
+_Sandwich: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3", "CR0", "CR1", "CR1S", "CR2", "CR3"]
 CovarianceChoice: TypeAlias = (
-    Literal[
-        "HC0",
-        "HC1",
-        "HC2",
-        "HC3",
-        "CR0",
-        "CR1",
-        "CR1S",
-        "CR2",
-        "CR3",
-        "model",
-        "opg",
-        "efficient",
-        "replicates",
-    ]
-    | str
-    | HAC
+    _Sandwich | Literal["model", "opg", "efficient", "replicates"] | str | HAC
 )
 
 _INDEPENDENT = ("HC0", "HC1", "HC2", "HC3")
@@ -194,13 +179,9 @@ def without_rows(fit: Linearised, known: Covariance, kind: str | HAC) -> Covaria
         return known
     if kind in _LIKELIHOOD:
         return of_likelihood(fit, str(kind))
-    if (
-        design.has_strata
-        or design.n_ways > 1
-        or not any({kind, known.kind} <= own for own in _PROPORTIONAL)
-    ):
+    is_proportional = any({kind, known.kind} <= own for own in _PROPORTIONAL)
+    if design.has_strata or design.n_ways > 1 or not is_proportional:
         return None
     matrix = known.meat if known.problem else known.meat * (factor(kind) / factor(known.kind))
-    return replace(
-        known, kind=kind, estimator=meat.Estimator(kind not in ("HC0", "CR0")), meat=matrix
-    )
+    estimator = meat.Estimator(corrected=kind not in ("HC0", "CR0"))
+    return replace(known, kind=kind, estimator=estimator, meat=matrix)

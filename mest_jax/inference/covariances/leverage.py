@@ -7,7 +7,7 @@ squares these are the textbook corrections. `damping` keeps them stable where sh
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from mest_jax.inference import procedure
 from mest_jax.inference.covariances import damping
 from mest_jax.inference.covariances.satterthwaite import ClusterShares
 from mest_jax.inference.fitted import Fitted
+from mest_jax.solvers.linalg import TINY
 
 _MANY_ROWS = 10_000
 # Too few for the series to settle if an eigenvalue is beyond 1/2, and so may need damping.
@@ -30,6 +31,10 @@ _MAX_TERMS = 36
 _FEW_UNITS = 32
 _BLOCK_ENTRIES = 2**22
 _MAX_CLUSTER_ENTRIES = 2**28
+_NEGLIGIBLE_SQUARES = 1e-26  # Of a term's entries, at which the series ends.
+_LEVERAGE_ONE = 1e-7  # An eigenvalue of I - M up to this is zero.
+# Shares: of a direction that must reach the fit's frame, and of asymmetry that is rounding error.
+_LEAST_CARRIED, _SYMMETRY_TOL = 1e-6, 1e-6
 
 
 class Adjusted(NamedTuple):
@@ -51,10 +56,10 @@ class Adjusted(NamedTuple):
 def adjusted(fitted: Fitted, clusters: np.ndarray | None, power: float) -> Adjusted:
     """Scores times `(I - M)^-power`, for clusters with these codes or for single observations."""
     if procedure.applies(fitted):
-        whole = procedure.stacked(fitted, clusters).fitted
-        return _carried(adjusted(whole, clusters, power), procedure.change_of_frame(fitted, whole))
+        stacked, carrying = procedure.with_change_of_frame(fitted, clusters)
+        return _carried(adjusted(stacked, clusters, power), carrying)
     solution, size = fitted.solution, len(fitted.solution.left)
-    rows, curved = (r.clustered_by(clusters) for r in (fitted.rows, fitted.curved.system.rows))
+    rows, curved = (r.clustered_by(clusters) for r in (fitted.rows, fitted.curved_rows))
     frame = fitted.theta, solution.left, solution.right
     others = partial(_absolute_shares, curved, *frame)
     if clusters is not None:
@@ -89,8 +94,8 @@ def meat_of_many_rows(fitted: Fitted, power: float) -> np.ndarray | None:
     if solution.nonsmooth is not None or fitted.sample.n_rows < _MANY_ROWS:
         return None
     if procedure.applies(fitted):
-        whole = procedure.stacked(fitted, None).fitted
-        inner, carrying = meat_of_many_rows(whole, power), procedure.change_of_frame(fitted, whole)
+        stacked, carrying = procedure.with_change_of_frame(fitted, None)
+        inner = meat_of_many_rows(stacked, power)
         return None if inner is None else carrying @ inner @ carrying.T
     meat = fitted.rows.sum(_adjusted_meat, fitted.theta, solution.left, solution.right, power)
     return meat if np.isfinite(meat).all() else None
@@ -98,20 +103,13 @@ def meat_of_many_rows(fitted: Fitted, power: float) -> np.ndarray | None:
 
 def _carried(inner: Adjusted, carrying: np.ndarray) -> Adjusted:
     """A multiplier may rest on one unit, as that of a lone instrument does, at no cost."""
-    leverage_one, least = inner.leverage_one @ carrying.T, 1e-6 * np.linalg.norm(carrying, 2)
-    matters = np.linalg.norm(leverage_one, axis=1) > least * np.linalg.norm(
-        inner.leverage_one, axis=1
-    )
-    totals, sole = inner.totals @ carrying.T, inner.sole_units[matters]
-    return Adjusted(
-        totals,
-        leverage_one[matters],
-        sole,
-        inner.shares and inner.shares._replace(carrying=carrying),
-    )
+    carried, least = inner.leverage_one @ carrying.T, _LEAST_CARRIED * np.linalg.norm(carrying, 2)
+    matters = np.linalg.norm(carried, axis=1) > least * np.linalg.norm(inner.leverage_one, axis=1)
+    shares = inner.shares and inner.shares._replace(carrying=carrying)
+    return Adjusted(inner.totals @ carrying.T, carried[matters], inner.sole_units[matters], shares)
 
 
-def _adjusted_meat(tile: Tile, *arguments: Any) -> Any:
+def _adjusted_meat(tile: Tile, *arguments: jax.Array) -> jax.Array:
     return tile.meat(linear_predictors.row_leveraged_scores(tile, *arguments))
 
 
@@ -141,16 +139,21 @@ def _working_variance(fitted: Fitted) -> np.ndarray:
     left, right = fitted.solution.left, fitted.solution.right
     if fitted.kind != "equations":
         return np.eye(len(left))
-    scale = np.linalg.norm(right, axis=1, keepdims=True) + 1e-300 * ~right.any(1, keepdims=True)
+    scale = np.linalg.norm(right, axis=1, keepdims=True) + TINY * ~right.any(1, keepdims=True)
     jacobian = np.linalg.lstsq(right / scale, right.any(1, keepdims=True) * left.T / scale)[0]
     root = np.sqrt(np.abs(np.diag(jacobian)))
-    is_symmetric = (np.abs(jacobian - jacobian.T) <= 1e-6 * np.outer(root, root)).all()
+    is_symmetric = (np.abs(jacobian - jacobian.T) <= _SYMMETRY_TOL * np.outer(root, root)).all()
     is_definite = abs(np.sign(np.linalg.eigvalsh(jacobian)).sum()) == len(left)
     return jacobian if is_symmetric and is_definite else fitted.solution.meat
 
 
 def _absolute_shares(
-    rows: Rows, theta: np.ndarray, left: Any, right: Any, unit: int, mode: damping.Mode
+    rows: Rows,
+    theta: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    unit: int,
+    mode: damping.Mode,
 ) -> float:
     """The sum, over the observations outside a unit, of the size of their share in a subspace."""
     sizes = rows.unit_sums(_row_share, theta, mode.left @ left, right @ mode.right)
@@ -170,7 +173,7 @@ def _powers(
     term, result = power * shares, np.eye(size) + power * shares
     active = np.arange(len(shares))
     for k in range(1, _MAX_TERMS):
-        keep = ~(np.einsum("gij,gij->g", term, term) <= 1e-26)
+        keep = ~(np.einsum("gij,gij->g", term, term) <= _NEGLIGIBLE_SQUARES)
         active, term = (active, term) if keep.all() else (active[keep], term[keep])
         if not len(active):
             break
@@ -188,6 +191,6 @@ def _powers(
 def _power_by_factoring(rest: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
     from scipy.linalg import fractional_matrix_power
 
-    kept, filled = damping.split(rest, lambda value: value.real > 1e-7)
+    kept, filled = damping.split(rest, lambda value: value.real > _LEVERAGE_ONE)
     inner = fractional_matrix_power(kept.value, -power).real if len(kept.value) else kept.value
     return kept.right @ inner @ kept.left, filled.right.T

@@ -14,8 +14,9 @@ from mest_jax.engine.tile import outer_sum
 from mest_jax.inference.fitted import Fitted, symmetric
 from mest_jax.solvers.linalg import exceeds
 
-_NO_VARIANCE = 1e-12
-_MATCH = 1e-4
+_NO_VARIANCE = 1e-12  # As a share of the meat's trace.
+_MATCH = 1e-4  # Between an eigenvalue and a unit's random number.
+_FULL_RANK = 1e-6  # The least squared singular value of a Jacobian that determines every direction.
 _TRIAL_ROWS = 256
 
 
@@ -47,7 +48,7 @@ def _varies_fully(fitted: Fitted, meat: np.ndarray) -> bool:
 
 def _halves_suffice(fitted: Fitted, units: np.ndarray | None) -> bool:
     """Whether a few rows determine every direction, and so do a few from other units."""
-    rows, size = fitted.curved.system.rows, len(fitted.solution.meat)
+    rows, size = fitted.curved_rows, len(fitted.solution.meat)
     n_rows, count = rows.sample.n_rows, 2 * max(_TRIAL_ROWS, 4 * size)
     rng = np.random.default_rng(0)
     chosen = np.arange(n_rows) if n_rows <= count else np.unique(rng.integers(n_rows, size=count))
@@ -56,13 +57,13 @@ def _halves_suffice(fitted: Fitted, units: np.ndarray | None) -> bool:
         if not len(half):
             return False
         jacobian = np.nan_to_num(_jacobian(fitted, rows.take(half, rows.shape)))
-        if not exceeds(jacobian.T @ jacobian, 1e-6):
+        if not exceeds(jacobian.T @ jacobian, _FULL_RANK):
             return False
     return True
 
 
 def _of_single_units(fitted: Fitted, units: np.ndarray | None, meat: np.ndarray) -> np.ndarray:
-    rows, rng = fitted.curved.system.rows, np.random.default_rng(0)
+    rows, rng = fitted.curved_rows, np.random.default_rng(0)
     codes = np.arange(rows.sample.n_rows) if units is None else units
     marks, checks = rng.uniform(1, 2, (2, codes.max() + 1))
     # Directions that many units share then have eigenvalues in the gap, far from any mark.

@@ -11,6 +11,9 @@ from mest_jax.inference.covariances.hac import long_run
 from mest_jax.problem.columns import compact
 from mest_jax.problem.sample import Sample
 
+# What rounding leaves of a zero eigenvalue, relative to the largest or to a unit diagonal.
+RANK_TOL = 1e-12
+
 
 class Estimator(NamedTuple):
     """A way of estimating that variance.
@@ -109,11 +112,27 @@ def multiway(sample: Sample, over: Callable[[np.ndarray], np.ndarray]) -> tuple[
     if len(ways) == 1 or not np.isfinite(total).all():
         return total, False
     values, vectors = np.linalg.eigh(total)
-    is_negative = values < -1e-12 * np.abs(values).max(initial=0.0)
+    is_negative = values < -RANK_TOL * np.abs(values).max(initial=0.0)
     if not is_negative.any():
         return total, False
     values = np.where(is_negative, np.vecdot(vectors.T @ one_way, vectors.T), values)
     return (vectors * values) @ vectors.T, True
+
+
+def scales(cov: np.ndarray) -> np.ndarray:
+    """Standard deviations to divide by: 1 where there is no variance."""
+    return np.sqrt(np.where(np.abs(cov.diagonal()) > 0, np.abs(cov.diagonal()), 1.0))
+
+
+def correlation_eigh(cov: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of `cov` over its `scales`, which are free of units."""
+    return np.linalg.eigh(cov / np.outer(scales(cov), scales(cov)))
+
+
+def correlation_root(cov: np.ndarray) -> np.ndarray:
+    """R of full column rank, with `R R'` the correlations."""
+    variances, axes = correlation_eigh(cov)
+    return (axes * np.sqrt(np.abs(variances)))[:, variances > RANK_TOL]
 
 
 def in_time_order(values: np.ndarray, sample: Sample) -> np.ndarray:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mest_jax.engine import kernels
 from mest_jax.engine.tile import outer_sum
 from mest_jax.errors import EstimationError, InputError, listing
 from mest_jax.inference import procedure
@@ -45,18 +44,16 @@ def refit(fitted: Fitted) -> Refits:
     leverage_one = leverage_one_directions(fitted, solution.meat)
     is_slight = replicates.scales.sum() > _MOST_SCALE_AT_KINKS
     if solution.nonsmooth is not None and (is_slight or solution.not_normal.any()):
-        scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
-        matrix, _ = meat.variance(scores, sample, meat.Estimator())
+        matrix, _ = meat.variance(fitted.projected_scores(solution.left), sample, meat.Estimator())
         return Refits(matrix, leverage_one, [_LINEARISED] * (not solution.not_normal.any()))
 
     if fitted.moments is None or fitted.moments.method != "fixed" or not procedure.applies(fitted):
         return _by_refits(fitted, leverage_one)
     # The fit's own equations hold the first stage of two-stage least squares, and recentre.
-    whole = procedure.stacked(fitted, None).fitted
-    change, found = procedure.change_of_frame(fitted, whole), _by_refits(whole, None)
-    leverage_one = _together(
-        leverage_one, None if found.leverage_one is None else found.leverage_one @ change.T
-    )
+    stacked, change = procedure.with_change_of_frame(fitted, None)
+    found = _by_refits(stacked, None)
+    if found.leverage_one is not None:
+        leverage_one = _together(leverage_one, found.leverage_one @ change.T)
     return found._replace(meat=change @ found.meat @ change.T, leverage_one=leverage_one)
 
 
@@ -64,7 +61,7 @@ def _by_refits(fitted: Fitted, leverage_one: np.ndarray | None) -> Refits:
     solution, sample, replicates = fitted.solution, fitted.sample, fitted.sample.replicates
     assert replicates is not None
     weights, counted = replicates.matrix, np.flatnonzero(replicates.scales)
-    # Whatever the fit holds, on a bound or along a ridge, every replicate holds too.
+    # Whatever the fit holds, on a bound or along a flat set, every replicate holds too.
     moves = solution.right.any(1) & ~solution.on_bound
     parameters = replace(fitted.parameters, start=fitted.theta, free=moves)
     rows, deviations = fitted.rows_as_written, np.zeros((len(weights), len(moves)))
@@ -92,9 +89,8 @@ def _by_refits(fitted: Fitted, leverage_one: np.ndarray | None) -> Refits:
     return Refits(outer_sum(steps, replicates.scales), leverage_one, notes)
 
 
-def _together(*directions: np.ndarray | None) -> np.ndarray | None:
-    found = [own for own in directions if own is not None]
-    return np.vstack(found) if found else None
+def _together(known: np.ndarray | None, more: np.ndarray) -> np.ndarray:
+    return more if known is None else np.vstack([known, more])
 
 
 def _in_frame(right: np.ndarray, changes: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 # The forms have about p^4 / 4 entries.
 _MAX_PARAMETERS = 32
-_PARALLEL = 1 - 1e-12
+_PARALLEL = 1 - 1e-12  # The cosine from which one contrast is a multiple of another.
 
 
 class ClusterShares(NamedTuple):
@@ -30,9 +30,8 @@ class ClusterShares(NamedTuple):
         ratios = []
         for a, t, left, right in map(self._factors, contrasts):
             own, rest, small = np.vecdot(a, t), np.vecdot(left, right), right.T @ left
-            ratios.append(
-                (own + rest).sum() ** 2 / (own @ (own + 2 * rest) + np.vdot(small, small.T))
-            )
+            squares = own @ (own + 2 * rest) + np.vdot(small, small.T)
+            ratios.append((own + rest).sum() ** 2 / squares)
         return _in_range(np.array(ratios), len(self.shares))
 
     def summed(self, parameters: np.ndarray) -> "Forms | Known":

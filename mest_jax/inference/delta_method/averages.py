@@ -4,9 +4,7 @@ Stacking `g(params, row) - mean` on the model's equations carries both the param
 rows' sampling variance into every covariance, the bootstrap and the jackknife.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -22,10 +20,11 @@ from mest_jax.problem.data import Ready, read_data
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.read_design import columns_for
+from mest_jax.types import Dataset, Function, Names
 
 
 def stack_average(
-    fitted: Fitted, g: Callable[[Any, Any], Any], data: Any, names: Any
+    fitted: Fitted, g: Function, data: Dataset | None, names: Names | None
 ) -> tuple[Fitted, Layout]:
     """The stacked fit, whose last parameters are the means, and their layout."""
     rows, sample, solution = fitted.rows_as_written, fitted.sample, fitted.solution

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,7 @@ class Estimand:
     """What is being estimated: a smooth function of the parameters, linearised at the estimate.
 
     Attributes:
-        function: From all parameters to the flat target. It is left behind with the rows.
+        function: From all parameters to its flat vector. It is left behind with the rows.
         jacobian: Its derivatives at the estimate; None for the parameters themselves.
         at_witness: Its value at another solution of a singular fit.
         misjudged: Entries that were found to be so before `function` was left behind.
@@ -98,14 +98,14 @@ class Estimand:
         slopes = np.nan_to_num(self.jacobian, posinf=0.0, neginf=0.0)
         return lambda theta: self.estimate + slopes @ (theta - origin)
 
-    def can_be(self, values: Any) -> np.ndarray:
+    def can_be(self, values: float | np.ndarray) -> np.ndarray:
         """False for the entries that no parameters within their bounds give these values."""
         if self.range is None:
             return np.ones(len(self.estimate), bool)
         return self.range().holds(values)
 
     def at(self, thetas: np.ndarray) -> np.ndarray:
-        """The target at each row of `thetas`."""
+        """Its value at each row of `thetas`."""
         return thetas if self.function is None else on_rows(self.function, thetas)
 
     def slopes(self, thetas: np.ndarray, directions: np.ndarray) -> np.ndarray:
@@ -123,15 +123,14 @@ class Estimand:
 
     def part(self, span: slice | np.ndarray, layout: Layout, label: str = "") -> "Estimand":
         """Some of its entries."""
-        places, whole, inner = np.arange(len(self.estimate))[span], self.range, self.function
-        own: dict[str, Any] = {
+        size, limits, inner = len(self.estimate), self.range, self.function
+        own: dict[str, Value] = {
             key: value[span] for key, value in vars(self).items() if isinstance(value, np.ndarray)
         }
-        own.setdefault("jacobian", 1.0 * (places[:, None] == np.arange(len(self.estimate))))
-        own["function"] = (
-            None if self.is_derived and not inner else lambda t: (inner(t) if inner else t)[span]
-        )
-        own["range"] = whole and Lazy(lambda: whole().at(span))
+        own.setdefault("jacobian", 1.0 * (np.arange(size)[span, None] == np.arange(size)))
+        if inner or not self.is_derived:
+            own["function"] = lambda t: (inner(t) if inner else t)[span]
+        own["range"] = limits and Lazy(lambda: limits().at(span))
         return replace(self, layout=layout, label=label, **own)
 
     @property
@@ -180,7 +179,7 @@ class Estimates:
 
     target: Estimand
     cov: np.ndarray
-    df: Any
+    df: float | np.ndarray
     notes: tuple[str, ...]
     misjudged: np.ndarray
 
@@ -189,7 +188,7 @@ class Estimates:
         return np.sqrt(np.diag(self.cov))
 
 
-def on_rows(function: Callable[[Any], Any], vectors: np.ndarray) -> np.ndarray:
+def on_rows(function: OnVectors, vectors: np.ndarray) -> np.ndarray:
     """A map over rows, padded so that any number of them shares a few programs."""
     compiled = compile_cache.jit(jax.vmap(function))
     padding = (0, 4 ** math.ceil(math.log(max(len(vectors), 64), 4)) - len(vectors))
@@ -198,35 +197,30 @@ def on_rows(function: Callable[[Any], Any], vectors: np.ndarray) -> np.ndarray:
 
 def all_parameters(fit: Linearised) -> Estimand:
     """All parameters, the auxiliary ones included."""
-    masks, witness = (
-        (fit.unidentified, fit.on_bound, fit.not_normal, ~fit.free),
-        fit.flat_set and fit.flat_set.witness,
-    )
+    masks = fit.unidentified, fit.on_bound, fit.not_normal, ~fit.free
+    witness = fit.flat_set and fit.flat_set.witness
     parts = fit.layout, fit.estimate, fit.right, *masks, fit.cause, fit.is_nonsmooth
     return Estimand(*parts, at_witness=witness, range=fit.range)
 
 
 def range_through(graph: Graph, inner: Lazy[Interval] | None) -> Lazy[Interval]:
     """That of a traced function of one vector, whose own range may not be known."""
-    return Lazy(
-        lambda: ranges.range_of(
-            graph, [ranges.unknown(graph.inputs[0]) if inner is None else inner()]
-        )
-    )
+    domain = inner or Lazy(lambda: ranges.unknown(graph.inputs[0]))
+    return Lazy(lambda: ranges.range_of(graph, [domain()]))
 
 
 def parameters_of(fit: Linearised) -> Estimand:
-    whole, layout = all_parameters(fit), fit.visible_layout
-    return whole if fit.weighting is None else whole.part(slice(layout.size), layout)
+    every, layout = all_parameters(fit), fit.visible_layout
+    return every if fit.weighting is None else every.part(slice(layout.size), layout)
 
 
 def on_vectors(
-    g: Callable[[Any], Any], layout: Layout, example: np.ndarray, names: Any
-) -> tuple[Callable[[Any], jax.Array], Layout]:
+    g: Transform, layout: Layout, example: np.ndarray, names: Names | None
+) -> tuple[OnVectors, Layout]:
     """A function of a pytree as a frozen one of flat vectors, and the layout of its value."""
     layouts = []
 
-    def flat(vector: Any) -> jax.Array:
+    def flat(vector: Value) -> jax.Array:
         tree, values = flatten_values(g(layout.unflatten(vector)))
         layouts.append(Layout(tree, [leaf.shape for leaf in tree.leaves], names))
         return values
@@ -240,7 +234,7 @@ def on_vectors(
 
 
 def transformed(fit: Linearised, inner: Estimand, g: Transform, names: Names | None) -> Estimand:
-    """The target `g(inner)`. It is identified if it is constant along the ridge, if any."""
+    """The estimand `g(inner)`. It is identified if it is constant along any flat set."""
     outer, layout = on_vectors(g, inner.layout, inner.estimate, names)
     graph, before = jaxprs.trace(outer, inner.estimate), inner.as_function(fit.estimate)
     unproved = proof.unproved(graph, graph.inputs)
@@ -255,9 +249,8 @@ def transformed(fit: Linearised, inner: Estimand, g: Transform, names: Names | N
     estimate, slopes, own = map(np.array, derivatives(inner.estimate, inner.jacobian))
     if not np.isfinite(estimate).all():
         raise InputError(f"The function is not finite at the estimate: it gives {estimate}.")
-    elsewhere = (
-        None if fit.flat_set is None else np.array(derivatives(inner.at_witness, inner.jacobian)[0])
-    )
+    witness = inner.at_witness
+    elsewhere = None if witness is None else np.array(derivatives(witness, inner.jacobian)[0])
     if names is None:
         layout = naming.inherited(layout, inner.layout, own, not unproved)
     target = linearised(fit, layout, estimate, slopes, elsewhere)
@@ -283,17 +276,13 @@ def linearised(
     right, unidentified = slopes @ fit.right, np.zeros(len(values), bool)
     if fit.flat_set is not None and elsewhere is not None:
         tangents = fit.flat_set.directions * fit.flat_set.moves()
-        unidentified = (
-            np.abs(slopes @ tangents) > _CANCELLED * np.abs(slopes) @ np.abs(tangents)
-        ).any(1)
+        rounding = _CANCELLED * np.abs(slopes) @ np.abs(tangents)
+        unidentified = (np.abs(slopes @ tangents) > rounding).any(1)
         unidentified |= is_real_change(elsewhere - values, values, right, fit.meat)
-    on_bound, not_normal, varies = (
-        slopes.T[mask].any(0) for mask in (fit.on_bound, fit.not_normal, fit.free)
-    )
-    masks = unidentified, on_bound, not_normal, ~varies
-    return Estimand(
-        layout, values, right, *masks, fit.cause, fit.is_nonsmooth, elsewhere, None, slopes
-    )
+    on_bound, not_normal = slopes.T[fit.on_bound].any(0), slopes.T[fit.not_normal].any(0)
+    masks = unidentified, on_bound, not_normal, ~slopes.T[fit.free].any(0)
+    parts = layout, values, right, *masks, fit.cause, fit.is_nonsmooth
+    return Estimand(*parts, at_witness=elsewhere, jacobian=slopes)
 
 
 def untrusted(
@@ -304,9 +293,8 @@ def untrusted(
     if fit.kind == "equations":
         # Their frame gives every direction that varies at all a like variance.
         noise = noise + _SCORE_NOISE * np.trace(fit.meat)
-    floor = (
-        _MEAT_NOISE * (np.abs(right) @ np.sqrt(np.abs(fit.meat.diagonal()))) ** 2 + right**2 @ noise
-    )
+    floor = _MEAT_NOISE * (np.abs(right) @ np.sqrt(np.abs(fit.meat.diagonal()))) ** 2
+    floor += right**2 @ noise
     # In a census, a variance of zero is the true one.
     degenerate = ~(variances > floor) & regular & ~target.constant & (not fit.design.is_census)
     return degenerate, covariance.rests_on_one_unit(right) & regular & ~degenerate
@@ -320,11 +308,8 @@ def estimates(fit: Linearised, target: Estimand, covariance: Covariance) -> Esti
     misjudged = np.zeros(len(cov), bool) if target.misjudged is None else target.misjudged
     if target.unproved:
         function, se = target.as_function(fit.estimate), np.sqrt(np.diag(cov))
-        misjudged = (
-            (misjudged | linearity.misjudged(fit, covariance.meat, function, se))
-            & ~target.irregular
-            & ~leverage_one
-        )
+        found = misjudged | linearity.misjudged(fit, covariance.meat, function, se)
+        misjudged = found & ~target.irregular & ~leverage_one
     degenerate &= ~misjudged
     target = replace(target, constant=target.constant & ~misjudged) if misjudged.any() else target
     unknown = target.irregular | degenerate | leverage_one | misjudged

@@ -8,7 +8,6 @@ standard error. Smooth curvature passes, as it does in a function that is never 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from mest_jax.engine.graphs import proof
 from mest_jax.engine.rows.sample import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.engine.tracing import compile_cache
+from mest_jax.inference.covariances.meat import correlation_root
 from mest_jax.inference.linearised import Linearised
 
 _LINES = 64
@@ -25,17 +25,18 @@ _STEPS = 16
 # Slopes grow without limit at the edge of a domain, so points this near to it are left out.
 _MARGIN = 2
 _BLOCK_ENTRIES = 2**22
-# Rows are checked this many at a time; thousands of entries get fewer lines, and a rougher reach.
+# Rows are checked this many at a time; thousands of entries get fewer lines, and a coarser reach.
 _MANY_ENTRIES = 2**14
 # In standard errors of the function: a change that its slopes do not add up to, a sudden change
 # of slope, and opposite slopes, as on the two sides of a cone.
 _MAX_MISS, _MAX_KINK, _MAX_TURN = 0.05, 0.2, 0.5
 # This share of the lines crosses a break that is 1 to 1.3 standard errors away.
 _SHARE = 0.25
+_ROUNDING = 1e-10  # As a share of the function's value.
 
 
 def misjudged(
-    fit: Linearised, meat: np.ndarray, function: Callable[[Any], Any], se: np.ndarray
+    fit: Linearised, meat: np.ndarray, function: Callable[[jax.Array], jax.Array], se: np.ndarray
 ) -> np.ndarray:
     """The entries of a function of all parameters for which the derivative misleads."""
     return _misjudged(fit, meat, compile_cache.jit(partial(_along, function)), se)
@@ -45,7 +46,7 @@ def misjudged_rows(fit: Linearised, meat: np.ndarray, rows: Rows, se: np.ndarray
     """The same for a function of each row, whose standard errors `se` are rows by outputs."""
     graph, size = rows.program.graph, rows.program.size
     result = np.zeros(se.shape, bool)
-    if not proof.unproved(rows.program.graph, [graph.inputs[rows.program.n_consts]]):
+    if not proof.unproved(graph, [graph.inputs[rows.program.n_consts]]):
         return result
 
     def evaluate(some: Rows, points: np.ndarray, moves: np.ndarray) -> np.ndarray:
@@ -57,7 +58,9 @@ def misjudged_rows(fit: Linearised, meat: np.ndarray, rows: Rows, se: np.ndarray
     return result
 
 
-def _along(function: Callable[[Any], Any], points: jax.Array, moves: jax.Array) -> jax.Array:
+def _along(
+    function: Callable[[jax.Array], jax.Array], points: jax.Array, moves: jax.Array
+) -> jax.Array:
     """Values and slopes. A custom rule's own value is not taken on trust either."""
     function = jax.vmap(function)
     return jnp.stack([function(points), jax.jvp(function, (points,), (moves,))[1]])
@@ -68,7 +71,10 @@ def _along_in_rows(tile: Tile, points: jax.Array, moves: jax.Array) -> jax.Array
 
 
 def _misjudged(
-    fit: Linearised, meat: np.ndarray, evaluate: Callable[..., Any], se: np.ndarray
+    fit: Linearised,
+    meat: np.ndarray,
+    evaluate: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    se: np.ndarray,
 ) -> np.ndarray:
     if not (np.isfinite(meat).all() and meat.any()):
         return np.zeros(len(se), bool)
@@ -90,13 +96,9 @@ def _misjudged(
 
 def _lines(meat: np.ndarray, count: int) -> tuple[np.ndarray, float]:
     """Fixed steps with the covariance `meat`, and their common length in standard errors."""
-    scale = np.sqrt(np.abs(meat.diagonal()))
-    variances, axes = np.linalg.eigh(meat / np.maximum(np.outer(scale, scale), 1e-300))
-    root = (scale[:, None] * axes * np.sqrt(np.abs(variances)))[:, variances > 1e-12]
-    lines, radius = (
-        np.random.default_rng(0).normal(size=(count, root.shape[1])),
-        root.shape[1] ** 0.5,
-    )
+    root = np.sqrt(np.abs(meat.diagonal()))[:, None] * correlation_root(meat)
+    lines = np.random.default_rng(0).normal(size=(count, root.shape[1]))
+    radius = root.shape[1] ** 0.5
     return radius * lines / np.linalg.norm(lines, axis=1, keepdims=True) @ root.T, radius
 
 
@@ -106,12 +108,10 @@ def _is_faulty(values: np.ndarray, slopes: np.ndarray, radius: float, se: np.nda
     def largest(parts: np.ndarray) -> np.ndarray:
         return np.fmax.reduce(parts, initial=0.0)
 
-    changes, rounding = values - values[_STEPS], 1e-10 * np.abs(values[_STEPS])
+    changes, rounding = values - values[_STEPS], _ROUNDING * np.abs(values[_STEPS])
     scale = np.fmax(np.fmax(largest(np.abs(slopes)), largest(np.abs(changes))), se) + rounding
     misses = np.nan_to_num(np.diff(values, axis=0) - (slopes[1:] + slopes[:-1]) / (2 * _STEPS))
-    outwards = np.vstack(
-        [np.cumsum(side, 0) for side in (misses[_STEPS:], misses[_STEPS - 1 :: -1])]
-    )
+    outwards = np.vstack([misses[_STEPS:].cumsum(0), misses[_STEPS - 1 :: -1].cumsum(0)])
     kinks = np.diff(slopes, 3, axis=0) / 2
     near = slopes[np.abs(np.arange(-_STEPS, _STEPS + 1)) * radius <= _STEPS] / radius
     turn = np.minimum(largest(near), largest(-near))

@@ -1,12 +1,12 @@
 """The delta method for a function of each of many rows, without their joint covariance."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine import kernels
 from mest_jax.engine.rows import checks
@@ -24,8 +24,10 @@ from mest_jax.problem.parameters import Layout
 from mest_jax.problem.pytrees import flatten
 from mest_jax.problem.read_design import may_have_gaps
 from mest_jax.problem.sample import Sample
+from mest_jax.types import Function
 
 _BLOCK = 4096
+_EIGENVALUE_MARGIN = 1e-8  # The least variance is understated by this share of the largest.
 _UNNAMED = Layout(flatten(0.0, "row"), [()])
 
 
@@ -37,14 +39,14 @@ class Pointwise(NamedTuple):
 
     values: np.ndarray
     se: np.ndarray
-    df: Any
+    df: float | np.ndarray
     unidentified: np.ndarray
 
 
 def pointwise(
     fit: Linearised,
     covariance: Covariance,
-    g: Callable[[Any, Any], Any],
+    g: Function,
     data: Data,
     device: jax.Device,
     is_users: bool = False,
@@ -78,27 +80,28 @@ def pointwise(
     if complete.all():
         return found
     result = _blank((data.n_rows, traced.program.outputs))
-    for whole, part in zip(result, found, strict=True):
-        whole[complete] = part
+    _fill(result, complete, *found)
     return result if np.ndim(found.df) else result._replace(df=found.df)
 
 
 def _trusted_root(fit: Linearised, covariance: Covariance) -> np.ndarray | None:
     """R with `R R'` the covariance, if normal theory holds alike for every smooth function."""
-    whole, meat = all_parameters(fit), covariance.meat
+    every, meat = all_parameters(fit), covariance.meat
     has_leverage_one = covariance.leverage_one is not None and len(covariance.leverage_one) > 0
-    is_uneven = has_leverage_one or np.ndim(covariance.df_of(whole.right[:0]))
-    if is_uneven or fit.flat_set is not None or whole.irregular.any():
+    is_uneven = has_leverage_one or np.ndim(covariance.df_of(every.right[:0]))
+    if is_uneven or fit.flat_set is not None or every.irregular.any():
         return None
     if not (meat.size and np.isfinite(meat).all()):
         return None
     variances, axes = np.linalg.eigh(meat)
     # No direction of length 1 has less variance than the least, or more rounding error than this.
-    first = whole.part(slice(1), _UNNAMED)
+    first = every.part(slice(1), _UNNAMED)
     worst = replace(first, right=np.ones((1, len(meat))), constant=np.zeros(1, bool))
-    if untrusted(fit, worst, covariance, variances[:1] - 1e-8 * variances[-1])[0].any():
+    if untrusted(fit, worst, covariance, variances[:1] - _EIGENVALUE_MARGIN * variances[-1])[
+        0
+    ].any():
         return None
-    return whole.right @ (axes * np.sqrt(variances))
+    return every.right @ (axes * np.sqrt(variances))
 
 
 def _row_values_and_errors(tile: Tile, theta: jax.Array, directions: jax.Array) -> jax.Array:
@@ -128,10 +131,13 @@ def _judged_by_row(
             errors = np.sqrt(np.where(unknown | target.irregular, np.nan, variances))
             errors[target.constant & ~target.irregular & ~np.isnan(values)] = 0.0
             df = covariance.df_of(target.right)
-            parts = target.estimate, errors, df, target.unidentified
-            for whole, part in zip(result, parts, strict=True):
-                whole[span, k] = part
+            _fill(result, (span, k), target.estimate, errors, df, target.unidentified)
     return result
+
+
+def _fill(result: Pointwise, at: np.ndarray | tuple[slice, int], *parts: ArrayLike) -> None:
+    for table, part in zip(result, parts, strict=True):
+        np.asarray(table)[at] = part
 
 
 def _blank(shape: tuple[int, int]) -> Pointwise:

@@ -23,6 +23,7 @@ from mest_jax.solvers.methods import broyden
 _MAX_STEPS = 200
 # The tolerance is in standard errors, each of which counts as at least that share of its parameter.
 _TOLERANCE, _LEAST_RELATIVE_ERROR = 1e-9, 1e-6
+_REACH = 10  # In standard errors: a root further away is not the estimate's own.
 
 
 def first_order(fitted: Fitted, covariance: Covariance) -> np.ndarray:
@@ -52,7 +53,7 @@ def implicit_shift(fitted: Fitted, covariance: Covariance) -> np.ndarray:
 
     state = broyden.run(adjusted, broyden.at_origin(chart), chart, _TOLERANCE, 0.5, _MAX_STEPS)
     shift = np.asarray(state.theta) - fitted.theta
-    is_near = np.abs(shift) <= 10 * standard_errors(solution.right, solution.meat)
+    is_near = np.abs(shift) <= _REACH * standard_errors(solution.right, solution.meat)
     if state.stop != Stop.CONVERGED or not is_near.all():
         message = 'The adjusted equations have no root near the estimate. Use method="explicit".'
         raise EstimationError(message, np.asarray(state.theta))

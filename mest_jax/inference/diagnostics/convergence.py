@@ -11,6 +11,7 @@ from mest_jax.inference.diagnostics.derivative_bounds import Landscape
 from mest_jax.inference.fitted import Fitted
 from mest_jax.problem.arguments import positive
 from mest_jax.solvers.gap import standard_errors
+from mest_jax.solvers.linalg import TINY
 
 # The default step, as a share of gamma0, which the bound's step must stay below.
 _STEP_SHARE = 0.99
@@ -19,7 +20,6 @@ _FAR = 1e6
 _GROWTH = 8
 _MAX_SEARCHES = 24
 _SLACK = 1.02
-_LEAST_RATE = 1e-300  # Zero has no logarithm.
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +106,7 @@ class Constants:
     ) -> float:
         """The steps that descent takes at its limiting `rate`; infinite if it moves away."""
         rate, gain = self.rate(step), self._log_gain(tol, distance)
-        return math.ceil(gain / -math.log(max(rate, _LEAST_RATE))) if rate < 1 else math.inf
+        return math.ceil(gain / -math.log(max(rate, TINY))) if rate < 1 else math.inf
 
     def newton_steps(self, tol: float = 1e-8, distance: float | None = None) -> int:
         """The most steps of Newton's method on f, by `next error <= phi3 / lambda * error^2`."""

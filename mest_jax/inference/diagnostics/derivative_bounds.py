@@ -12,6 +12,7 @@ import numpy as np
 
 from mest_jax.engine.rows.directional import along_lines
 from mest_jax.runtime.scope import in_parallel, workers
+from mest_jax.solvers.linalg import TINY
 from mest_jax.solvers.system import System
 
 _WALKERS = 16
@@ -19,8 +20,6 @@ _STRIDES = 1.5 * 0.85 ** np.arange(24)
 _TURNS = 12
 _ROWS_FOR_THREADS = 4096
 _HESSIAN_ROUNDING = 1e-12
-# This much of the old direction remains, in case the new one is zero.
-_TRACE = 1e-300
 
 _Guidance = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -63,7 +62,7 @@ class Landscape:
                 change = self._along(points, v)[0] - here
                 change[np.abs(change) <= _HESSIAN_ROUNDING * np.abs(here).max()] = 0
                 slopes = np.linalg.norm(change, axis=1) / np.linalg.norm(points - centres, axis=1)
-                largest, v = max(largest, _worst(slopes)), _unit(change + _TRACE * v)
+                largest, v = max(largest, _worst(slopes)), _unit(change + TINY * v)
         return largest
 
     def _climb(self, radius: float, guide: Callable[..., _Guidance]) -> Iterator[float]:
@@ -77,7 +76,8 @@ class Landscape:
             yield _worst(np.linalg.norm(sought, axis=1))
             if not np.isfinite(sought).all() or not (sought.any() or uphill.any()):
                 return
-            v, offsets = _unit(turned + _TRACE * v), offsets + stride * _unit(uphill)
+            # A trace of the old direction remains, in case the new one is zero.
+            v, offsets = _unit(turned + TINY * v), offsets + stride * _unit(uphill)
             offsets /= np.maximum(np.linalg.norm(offsets, axis=1, keepdims=True), 1)
 
     def _directions(self) -> np.ndarray:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Flip:
 
 
 def fewest_to_flip(
-    fitted: Fitted, chosen: Covariance, own: Estimates, name: Any, goal: str, level: float
+    fitted: Fitted, chosen: Covariance, own: Estimates, name: str | int, goal: str, level: float
 ) -> Flip:
     """Rank the rows by influence, and find by refitting how many of the first must go.
 

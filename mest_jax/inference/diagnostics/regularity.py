@@ -1,7 +1,6 @@
 """How well a fit meets the conditions under which its standard errors hold."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -122,7 +121,7 @@ class _Criterion:
         step = self._frame @ (self._here.score @ self._frame)
         return float(np.fmax.reduce(np.abs(step) / se, initial=0.0))
 
-    def along(self, steps: np.ndarray) -> tuple[Any, Any]:
+    def along(self, steps: np.ndarray) -> tuple[np.ndarray, ...]:
         third, departure = [], []
         for move in steps @ self._right.T:
             length = np.linalg.norm(self._slopes @ move)
@@ -138,16 +137,14 @@ class _Criterion:
 
 def _along(fitted: Fitted, steps: np.ndarray) -> tuple[list[float], np.ndarray]:
     """The third derivative and the departure along each row of `steps`, in the solution's frame."""
-    solution, rows, theta = fitted.solution, fitted.curved.system.rows, fitted.theta
+    solution, rows, theta = fitted.solution, fitted.curved_rows, fitted.theta
     moves = steps @ solution.right.T
     changes = jacobian_derivatives(rows, theta, solution.left, solution.right, moves)
     third = [float(np.linalg.norm(own, 2)) if np.isfinite(own).all() else np.inf for own in changes]
 
     steps, moves = (np.vstack([-2 * own, 2 * own]) for own in (steps, moves))
-    here, there = (
-        rows.sum(kernels.first_order, theta),
-        rows.sum_batch(kernels.first_order, theta + moves),
-    )
+    here = rows.sum(kernels.first_order, theta)
+    there = rows.sum_batch(kernels.first_order, theta + moves)
     if fitted.kind == "equations":
         misses = (there.score - here.score) @ solution.left.T - steps
         errors = np.linalg.norm(misses, axis=1) / np.linalg.norm(steps, axis=1)

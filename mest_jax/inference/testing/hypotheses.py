@@ -1,10 +1,11 @@
 """Tests of hypotheses about the parameters, and of the likelihood itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine import kernels
 from mest_jax.engine.structure import information_test as gaps
@@ -18,9 +19,16 @@ from mest_jax.inference.testing.profile import trusts_likelihood
 from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.parameters import Layout, read_fixed
 from mest_jax.problem.pytrees import flatten_values
+from mest_jax.problem.sample import Sample
+from mest_jax.types import PyTree, Restriction, Transform
 
 MAX_INFORMATION_TEST_PARAMETERS = 40
 _UNITS_FOR_AN_ENTRY = 1000
+# Among restrictions of length 1: a redundant one's singular value, and a contradiction's share.
+_REDUNDANT, _CONTRADICTION = 1e-9, 1e-6
+_OBJECTIVE_ROUNDING = 1e-9  # As a share of the objective's size.
+# In the frame the entries are of order 1, so a variance at rounding level is an identity.
+_IDENTICAL = 1e-14
 _SLOW_TO_SETTLE = (
     "At this sample size the p-value can be much too small. Before rejecting the model, compare "
     "the statistic with those of fits to data simulated from it."
@@ -68,10 +76,8 @@ def quadratic_test(
     _require_df(name, df)
     if not np.isfinite(cov).all() or (np.diag(cov) < 0).any():
         raise InputError(f"{name}: the variance is not finite and positive under the hypothesis.")
-    scale = np.sqrt(np.diag(cov))
-    scale = np.where(scale > 0, scale, 1.0)
-    variances, axes = np.linalg.eigh(cov / np.outer(scale, scale))
-    kept = variances > 1e-12 * variances.max()
+    scale, (variances, axes) = meat.scales(cov), meat.correlation_eigh(cov)
+    kept = variances > meat.RANK_TOL * variances.max()
     if not kept.any() or (rank is not None and kept.sum() < rank):
         raise InputError(
             f"The covariance has rank {kept.sum()}, too low to test {rank or len(cov)} "
@@ -82,10 +88,12 @@ def quadratic_test(
     return Test.of(name, statistic, int(kept.sum()), df)
 
 
-def restriction(layout: Layout, hypothesis: Any, value: Any) -> Callable[[Any], Any]:
+def restriction(
+    layout: Layout, hypothesis: Transform | Restriction | ArrayLike, value: ArrayLike
+) -> Transform:
     """The function of the parameters that is zero under a hypothesis, in any of its forms."""
 
-    def flat(params: Any) -> Any:
+    def flat(params: PyTree) -> jax.Array:
         return flatten_values(hypothesis(params) if callable(hypothesis) else params)[1]
 
     if callable(hypothesis):
@@ -108,21 +116,21 @@ def restriction(layout: Layout, hypothesis: Any, value: Any) -> Callable[[Any], 
 
 
 def wald(estimates: Estimates) -> Test:
-    """That the target is zero. Redundant restrictions count once, but must agree."""
+    """That the estimand is zero. Redundant restrictions count once, but must agree."""
     target = estimates.target
     if np.isnan(estimates.se).any() or target.constant.any():
         reasons = " ".join(estimates.notes) or "It involves only fixed parameters."
         raise InputError(f"The hypothesis cannot be tested. {reasons}")
     lengths = np.linalg.norm(target.right, axis=1)
     axes, sizes, _ = np.linalg.svd(target.right / lengths[:, None], full_matrices=False)
-    axes, value = axes[:, sizes > 1e-9], target.estimate / lengths
-    if np.linalg.norm(value - axes @ (axes.T @ value)) > 1e-6 * np.linalg.norm(value):
+    axes, value = axes[:, sizes > _REDUNDANT], target.estimate / lengths
+    if np.linalg.norm(value - axes @ (axes.T @ value)) > _CONTRADICTION * np.linalg.norm(value):
         raise InputError("The restrictions contradict each other.")
     df = float(np.min(estimates.df))
     return quadratic_test("Wald test", target.estimate, estimates.cov, axes.shape[1], df)
 
 
-def score(fitted: Fitted, covariance: Covariance, fixed: Any) -> Test:
+def score(fitted: Fitted, covariance: Covariance, fixed: Restriction) -> Test:
     """Boos's generalised score test: the tested scores, net of what the others explain."""
     tested, theta, restricted = restrict(fitted, fixed)
     if fitted.solution.unidentified[tested].any():
@@ -131,7 +139,7 @@ def score(fitted: Fitted, covariance: Covariance, fixed: Any) -> Test:
     rows = curved = fitted.rows_as_written
     right = left.T
     if restricted is not None:
-        solution, rows, curved = restricted.solution, restricted.rows, restricted.curved.system.rows
+        solution, rows, curved = restricted.solution, restricted.rows, restricted.curved_rows
         if solution.not_normal.any():
             raise InputError("The score test needs an asymptotically normal restricted estimate.")
         _, slopes = curved.sum(kernels.score_and_jacobian, theta, left, solution.right)
@@ -142,12 +150,13 @@ def score(fitted: Fitted, covariance: Covariance, fixed: Any) -> Test:
     if covariance.kind == "model":
         cov = curved.sum(kernels.score_and_jacobian, theta, left, right)[1] / sample.n_obs
     else:
-        # Under the null the mean is known, so only strata need centring and its factor.
-        cov, _ = meat.variance(values, sample, covariance.estimator._replace(corrected=False))
+        cov = _under_the_null(values, sample, covariance.estimator)
     return quadratic_test("Score test", mean, cov, len(tested), meat.denominator_df(sample))
 
 
-def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classical: bool) -> Test:
+def likelihood_ratio(
+    fitted: Fitted, covariance: Covariance, fixed: Restriction, classical: bool
+) -> Test:
     """Twice the rise in the total objective under the restriction.
 
     Its limit is a sum of chi-squares, weighted by the eigenvalues of the tested parameters'
@@ -155,9 +164,7 @@ def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classic
     """
     if fitted.kind not in ("loss", "loglik"):
         raise InputError("A likelihood-ratio test needs an objective. Use wald_test or score_test.")
-    if classical and (
-        not trusts_likelihood(fitted) or covariance.is_serial or fitted.sample.is_complex
-    ):
+    if classical and (not trusts_likelihood(fitted) or covariance.is_serial):
         raise InputError("The classical test needs a likelihood of independent, unweighted rows.")
     solution, n = fitted.solution, fitted.sample.n_obs
     tested, theta, restricted = restrict(fitted, fixed)
@@ -168,14 +175,12 @@ def likelihood_ratio(fitted: Fitted, covariance: Covariance, fixed: Any, classic
             "The test needs a standard error for each tested parameter. For one on a bound of a "
             "likelihood, pass classical=True."
         )
-    rows = fitted.rows_as_written
-    value = (
-        rows.sum(kernels.first_order, theta).value
-        if restricted is None
-        else restricted.solution.value
-    )
+    if restricted is None:
+        value = fitted.rows_as_written.sum(kernels.first_order, theta).value
+    else:
+        value = restricted.solution.value
     statistic = 2 * n * float(value - solution.value)
-    if statistic < -2e-9 * n * abs(solution.candidate.derivatives.size):
+    if statistic < -2 * _OBJECTIVE_ROUNDING * n * abs(solution.candidate.derivatives.size):
         raise InputError(
             "The restricted fit is better, so this one is only a local optimum. Use starts=."
         )
@@ -213,11 +218,10 @@ def information(fitted: Fitted, covariance: Covariance) -> Test:
     if sample.ways or sample.is_complex or covariance.is_serial:
         values = rows.by_column(gaps.row_gaps, *frame, slopes)
         mean = values @ sample.row_weights
-        cov, _ = meat.variance(values, sample, covariance.estimator._replace(corrected=False))
+        cov = _under_the_null(values, sample, covariance.estimator)
     else:
         mean, cov = rows.sum(gaps.gap_moments, *frame, slopes)
-    # In the frame the entries are of order 1, so a variance at rounding level is an identity.
-    varies = np.diag(cov) > 1e-14 / sample.n_obs
+    varies = np.diag(cov) > _IDENTICAL / sample.n_obs
     if not varies.any():
         raise InputError(
             "The two matrices agree identically in this model: there is nothing to test."
@@ -237,21 +241,18 @@ def j_test(fitted: Fitted, estimator: meat.Estimator) -> Test:
     if gmm.method == "fixed":
         # The multipliers are the weighted mean moments, so their covariance is the one needed.
         left = fitted.solution.right[gmm.layout.size :] @ fitted.solution.left
-        values = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, left)
-        cov, _ = meat.variance(values, sample, estimator._replace(corrected=False))
+        cov = _under_the_null(fitted.projected_scores(left), sample, estimator)
         return quadratic_test("J test", residual, cov, df, meat.denominator_df(sample))
-    return Test.of(
-        "J test", sample.n_obs * float(residual @ residual), df, meat.denominator_df(sample)
-    )
+    statistic = sample.n_obs * float(residual @ residual)
+    return Test.of("J test", statistic, df, meat.denominator_df(sample))
 
 
-def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted | None]:
+def restrict(fitted: Fitted, fixed: Restriction) -> tuple[np.ndarray, np.ndarray, Fitted | None]:
     """The tested positions, the restricted estimate, and its fit unless nothing is left free."""
     parameters = fitted.parameters
     names = [fixed] if isinstance(fixed, str) else fixed
-    values = read_fixed(
-        parameters.layout, dict.fromkeys(names, 0.0) if isinstance(names, list | tuple) else fixed
-    )
+    by_name = dict.fromkeys(names, 0.0) if isinstance(names, list | tuple) else fixed
+    values = read_fixed(parameters.layout, by_name)
     tested, start = np.array(list(values), int), fitted.theta.copy()
     start[tested] = list(values.values())
     outside = (start < parameters.lower) | (start > parameters.upper) | ~parameters.free
@@ -267,6 +268,11 @@ def restrict(fitted: Fitted, fixed: Any) -> tuple[np.ndarray, np.ndarray, Fitted
     return tested, restricted.theta, restricted
 
 
+def _under_the_null(values: np.ndarray, sample: Sample, estimator: meat.Estimator) -> np.ndarray:
+    """The variance of their mean. That mean is known, so only strata need centring's factor."""
+    return meat.variance(values, sample, estimator._replace(corrected=False))[0]
+
+
 def _require_df(name: str, df: float) -> None:
     if np.isnan(df):
         raise InputError(f"{name}: its degrees of freedom are not known. {NEEDS_ROWS}")
@@ -277,7 +283,6 @@ def _require_df(name: str, df: float) -> None:
 def _on_the_boundary(test: Test, fitted: Fitted, tested: np.ndarray, theta: np.ndarray) -> Test:
     """One parameter tested at its bound: the statistic is 0 half of the time."""
     bounds = fitted.parameters.lower[tested], fitted.parameters.upper[tested]
-    is_halved = len(tested) == 1 and np.isin(theta[tested], bounds).all() and test.statistic > 0
-    return (
-        replace(test, name=f"{test.name} at a bound", pvalue=test.pvalue / 2) if is_halved else test
-    )
+    if len(tested) == 1 and np.isin(theta[tested], bounds).all() and test.statistic > 0:
+        return replace(test, name=f"{test.name} at a bound", pvalue=test.pvalue / 2)
+    return test

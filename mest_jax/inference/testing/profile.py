@@ -6,10 +6,11 @@ of the fit's variance to the inverse Hessian's, which gives the statistic its ch
 whether or not the model is right. The classical interval takes c_j = 1.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine import kernels
 from mest_jax.errors import InputError
@@ -28,6 +29,13 @@ from mest_jax.solvers.strategy.multistart import batch_size
 
 _MAX_ROUNDS = 100
 _MAX_STEPS = 200
+_MAX_BATCH = 64
+# An end is found if the root of its rise is this near to 1, or its bracket is this narrow a share.
+_ROOT_TOL, _BRACKET_TOL = 1e-6, 1e-12
+# Without a bracket, the distance grows by `_LEAP` while that root is below `_FLAT`.
+_FLAT, _LEAP = 1e-3, 1e3
+_MOST_NEWTON_GROWTH = 10
+_LEAST_INSIDE = 1e-4  # As a share of the outer end of a bracket, for a geometric mean.
 
 
 def trusts_likelihood(fitted: Fitted) -> bool:
@@ -49,9 +57,8 @@ def interval(
     is_known = ~solution.unidentified & (calibration > 0) & np.isfinite(quantile)
     wanted = np.flatnonzero(fitted.parameters.free & is_known)
     ends = np.array([(j, side) for j in wanted for side in (0, 1)]).reshape(-1, 2)
-    size = _batch_size(fitted)
-    for begin in range(0, len(ends), size):
-        which, side = np.resize(ends[begin : begin + size], (size, 2)).T
+    for batch in _batches(len(ends), _batch_size(fitted)):
+        which, side = ends[batch].T
         rise = calibration[which] * quantile[which] ** 2 / (2 * fitted.sample.n_obs)
         result[which, side] = _find_ends(fitted, which, 2.0 * side - 1, rise, first_step[which])
     return result
@@ -62,16 +69,12 @@ def signed_roots(fitted: Fitted, estimates: Estimates, wald: np.ndarray) -> np.n
 
     They let a parameter leave its bound, which Wald's treat as known.
     """
-    solved, size, result = fitted.solution.candidate, _batch_size(fitted), wald.copy()
-    tested = np.flatnonzero(np.isfinite(wald))
-    inverse_curvature = np.sum(fitted.solution.right**2, axis=1)
-    for begin in range(0, len(tested), size):
-        which = np.resize(tested[begin : begin + size], size)
-        found = _solve_pinned(fitted, which, np.zeros(size), np.tile(solved.estimate, (size, 1)))
-        rise = np.maximum(found.derivatives.value - solved.derivatives.value, 0)
-        roots = np.sign(wald[which]) * np.sqrt(2 * rise * inverse_curvature[which])
-        # The function may be undefined at zero, as it is for a scale.
-        result[which] = np.where(found.is_stationary, roots / estimates.se[which], wald[which])
+    solution, tested, result = fitted.solution, np.flatnonzero(np.isfinite(wald)), wald.copy()
+    _, lowest = _pinned_fits(fitted, tested, np.zeros(len(tested)), _batch_size(fitted))
+    rise = np.maximum(lowest - solution.candidate.derivatives.value, 0)
+    roots = np.sign(wald[tested]) * np.sqrt(2 * rise * np.sum(solution.right**2, axis=1)[tested])
+    # The function may be undefined at zero, as it is for a scale.
+    result[tested] = np.where(np.isnan(lowest), wald[tested], roots / estimates.se[tested])
     return result
 
 
@@ -98,8 +101,8 @@ def curve(
     fitted: Fitted,
     estimates: Estimates,
     covariance: Covariance,
-    name: Any,
-    values: Any,
+    name: str | int,
+    values: ArrayLike | None,
     robust: bool,
 ) -> Profile:
     """By default at 41 values, three standard errors either way and within the bounds."""
@@ -116,20 +119,10 @@ def curve(
     values = np.array(as_numbers(values, "values"), float).ravel()
     if not len(values) or not (np.clip(values, *limits) == values).all():
         raise InputError(f"values must be numbers within the bounds of {name}.")
-    size = batch_size(solved.system, 64)
-    thetas, objectives = [], []
-    for begin in range(0, len(values), size):
-        pinned = np.resize(values[begin : begin + size], size)
-        found = _solve_pinned(fitted, np.full(size, j), pinned, np.tile(solved.estimate, (size, 1)))
-        thetas.append(
-            np.where(found.is_stationary[:, None], found.system.full(found.estimate), np.nan)
-        )
-        objectives.append(np.where(found.is_stationary, found.derivatives.value, np.nan))
-    lowest = np.concatenate(objectives)[: len(values)]
-    statistics = (
-        2 * fitted.sample.n_obs * np.maximum(lowest - solved.derivatives.value, 0) / calibration
-    )
-    path = np.concatenate(thetas)[: len(values)]
+    size = batch_size(solved.system, _MAX_BATCH)
+    path, lowest = _pinned_fits(fitted, np.full(len(values), j), values, size)
+    rise = np.maximum(lowest - solved.derivatives.value, 0)
+    statistics = 2 * fitted.sample.n_obs * rise / calibration
     df = float(np.broadcast_to(estimates.df, len(estimates.se))[j])
     objective = sign_of(fitted.kind) * lowest
     return Profile(parameters.layout.names[j], values, path, objective, statistics, df)
@@ -144,7 +137,26 @@ def _check(fitted: Fitted) -> None:
 
 def _batch_size(fitted: Fitted) -> int:
     system = fitted.solution.system
-    return batch_size(system, min(4 * len(system.free) - 1, 64))
+    return batch_size(system, min(4 * len(system.free) - 1, _MAX_BATCH))
+
+
+def _batches(count: int, size: int) -> Iterator[np.ndarray]:
+    """The numbers below `count`. The last batch repeats its own, so that all have one shape."""
+    return (np.resize(np.arange(k, min(k + size, count)), size) for k in range(0, count, size))
+
+
+def _pinned_fits(
+    fitted: Fitted, which: np.ndarray, values: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The parameters and the objective with each of `which` at its value; NaN if unsolved."""
+    thetas, lowest = np.empty((len(which), len(fitted.theta))), np.empty(len(which))
+    for batch in _batches(len(which), size):
+        starts = np.tile(fitted.solution.candidate.estimate, (size, 1))
+        found = _solve_pinned(fitted, which[batch], values[batch], starts)
+        is_solved = found.is_stationary
+        thetas[batch] = np.where(is_solved[:, None], found.system.full(found.estimate), np.nan)
+        lowest[batch] = np.where(is_solved, found.derivatives.value, np.nan)
+    return thetas, lowest
 
 
 def _solve_pinned(
@@ -159,7 +171,11 @@ def _solve_pinned(
 
 
 def _calibrate(
-    fitted: Fitted, estimates: Estimates, covariance: Covariance, quantile: Any, robust: bool
+    fitted: Fitted,
+    estimates: Estimates,
+    covariance: Covariance,
+    quantile: float | np.ndarray,
+    robust: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """c_j, and a guess at the distance from the estimate to each end."""
     solution, n = fitted.solution, fitted.sample.n_obs
@@ -188,7 +204,7 @@ def _calibrate_on_bound(fitted: Fitted, covariance: Covariance, j: int) -> tuple
     hessian = np.nan_to_num(derivatives.jacobian)
     path = np.append(-np.linalg.lstsq(hessian[:-1, :-1], hessian[:-1, -1])[0], 1.0)
     directions = np.array([frame @ path, frame[:, -1]])
-    scores, own = fitted.rows.by_column(kernels.row_projected_scores, theta, directions)
+    scores, own = fitted.projected_scores(directions)
     shares, estimator, curvature = sample.row_weights, covariance.estimator, path @ hessian @ path
 
     def variance(values: np.ndarray, design: Sample) -> float:
@@ -201,10 +217,8 @@ def _calibrate_on_bound(fitted: Fitted, covariance: Covariance, j: int) -> tuple
     # nothing. Their size is all there is; for a likelihood, only what the design makes of it.
     clusters = sample.clusters if sample.replicates is None else sample.replicates.units
     units = Sample(sample.positions, sample.weights, sample.counts, clusters)
-    units, estimator = (
-        replace(units, more_ways=sample.more_ways),
-        estimator._replace(corrected=False),
-    )
+    units = replace(units, more_ways=sample.more_ways)
+    estimator = estimator._replace(corrected=False)
     if fitted.kind == "loglik":
         return variance(own, units) / (own**2 @ shares), derivatives.score[j]
     return variance(scores, units) / curvature if is_usable else np.nan, derivatives.score[j]
@@ -223,25 +237,21 @@ def _find_ends(
     for _ in range(_MAX_ROUNDS):
         found = _solve_pinned(fitted, which, theta[which] + side * distance, starts)
         root = np.sqrt(np.maximum(found.derivatives.value - solved.derivatives.value, 0.0) / rise)
-        root = np.where(
-            (found.stop == Stop.NOT_FINITE) | (found.stop == Stop.RUNNING), np.inf, root
-        )
+        root = np.where(np.isin(found.stop, (Stop.NOT_FINITE, Stop.RUNNING)), np.inf, root)
         is_inside = root < 1
         inside = np.where(is_inside, distance, inside)
         outside = np.where(is_inside, outside, distance)
         starts = np.where(is_inside[:, None], found.theta, starts)
         slope = side * found.derivatives.score[members, np.searchsorted(system.free, which)]
         guess = distance + (1 - root) * 2 * root * rise / slope
-        middle = np.where(
-            outside > 4 * inside,
-            np.sqrt(np.maximum(inside, 1e-4 * outside) * outside),
-            (inside + outside) / 2,
-        )
-        fallback = np.where(np.isinf(outside), np.where(root < 1e-3, 1e3, 4) * distance, middle)
-        usable = (inside <= guess) & (guess <= np.minimum(outside, 10 * distance)) & (root < 2)
+        geometric = np.sqrt(np.maximum(inside, _LEAST_INSIDE * outside) * outside)
+        middle = np.where(outside > 4 * inside, geometric, (inside + outside) / 2)
+        fallback = np.where(np.isinf(outside), np.where(root < _FLAT, _LEAP, 4) * distance, middle)
+        furthest = np.minimum(outside, _MOST_NEWTON_GROWTH * distance)
+        usable = (inside <= guess) & (guess <= furthest) & (root < 2)
         following = np.minimum(np.where(usable, guess, fallback), room)
-        is_cornered = (np.minimum(outside, room) - inside) <= 1e-12 * distance
-        arrived = (np.abs(root - 1) < 1e-6) | is_cornered
+        is_cornered = (np.minimum(outside, room) - inside) <= _BRACKET_TOL * distance
+        arrived = (np.abs(root - 1) < _ROOT_TOL) | is_cornered
         distance = np.where(done, distance, following)
         done |= arrived
         if done.all():

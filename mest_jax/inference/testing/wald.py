@@ -2,24 +2,25 @@
 
 import math
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError
+from mest_jax.inference.covariances.meat import correlation_root
 from mest_jax.inference.delta_method.estimates import Estimates
 
 _SUP_T_DRAWS = 200_000
+_BLOCK_ENTRIES = 2**22
 
 
-def tail(level: Any) -> float:
+def tail(level: object) -> float:
     """The probability outside a two-sided interval, on each side."""
     if not isinstance(level, float | np.floating) or not 0 < level < 1:
         raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
     return (1 - float(level)) / 2
 
 
-def critical_value(level: float, df: Any) -> Any:
+def critical_value(level: float, df: float | np.ndarray) -> float | np.ndarray:
     if np.isinf(df).all():
         return -NormalDist().inv_cdf(tail(level))
     from scipy.special import stdtrit
@@ -39,7 +40,7 @@ def statistics(estimates: Estimates) -> np.ndarray:
     return estimates.target.estimate / np.where(is_tested, estimates.se, np.nan)
 
 
-def pvalues(statistics: np.ndarray, df: Any) -> np.ndarray:
+def pvalues(statistics: np.ndarray, df: float | np.ndarray) -> np.ndarray:
     """Two-sided."""
     if np.isinf(df).all():
         return np.array([math.erfc(abs(z) / math.sqrt(2)) for z in statistics])
@@ -54,16 +55,10 @@ def _sup_t(estimates: Estimates, level: float) -> float:
     pointwise = float(critical_value(level, df))
     if known.sum() < 2 or not df:
         return pointwise
-    se = estimates.se[known]
-    variances, axes = np.linalg.eigh(estimates.cov[np.ix_(known, known)] / np.outer(se, se))
-    factor = (axes * np.sqrt(np.abs(variances)))[:, variances > 1e-12].T
-    rng, batch = np.random.default_rng(0), max(2**22 // len(se), 1)
-    largest = np.concatenate(
-        [
-            np.abs(rng.normal(size=(min(batch, _SUP_T_DRAWS), len(factor))) @ factor).max(1)
-            for _ in range(0, _SUP_T_DRAWS, batch)
-        ]
-    )
+    factor = correlation_root(estimates.cov[np.ix_(known, known)]).T
+    rng, batch = np.random.default_rng(0), max(_BLOCK_ENTRIES // int(known.sum()), 1)
+    shape, starts = (min(batch, _SUP_T_DRAWS), len(factor)), range(0, _SUP_T_DRAWS, batch)
+    largest = np.concatenate([np.abs(rng.normal(size=shape) @ factor).max(1) for _ in starts])
     if not math.isinf(df):
         largest /= np.sqrt(rng.chisquare(df, len(largest)) / df)
     return max(float(np.quantile(largest, level)), pointwise)

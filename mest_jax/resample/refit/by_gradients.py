@@ -66,9 +66,8 @@ def _on_own_rows(fitted: Fitted, scheme: Scheme, tolerance: float) -> Solve:
         sums = scheme.rows_of(numbers, rows, rows.n_obs * scheme.size / scheme.population).sum_batch
         first = sums(kernels.score_and_jacobian, shared=frame)
         state = taylor_start.starts(rows.program.is_objective, second, chart, *first)
-        return _outcomes(
-            broyden.run(partial(sums, kernels.score), state, chart, tolerance, _LEAST_RATE)
-        )
+        scores = partial(sums, kernels.score)
+        return _outcomes(broyden.run(scores, state, chart, tolerance, _LEAST_RATE))
 
     return solve
 

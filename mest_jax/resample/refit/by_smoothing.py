@@ -15,6 +15,7 @@ from mest_jax.solvers.smoothing_path import LAST_LEVEL
 from mest_jax.solvers.system import System
 
 _ANNEALING_LEVELS = (0.03, 0.15, 0.5)
+_SAME_KINK = 1e-7  # In standard errors.
 
 
 def proposers(fitted: Fitted, scheme: Scheme) -> list[Proposer]:
@@ -36,19 +37,15 @@ def proposers(fitted: Fitted, scheme: Scheme) -> list[Proposer]:
     def snapped(thetas: np.ndarray) -> np.ndarray:
         """Many replicates end on the estimate's own kinks, but for the last trace of smoothing."""
         solution = fitted.solution
-        is_same = np.abs(thetas - solution.estimate) <= 1e-7 * standard_errors(
-            solution.right, solution.meat
-        )
-        return np.where(is_same, solution.estimate, thetas)
+        slack = _SAME_KINK * standard_errors(solution.right, solution.meat)
+        return np.where(np.abs(thetas - solution.estimate) <= slack, solution.estimate, thetas)
 
     def by_interior_point(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system = solved.on(solved.rows.resampled(scheme.counts(numbers)))
         assert model is not None
         found = solve_at(smoothing, system, model.propose(system, level), LAST_LEVEL, like, 3)
-        verified = found.stop == Stop.CONVERGED
-        return snapped(system.full(found.theta)), np.where(
-            verified, Outcome.SOLVED, Outcome.NO_SOLUTION
-        )
+        outcomes = np.where(found.stop == Stop.CONVERGED, Outcome.SOLVED, Outcome.NO_SOLUTION)
+        return snapped(system.full(found.theta)), outcomes
 
     def by_continuation(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system, starts = batch(numbers)
@@ -58,9 +55,8 @@ def proposers(fitted: Fitted, scheme: Scheme) -> list[Proposer]:
 
     def by_annealing(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         system, starts = batch(numbers)
-        return system.full(annealing.anneal(smoothing, system, starts, _ANNEALING_LEVELS)), np.full(
-            len(numbers), Outcome.SOLVED
-        )
+        best = annealing.anneal(smoothing, system, starts, _ANNEALING_LEVELS)
+        return system.full(best), np.full(len(numbers), Outcome.SOLVED)
 
     if nonsmooth.cause == "jump":
         return [Proposer(Route.ANNEALING, by_annealing)]

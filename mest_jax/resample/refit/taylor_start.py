@@ -12,7 +12,7 @@ hold if units are dropped in runs, so those schemes have the whole table or no f
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from mest_jax.resample.scheme import Scheme
 from mest_jax.runtime.scope import OVER_ROWS
 from mest_jax.solvers.loop import all_finite
 from mest_jax.solvers.methods import broyden
+from mest_jax.types import Array
 
 _HIGH_LEVERAGE = 1 / 20
 _MAX_TABLE_ENTRIES = 2**24
@@ -34,6 +35,7 @@ _WORTHWHILE_ENTRIES_PER_ROW = 320
 _MAX_THIRD_ORDER_SIZE = 32
 # A replicate with a tenth of the sample's curvature is left to the safeguarded solver.
 _MAX_INVERSE = 10.0
+_BLOCK = 512
 
 
 class TaylorTable(NamedTuple):
@@ -44,22 +46,21 @@ class TaylorTable(NamedTuple):
         entry: Which of the table's Jacobian columns gives each entry of H.
     """
 
-    units: Any
-    table: Any
-    offset: Any
-    entry: Any
-    second_derivatives: Any
+    units: Array | None
+    table: Array
+    offset: Array
+    entry: Array
+    second_derivatives: Array | None
 
 
-def build(fitted: Fitted, scheme: Scheme, dtype: Any) -> TaylorTable | None:
+def build(fitted: Fitted, scheme: Scheme, dtype: np.dtype) -> TaylorTable | None:
     """None if even the units of high leverage are too many to tabulate."""
     rows, solution, sample = scheme.rows, fitted.solution, scheme.rows.sample
     arguments = fitted.theta, solution.left, solution.right
     size = len(solution.left)
-    is_symmetric = rows.program.is_objective
-    entry = (
-        linear_predictors.triangle(size) if is_symmetric else np.arange(size**2).reshape(size, size)
-    )
+    entry = np.arange(size**2).reshape(size, size)
+    if rows.program.is_objective:
+        entry = linear_predictors.triangle(size)
     kept = np.unique(entry, return_index=True)[1]
     limit = _MAX_TABLE_ENTRIES * (1 if rows.device.platform == "cpu" else 4)
     budget = limit if scheme.drops_runs else min(limit, _WORTHWHILE_ENTRIES_PER_ROW * sample.n_rows)
@@ -78,19 +79,15 @@ def build(fitted: Fitted, scheme: Scheme, dtype: Any) -> TaylorTable | None:
     if units is None:
         offset[:size] = 0
         table, second = scheme.padded(table), second_derivatives(fitted)
-    return jax.device_put(
-        TaylorTable(units, table.astype(dtype, copy=False), offset, entry, second), rows.device
-    )
+    return rows.put(TaylorTable(units, table.astype(dtype, copy=False), offset, entry, second))
 
 
 def second_derivatives(fitted: Fitted) -> np.ndarray | None:
     """T; None if the parameters are too many for it to pay."""
-    left, right = fitted.solution.left, fitted.solution.right
+    theta, left, right = fitted.theta, fitted.solution.left, fitted.solution.right
     if len(left) > _MAX_THIRD_ORDER_SIZE:
         return None
-    return fitted.rows.sum(
-        linear_predictors.jacobian_derivatives, fitted.theta, left, right, right.T
-    )
+    return fitted.rows.sum(linear_predictors.jacobian_derivatives, theta, left, right, right.T)
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=OVER_ROWS)
@@ -111,11 +108,15 @@ def predict(
 
 
 def _starts(
-    is_objective: bool, second: Any, chart: broyden.Chart, scores: Any, jacobians: jax.Array
+    is_objective: bool,
+    second: Array | None,
+    chart: broyden.Chart,
+    scores: jax.Array | None,
+    jacobians: jax.Array,
 ) -> broyden.State:
     """Start states from each replicate's H, and from g and T unless they are None."""
 
-    def one(score: Any, jacobian: jax.Array) -> broyden.State:
+    def one(score: jax.Array | None, jacobian: jax.Array) -> broyden.State:
         inverse = jnp.linalg.inv(jacobian)
         usable = jnp.abs(inverse).max() < _MAX_INVERSE
         if is_objective:
@@ -131,13 +132,8 @@ def _starts(
         correction = -bent @ (change @ z) / 2
         # Far from the estimate the cubic misleads, and the plain Newton step is safer.
         is_small = (jnp.abs(bent).max() < _MAX_INVERSE) & (correction @ correction < z @ z / 4)
-        return broyden.init(
-            chart,
-            jnp.where(is_small, z + correction, z),
-            jnp.where(is_small, bent, inverse),
-            jnp.where(is_small, jnp.nan, score),
-            usable,
-        )
+        z, inverse = jnp.where(is_small, z + correction, z), jnp.where(is_small, bent, inverse)
+        return broyden.init(chart, z, inverse, jnp.where(is_small, jnp.nan, score), usable)
 
     return one_matrix_at_a_time(jax.vmap(one))(scores, jacobians)
 
@@ -145,14 +141,14 @@ def _starts(
 starts = jax.jit(_starts, static_argnums=0, compiler_options=OVER_ROWS)
 
 
-def product(counts: jax.Array, table: jax.Array) -> jax.Array:
+def product(counts: jax.Array, table: Array) -> jax.Array:
     """`counts @ table`. A CPU converts the counts to floats in blocks that stay in its cache."""
-    block = math.gcd(len(table), 512)
+    block = math.gcd(len(table), _BLOCK)
 
     def at_once() -> jax.Array:
         return jnp.matmul(counts.astype(table.dtype), table, precision="highest")
 
-    def add_block(k: Any, total: jax.Array) -> jax.Array:
+    def add_block(k: jax.Array, total: jax.Array) -> jax.Array:
         part = jax.lax.dynamic_slice_in_dim(counts, k * block, block, axis=1).astype(table.dtype)
         return total + part @ jax.lax.dynamic_slice_in_dim(table, k * block, block)
 
@@ -160,6 +156,6 @@ def product(counts: jax.Array, table: jax.Array) -> jax.Array:
         zeros = jnp.zeros((len(counts), table.shape[1]), table.dtype)
         return jax.lax.fori_loop(0, len(table) // block, add_block, zeros)
 
-    if len(table) <= block or block < 512:
+    if len(table) <= block or block < _BLOCK:
         return at_once()
     return jax.lax.platform_dependent(cpu=in_blocks, default=at_once)

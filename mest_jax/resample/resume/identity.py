@@ -5,7 +5,7 @@ function changes with the version of JAX, and its last digits with the hardware.
 these keys and values, so a change here must leave those of a stored job as they were.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,14 @@ from mest_jax.inference.fitted import Fitted
 from mest_jax.resample.scheme import Scheme
 from mest_jax.runtime.perturb import irregular_pattern
 from mest_jax.solvers.gap import standard_errors
+from mest_jax.storage.container import Entries
 
 # Probes lie this many standard errors from the estimate, around the region that replicates fill.
 _DISTANCES = (0.31, -1.3, 4.1, -4.3)
+_STEP_WITHOUT_SE = 1e-3  # As a share of the parameter.
+# How far machines may differ: in a function's values, as a share; and in the estimate, in standard
+# errors and as a share.
+_VALUE_RTOL, _ESTIMATE_TOL, _ESTIMATE_RTOL = 1e-9, 1e-4, 1e-7
 # How a message names a key whose value would tell a reader nothing.
 _WORDS = {
     "rows": "data",
@@ -40,15 +45,15 @@ _WORDS = {
 class Identity(NamedTuple):
     """Settings and digests that must be equal, and values at `points` that must be close."""
 
-    exact: dict[str, Any]
+    exact: Entries
     close: dict[str, np.ndarray]
     points: np.ndarray
-    tolerances: dict[str, Any]
+    tolerances: dict[str, np.ndarray | float]
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Entries:
         return {"exact": self.exact, "close": self.close, "points": self.points}
 
-    def differences(self, known: dict[str, Any]) -> dict[str, str]:
+    def differences(self, known: Entries) -> dict[str, str]:
         """From each key in which a stored identity differs to the words for that."""
         found = {}
         for key in self.exact | known["exact"]:
@@ -64,34 +69,42 @@ class Identity(NamedTuple):
 
 
 def identify(
-    fitted: Fitted, target: Estimand, scheme: Scheme, options: dict[str, Any], points: Any = None
+    fitted: Fitted,
+    target: Estimand,
+    scheme: Scheme,
+    options: Entries,
+    points: np.ndarray | None = None,
 ) -> Identity:
     """Pass the `points` of the identity with which this one is to be compared."""
     solution, rows, parameters = fitted.solution, fitted.rows_as_written, fitted.parameters
     se = np.nan_to_num(standard_errors(solution.right, solution.meat))
-    if np.shape(points)[1:] != se.shape or not np.isfinite(points).all():
-        steps = np.where(se > 0, se, 1e-3 * np.abs(fitted.theta)) * irregular_pattern(len(se))
-        points = [parameters.admissible(fitted.theta + d * steps) for d in _DISTANCES]
+    if points is None or np.shape(points)[1:] != se.shape or not np.isfinite(points).all():
+        scale = np.where(se > 0, se, _STEP_WITHOUT_SE * np.abs(fitted.theta))
+        steps = scale * irregular_pattern(len(se))
+        points = np.array([parameters.admissible(fitted.theta + d * steps) for d in _DISTANCES])
     points = np.array(points)
     slopes = [rows.sum(kernels.first_order, point) for point in points]
     sizes = np.array([rows.sum(kernels.absolute_score, point) for point in points])
     values = target.at(points)
     # Each entry holds values, and how far they may differ.
     probes = {
-        "scores": ([slope.score for slope in slopes], 1e-9 * sizes),
-        "estimate": (solution.estimate, 1e-4 * se + 1e-7 * np.abs(solution.estimate)),
-        "transform": (values, 1e-9 * np.abs(values)),
+        "scores": ([slope.score for slope in slopes], _VALUE_RTOL * sizes),
+        "estimate": (
+            solution.estimate,
+            _ESTIMATE_TOL * se + _ESTIMATE_RTOL * np.abs(solution.estimate),
+        ),
+        "transform": (values, _VALUE_RTOL * np.abs(values)),
         "draws": _draws(scheme),
     }
     if solution.cause in ("jump", "wall"):  # Their scores say little about the function.
         objectives = np.array([slope.value for slope in slopes])
-        probes["objectives"] = objectives, 1e-9 * np.abs(objectives)
+        probes["objectives"] = objectives, _VALUE_RTOL * np.abs(objectives)
     exact = {**_problem(fitted), **scheme.identity(), "seed": int(scheme.seed), **options}
     close = {key: np.array(values, float) for key, (values, _) in probes.items()}
     return Identity(exact, close, points, {key: slack for key, (_, slack) in probes.items()})
 
 
-def _problem(fitted: Fitted) -> dict[str, Any]:
+def _problem(fitted: Fitted) -> Entries:
     sample, parameters = fitted.sample, fitted.parameters
     fixed = np.where(parameters.free, np.inf, parameters.start)
 

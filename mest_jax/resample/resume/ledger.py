@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ from mest_jax.resample.resume import recheck, schema
 from mest_jax.resample.resume.identity import Identity, identify
 from mest_jax.runtime import processes
 from mest_jax.storage.checkpoint import Checkpoint, Contents
+from mest_jax.storage.container import Entries
+from mest_jax.types import Path
 
 
 class Saved(NamedTuple):
@@ -27,26 +29,24 @@ class Saved(NamedTuple):
 class Ledger:
     """If the job `is_joint` between processes, only the first of them touches the checkpoint."""
 
-    def __init__(self, path: Any, is_joint: bool) -> None:
+    def __init__(self, path: Path | None, is_joint: bool) -> None:
         self._is_joint, self._is_kept = is_joint, path is not None
         self.is_leader = not is_joint or jax.process_index() == 0
-        self._checkpoint = Checkpoint(path) if self._is_kept and self.is_leader else None
+        self._checkpoint = Checkpoint(path) if path is not None and self.is_leader else None
 
     def scheme(self) -> str | None:
         """The key of the scheme of the job that the checkpoint has begun, if there is one."""
         header = self._found and self._found.header
         return header["identity"]["exact"]["scheme"] if header else None
 
-    def open(
-        self, source: LiveJob, plan: JobPlan, subject: Subject, settings: dict[str, Any]
-    ) -> Saved:
+    def open(self, source: LiveJob, plan: JobPlan, subject: Subject, settings: Entries) -> Saved:
         ours = _Claim(source, plan, settings)
         if self._is_joint:
             processes.require_same("reps or checkpoint", (plan.reps, self._is_kept))
         if (found := self._found) is None:
             if self._is_joint:
-                known = processes.gather(ours.identity().stored())[0]
-                for what in ours.differences(known).values():
+                leaders = processes.gather(ours.identity().stored())[0]
+                for what in ours.differences(leaders).values():
                     raise InputError(f"The processes differ in their {what}; it must be the same.")
             return Saved({}, {}, "")
 
@@ -54,11 +54,9 @@ class Ledger:
         if header is not None:
             ours.require_same_job(found)
         if header is None or _is_outdated(found, header, plan, subject):
-            identity = (
-                header["identity"] if header and not found.is_format_1 else ours.identity().stored()
-            )
+            known = None if header is None or found.is_format_1 else header["identity"]
             longest = plan._replace(reps=max(plan.reps, header["plan"]["reps"] if header else 0))
-            written = _header(identity, longest, subject, source)
+            written = _header(known or ours.identity().stored(), longest, subject, source)
             contents = self._ask(Checkpoint.write_header, written) or found
             ours.require_same_job(contents)
         del self._found
@@ -73,26 +71,26 @@ class Ledger:
     def _found(self) -> Contents | None:
         return self._ask(Checkpoint.read) if self._is_kept or self._is_joint else None
 
-    def _ask(self, method: Callable[..., Any], *args: Any) -> Any:
-        answer = self._checkpoint and method(self._checkpoint, *args)
+    def _ask(self, method: Callable[..., Contents | None], *args: Entries) -> Contents | None:
+        answer = None if self._checkpoint is None else method(self._checkpoint, *args)
         return processes.gather(answer)[0] if self._is_joint else answer
 
 
 class _Claim:
     """This process's job, as it compares with a stored one."""
 
-    def __init__(self, source: LiveJob, plan: JobPlan, settings: dict[str, Any]) -> None:
+    def __init__(self, source: LiveJob, plan: JobPlan, settings: Entries) -> None:
         self._source, self._plan, self._settings = source, plan, {**settings, "rate": plan.rate}
         self._latest: Identity | None = None
 
-    def identity(self, points: Any = None) -> Identity:
+    def identity(self, points: np.ndarray | None = None) -> Identity:
         latest, solver = self._latest, self._source.solver
         if latest is None or not (points is None or np.array_equal(points, latest.points)):
             job = solver.fitted, self._source.target, solver.scheme, self._settings
             latest = self._latest = identify(*job, points)
         return latest
 
-    def differences(self, known: dict[str, Any]) -> dict[str, str]:
+    def differences(self, known: Entries) -> dict[str, str]:
         return self.identity(known["points"]).differences(known)
 
     def require_same_job(self, found: Contents) -> None:
@@ -115,12 +113,12 @@ class _Claim:
         return recheck.come_again(self._source, stored, settings["tol"], settings["dtype"])
 
 
-def _header(identity: Any, plan: JobPlan, subject: Subject, source: LiveJob) -> dict[str, Any]:
+def _header(identity: Entries, plan: JobPlan, subject: Subject, source: LiveJob) -> Entries:
     target, (plan, subject) = source.target, source.completed(plan, subject)
     return schema.header(identity, plan, subject, target.range() if target.range else None)
 
 
-def _is_outdated(found: Contents, header: dict[str, Any], plan: JobPlan, subject: Subject) -> bool:
+def _is_outdated(found: Contents, header: Entries, plan: JobPlan, subject: Subject) -> bool:
     is_renamed = header["subject"]["names"] != list(subject.layout.names)
     is_longer = plan.reps > header["plan"]["reps"]
     return found.is_format_1 or bool(found.damage) or is_renamed or is_longer

@@ -1,7 +1,6 @@
 """A job as its checkpoint holds it, without the model."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from mest_jax.resample.distribution import Distribution
 from mest_jax.resample.records import Replicates
 from mest_jax.resample.resume import schema
 from mest_jax.storage.checkpoint import Checkpoint
+from mest_jax.types import Path
 
 _RESUME = "The call that made it will check the rest, and solve what is lost."
 _UNCHECKED = (
@@ -22,7 +22,7 @@ _SLOW_ONES = (
 )
 
 
-def load(path: Any) -> Distribution:
+def load(path: Path) -> Distribution:
     checkpoint = Checkpoint(path)
     if not checkpoint.path.exists():
         raise InputError(f"There is no file {checkpoint.path}.")
@@ -64,8 +64,8 @@ def load(path: Any) -> Distribution:
         plan = plan._replace(note=f"{plan.note} {_UNCHECKED}".lstrip())
         warnings += [_SLOW_ONES] * int(numbers[-1] >= len(numbers))
     plan = plan._replace(warning=" ".join(filter(None, warnings)))
-    draws = Distribution.of(plan, schema.read_subject(found.header), joined, None)
-    return replace(draws, range=schema.read_range(found.header))
+    loaded = Distribution.of(plan, schema.read_subject(found.header), joined, None)
+    return replace(loaded, range=schema.read_range(found.header))
 
 
 def _gaps(numbers: np.ndarray, reps: int) -> str:

@@ -1,9 +1,9 @@
 """Checking against the model the replicates that were stored without checksums."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mest_jax.engine import kernels
 from mest_jax.inference.delta_method import estimates
@@ -15,6 +15,8 @@ _LARGEST_BATCH = 32
 _PROBES = 8
 # In standard errors. Far from the estimate, a score may vanish on a plateau.
 _REACH = 6
+# A replicate comes again if it is within this many tolerances, plus this share of itself.
+_SLACK, _RTOL = 10, 1e-9
 
 
 def confirmed(source: LiveJob, stored: Replicates, tolerance: float) -> Iterator[Batch]:
@@ -32,22 +34,21 @@ def confirmed(source: LiveJob, stored: Replicates, tolerance: float) -> Iterator
     for begin in range(0, len(places), size):
         batch = places[begin : begin + size]
         filled = np.resize(batch, size)
-        scores = scheme.rows_of(stored.numbers[filled], rows).sum_batch(
-            kernels.score, thetas[filled]
-        )
+        resamples = scheme.rows_of(stored.numbers[filled], rows)
+        scores = resamples.sum_batch(kernels.score, thetas[filled])
         steps = scores[: len(batch)] @ solution.left.T @ solution.right.T
         batch = batch[(np.abs(steps) <= tolerance * se).all(1)]
         yield Batch(stored.numbers[batch], thetas[batch], stored.outcomes[batch])
 
 
-def come_again(source: LiveJob, stored: Replicates, tolerance: float, dtype: Any) -> bool:
+def come_again(source: LiveJob, stored: Replicates, tolerance: float, dtype: DTypeLike) -> bool:
     """Whether solving a few again reproduces any, which only the same rows in order would do."""
     places = np.flatnonzero(stored.outcomes == Outcome.SOLVED)
     places = places[:: len(places) // _PROBES + 1]
-    slack = 10 * tolerance * np.nan_to_num(_standard_errors(source))
+    slack = _SLACK * tolerance * np.nan_to_num(_standard_errors(source))
     for batch in source.solver.solve(stored.numbers[places], tolerance, dtype):
         theirs = stored.thetas[np.searchsorted(stored.numbers, batch.numbers)]
-        if np.isclose(batch.thetas, theirs, 1e-9, slack).all(1).any():
+        if np.isclose(batch.thetas, theirs, _RTOL, slack).all(1).any():
             return True
     return not len(places)
 

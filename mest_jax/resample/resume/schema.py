@@ -5,7 +5,6 @@ The keys belong to the format, and stay as they are when a field here is renamed
 """
 
 from copy import copy
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from mest_jax.engine.graphs.intervals import Interval
 from mest_jax.inference.linearised import Lazy
 from mest_jax.resample.records import JobPlan, Replicates, Subject
 from mest_jax.storage import layouts
+from mest_jax.storage.container import Entries
 
 # From each key to the field that it holds.
 _PLAN = {
@@ -45,9 +45,7 @@ RANGE = {
 }
 
 
-def header(
-    identity: dict[str, Any], plan: JobPlan, subject: Subject, span: Interval | None
-) -> dict[str, Any]:
+def header(identity: Entries, plan: JobPlan, subject: Subject, span: Interval | None) -> Entries:
     """`span` holds the values that the subject can take."""
     words = {"refusals": plan.refused, "subject_notes": subject.notes}
     return {
@@ -59,18 +57,18 @@ def header(
     }
 
 
-def read_plan(header: dict[str, Any]) -> JobPlan:
+def read_plan(header: Entries) -> JobPlan:
     plan, text = header["plan"], header["text"]
     refused = {method: text["refusals"][method] for method in plan["refused"]}
     return JobPlan(**by_field(_PLAN, plan), **by_field(_PLAN_TEXT, text), refused=refused)
 
 
-def read_subject(header: dict[str, Any]) -> Subject:
+def read_subject(header: Entries) -> Subject:
     subject, notes = header["subject"], header["text"]["subject_notes"]
     return Subject(layouts.decode(subject), notes=notes, **by_field(_SUBJECT, subject))
 
 
-def read_range(header: dict[str, Any]) -> Lazy[Interval] | None:
+def read_range(header: Entries) -> Lazy[Interval] | None:
     entries = header.get("range")
     return entries and Lazy.of(Interval(**by_field(RANGE, entries)))
 
@@ -86,20 +84,20 @@ def columns(block: Replicates) -> dict[str, np.ndarray]:
     }
 
 
-def read_blocks(blocks: list[dict[str, Any]]) -> dict[int, list[Replicates]]:
+def read_blocks(blocks: list[Entries]) -> dict[int, list[Replicates]]:
     """By the size of their resamples."""
     found: dict[int, list[Replicates]] = {}
     for block in blocks:
-        thetas, outcomes = block["parameters"], block["outcomes"]
-        tables = thetas, block.get("estimates", thetas), block["errors"]
-        found.setdefault(block["size"], []).append(Replicates(block["numbers"], outcomes, *tables))
+        thetas, own = block["parameters"], found.setdefault(block["size"], [])
+        values = block["estimates" if "estimates" in block else "parameters"]
+        own.append(Replicates(block["numbers"], block["outcomes"], thetas, values, block["errors"]))
     return found
 
 
-def by_key(keys: dict[str, str], record: Any) -> dict[str, Any]:
+def by_key(keys: dict[str, str], record: object) -> Entries:
     return {key: getattr(record, field) for key, field in keys.items()}
 
 
-def by_field(keys: dict[str, str], entries: dict[str, Any]) -> dict[str, Any]:
+def by_field(keys: dict[str, str], entries: Entries) -> Entries:
     # A view of an array would keep the whole file in memory.
     return {field: copy(entries[key]) for key, field in keys.items()}

@@ -2,10 +2,8 @@
 
 import math
 
-import jax
 import numpy as np
 
-from mest_jax.engine import kernels
 from mest_jax.engine.rows.store import rounded_up
 from mest_jax.errors import InputError
 from mest_jax.inference.covariances.meat import in_time_order
@@ -13,6 +11,7 @@ from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import random_counts
 from mest_jax.resample.scheme import by_row
 from mest_jax.resample.schemes.counts import Multinomial
+from mest_jax.types import Array
 
 
 class Blocks(Multinomial):
@@ -45,7 +44,7 @@ class Blocks(Multinomial):
         kind = "stationary, mean" if self._is_geometric else "moving-block,"
         return f"{kind} block length {self.length:,}"
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         times = self._arrays["times"]
         if self.length == 1 and times is None:
             return super().unit_counts(replicates)
@@ -85,5 +84,5 @@ def _influence(fitted: Fitted) -> np.ndarray:
     solution, sample = fitted.solution, fitted.sample
     if not len(solution.left):
         raise InputError("This estimate has no influence values to choose by. Pass block_length=.")
-    scores = fitted.rows.by_column(kernels.row_projected_scores, fitted.theta, solution.left)
+    scores = fitted.projected_scores(solution.left)
     return in_time_order(solution.right @ scores * sample.unit_weights, sample)

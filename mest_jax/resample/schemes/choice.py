@@ -1,6 +1,8 @@
 """Which scheme to use: the one asked for, if it respects the fit's design, or the design's own."""
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError, listing
 from mest_jax.inference.covariances.kinds import Covariance
@@ -9,7 +11,7 @@ from mest_jax.resample import rates
 from mest_jax.resample.scheme import Scheme
 from mest_jax.resample.schemes.blocks import Blocks
 from mest_jax.resample.schemes.counts import Bayesian, Crossed, Multinomial, Poisson, Stratified
-from mest_jax.resample.schemes.parametric import Parametric
+from mest_jax.resample.schemes.parametric import Parametric, Sampler
 from mest_jax.resample.schemes.user_weights import Given
 from mest_jax.resample.schemes.wild import Wild
 
@@ -23,18 +25,20 @@ _SMALLER = ("m-out-of-n", "subsampling")
 _BLOCKS = ("stationary", "moving-block")
 _WILD = ("wild", "rademacher", "webb")
 _NAMES = (*_PLAIN, "stratified", *_BLOCKS, *_WILD, *_SMALLER, "parametric")
+# A bootstrap's scales add up to 1, or to R / (R - 1), within this.
+_SCALE_TOL = 0.1
 
 
 class Request(NamedTuple):
     """The arguments of `Estimate.bootstrap` that choose a scheme."""
 
-    scheme: Any = None
+    scheme: str | None = None
     seed: int = 0
-    weights: Any = None
-    sampler: Any = None
-    block_length: Any = None
-    m: Any = None
-    rate: Any = None
+    weights: ArrayLike | None = None
+    sampler: Sampler | None = None
+    block_length: int | None = None
+    m: int | None = None
+    rate: float | str | None = None
 
 
 def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
@@ -45,20 +49,17 @@ def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
             "scale. Fix one coefficient, with fixed=, and bootstrap that fit."
         )
     if request.weights is not None:
-        if any(value is not None for value in request._replace(seed=None, weights=None)):  # type: ignore[arg-type]
+        others = request.scheme, request.sampler, request.block_length, request.m, request.rate
+        if any(value is not None for value in others):
             raise InputError("weights= is a scheme of its own, and takes no other's options.")
         given = Given(rows, request.weights, covariance.is_serial)
-        own = sample.replicates
-        # A bootstrap's scales add up to 1, or to R / (R - 1).
-        if (
-            own
-            and len(own) == len(given.matrix)
-            and not 0.9 < own.scales.sum() < 1.1 + 1 / len(own)
-        ):
-            raise InputError(
-                "By their scale, the fit's replicate weights are not a bootstrap's, so their "
-                "spread is no standard error. The fit's own standard errors come from them."
-            )
+        if (own := sample.replicates) and len(own) == len(given.matrix):
+            is_bootstrap = 1 - _SCALE_TOL < own.scales.sum() < 1 + _SCALE_TOL + 1 / len(own)
+            if not is_bootstrap:
+                raise InputError(
+                    "By their scale, the fit's replicate weights are not a bootstrap's, so their "
+                    "spread is no standard error. The fit's own standard errors come from them."
+                )
         return given
     if sample.replicates is not None:
         raise InputError(
@@ -92,9 +93,9 @@ def choose(fitted: Fitted, covariance: Covariance, request: Request) -> Scheme:
 
 def choose_wild(fitted: Fitted, covariance: Covariance, request: Request) -> Wild:
     """`choose`, where no other kind will do."""
-    if (scheme := choose(fitted, covariance, request)).is_refit:
+    if not isinstance(scheme := choose(fitted, covariance, request), Wild):
         raise InputError(f'scheme must be "wild", "rademacher" or "webb", not {request.scheme!r}.')
-    return cast(Wild, scheme)
+    return scheme
 
 
 def _name(fitted: Fitted, covariance: Covariance, request: Request) -> str:

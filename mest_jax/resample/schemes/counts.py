@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,9 +11,10 @@ from mest_jax.engine.rows.store import rounded_up
 from mest_jax.errors import InputError
 from mest_jax.inference.covariances import meat
 from mest_jax.inference.fitted import Fitted
-from mest_jax.resample import random_counts
+from mest_jax.resample import intervals, random_counts
 from mest_jax.resample.refit import by_gradients, by_newton, by_smoothing, studentize
 from mest_jax.resample.scheme import Proposer, Sandwiches, Scheme, by_row
+from mest_jax.types import Array
 
 # Past this many observations per row, it is cheaper to split totals than to draw one by one.
 _MAX_DRAWS_PER_ROW = 16
@@ -28,10 +28,8 @@ class Refitting(Scheme):
     def proposers(self, fitted: Fitted, tolerance: float, dtype: np.dtype) -> list[Proposer]:
         if fitted.solution.nonsmooth is not None:
             return by_smoothing.proposers(fitted, self)
-        return [
-            *by_gradients.proposers(fitted, self, tolerance, dtype),
-            by_newton.safeguarded(fitted, self),
-        ]
+        quick = by_gradients.proposers(fitted, self, tolerance, dtype)
+        return [*quick, by_newton.safeguarded(fitted, self)]
 
     def sandwiches(self, fitted: Fitted) -> Sandwiches:
         return studentize.refitted_sandwiches(fitted, self)
@@ -49,9 +47,7 @@ class Multinomial(Refitting):
         self.size, self.replace = size or self.population, replace
         if self.is_smaller:
             reason = 'resamples smaller than the sample give only "basic" intervals'
-            self.refused = dict.fromkeys(
-                ("percentile", "normal", "bca", "studentized", "sup-t"), reason
-            )
+            self.refused = {method: reason for method in intervals.METHODS if method != "basic"}
             self.key, self.settings = "m-out-of-n" if replace else "subsampling", {"m": self.size}
         # A smaller resample needs rows to refit on, so it is drawn from the units that have any.
         is_domain = size is None and rows.sample.sizes is not None
@@ -77,13 +73,10 @@ class Multinomial(Refitting):
         own = int(8 * row_size * min(share * rows.sample.n_obs, rows.padded_rows)) * (share < 1)
         if not self.has_repeats and rows.device.platform == "cpu":
             return own + rows.padded_rows + self.width
-        return (
-            own
-            + super().bytes_per_replicate
-            + 12 * (self.population + self._absent) * (not self._splits)
-        )
+        drawing = 12 * (self.population + self._absent) * (not self._splits)
+        return own + super().bytes_per_replicate + drawing
 
-    def unit_counts(self, replicates: np.ndarray) -> Any:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         job, n, unit_of = (self.seed, replicates), self.population, self._arrays["unit_of"]
         if self._splits:
             return random_counts.by_halving(*job, self.expected, self.size, self.width)
@@ -137,7 +130,7 @@ class Stratified(Refitting):
     def bytes_per_replicate(self) -> int:
         return super().bytes_per_replicate + 12 * int(self._absent.sum()) * (not self._is_large)
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         arrays = self._arrays
         if self._is_large:
             counts = self._on_host(replicates, self._share_out)
@@ -176,7 +169,7 @@ class Poisson(Refitting):
 
     key, name = "poisson", "Poisson"
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         if self.has_repeats:
             return self._on_host(replicates, lambda rng: rng.poisson(self.expected))
         return random_counts.poisson(self.seed, replicates, self.population, self.width)
@@ -187,7 +180,7 @@ class Bayesian(Refitting):
 
     key, name = "bayesian", "Bayesian"
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         if self.has_repeats:
             return self._on_host(replicates, lambda rng: rng.dirichlet(self.expected) * self.size)
         return random_counts.dirichlet(self.seed, replicates, self.population, self.width)
@@ -219,7 +212,7 @@ class Crossed(Refitting):
             return f"{self.name} over the outermost of the nested clusters"
         return f"{self.name} over the clusters of each of {len(self._ways)} ways"
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         count = len(self._ways)
         drawn = [way.unit_counts(count * replicates + k) for k, way in enumerate(self._ways)]
         return _crossed(drawn, self._arrays["ways"], self._arrays["repeats"])
@@ -241,11 +234,9 @@ def _outermost(ways: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 @jax.jit
-def _crossed(drawn: list[jax.Array], ways: list[jax.Array], repeats: Any) -> jax.Array:
-    product: Any = 1
-    for counts, units in zip(drawn, ways, strict=True):
-        product *= by_row(counts, units, None).astype("float32")
-    return by_row(product, None, repeats)
+def _crossed(drawn: list[jax.Array], ways: list[jax.Array], repeats: jax.Array | None) -> jax.Array:
+    each = (by_row(*way, None).astype("float32") for way in zip(drawn, ways, strict=True))
+    return by_row(math.prod(each), None, repeats)
 
 
 def _dtype(scheme: Scheme) -> str:

@@ -1,8 +1,8 @@
 """The parametric bootstrap: each replicate has its own simulated data, and the fit's weights."""
 
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import numpy as np
 
 from mest_jax.engine.rows.passes import Simulated
@@ -11,18 +11,21 @@ from mest_jax.errors import InputError
 from mest_jax.inference.fitted import Fitted
 from mest_jax.resample import random_counts
 from mest_jax.resample.schemes.counts import Refitting
-from mest_jax.types import Array
+from mest_jax.types import Array, PyTree
 
 # Two samplers of discrete data can agree on one small sample.
 _COMPARED_ROWS = 2**16
 _FLOAT64_DRAWS = 1e-10
+
+# From a random key, the parameters and a row to a new row.
+Sampler = Callable[[jax.Array, PyTree, PyTree], PyTree]
 
 
 class Parametric(Refitting):
     key = name = "parametric"
     keeps_rows = False
 
-    def __init__(self, fitted: Fitted, seed: int, sampler: Callable[..., Any]) -> None:
+    def __init__(self, fitted: Fitted, seed: int, sampler: Sampler | None) -> None:
         if not callable(sampler):
             raise InputError('scheme="parametric" needs sampler=, a function (key, params, row).')
         if fitted.n_auxiliary:
@@ -46,8 +49,8 @@ class Parametric(Refitting):
 
     def first_draws(self) -> tuple[list[Array], float]:
         count = np.clip(_COMPARED_ROWS // self.rows.n_rows, 1, 256)
-        return [*self.unit_counts(np.arange(count)).columns.values()], _FLOAT64_DRAWS
+        return [*self.counts(np.arange(count)).columns.values()], _FLOAT64_DRAWS
 
-    def unit_counts(self, replicates: np.ndarray) -> Simulated:
+    def counts(self, replicates: np.ndarray) -> Simulated:
         keys = random_counts.keys(self.seed, replicates)
         return self._sampler.draw(self.rows, keys, *self._arrays["columns"])

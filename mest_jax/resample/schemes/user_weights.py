@@ -1,9 +1,8 @@
 """The caller's own replicate weights."""
 
-from typing import Any
-
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine.graphs.graph import digest
 from mest_jax.engine.rows.sample import Rows
@@ -13,6 +12,10 @@ from mest_jax.problem.columns import as_numbers
 from mest_jax.problem.mapped import require_readable
 from mest_jax.resample.schemes.counts import Refitting
 from mest_jax.runtime.perturb import irregular_pattern
+from mest_jax.types import Array
+
+# Relative rounding error: in a replicate's check sum, and between weights that are equal.
+_CHECK_TOL, _EQUAL_WEIGHTS = 1e-11, 1e-12
 
 
 class Given(Refitting):
@@ -26,7 +29,7 @@ class Given(Refitting):
         "replicate_weights= with their replicate_scale=."
     )
 
-    def __init__(self, rows: Rows, weights: Any, is_serial: bool) -> None:
+    def __init__(self, rows: Rows, weights: ArrayLike, is_serial: bool) -> None:
         sample, matrix = rows.sample, as_numbers(weights, "weights")
         passed = sample.n_rows + sample.n_left_out
         if matrix.ndim != 2 or matrix.shape[1] not in (sample.n_rows, passed) or not len(matrix):
@@ -60,12 +63,12 @@ class Given(Refitting):
     def identity(self) -> dict[str, object]:
         return super().identity() | {"replicate_weights": digest(self.matrix).hex()}
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         counts, n_rows = aligned((len(replicates), self.width), float), self.matrix.shape[1]
         counts[:, n_rows:] = 0
         for own, b in zip(counts[:, :n_rows], replicates, strict=True):
             require_readable(self.matrix, "weights")
-            if not abs(self.matrix[b] @ self._pattern / self._checks[b] - 1) < 1e-11:
+            if not abs(self.matrix[b] @ self._pattern / self._checks[b] - 1) < _CHECK_TOL:
                 raise InputError("weights has changed since the bootstrap read it. Run it again.")
             np.multiply(self.matrix[b], self.population / self._totals[b], out=own)
             if self.rows.sample.weights is not None:
@@ -75,7 +78,7 @@ class Given(Refitting):
     def _check_they_replace_the_fits(self) -> None:
         """Multipliers of the fit's weights, taken as weights, would give unweighted replicates."""
         own = self._own / self._own.mean() - 1
-        if np.abs(own).max() < 1e-12:
+        if np.abs(own).max() < _EQUAL_WEIGHTS:
             return
         mean = self.matrix.mean(0)
         misfit = mean / mean.mean() - 1 - own

@@ -5,10 +5,11 @@ shares of the score and Jacobian, a replicate moves by `z = -sum v_g s_g`, and h
 `v_g s_g + M_g z`. For least squares this is exactly the wild bootstrap of the residuals.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ from mest_jax.resample.refit import taylor_start
 from mest_jax.resample.scheme import Proposer, Sandwiches, Scheme
 from mest_jax.runtime.scope import OVER_ROWS
 from mest_jax.runtime.settings import Route
+from mest_jax.types import Array, Restriction
 
 MULTIPLIERS = {
     "rademacher": np.array([-1, 1], np.int8),
@@ -36,6 +38,7 @@ MULTIPLIERS = {
 # With fewer units, signs alone give too few distinct replicates.
 _FEWEST_FOR_SIGNS = 12
 _BATCH_ENTRIES = 2**22
+_TIE = 1e-9  # A statistic within this share of the observed one is as extreme.
 _product = jax.jit(taylor_start.product, compiler_options=OVER_ROWS)
 
 
@@ -60,7 +63,7 @@ class Wild(Scheme):
         self.key, self.settings = "wild", {"multipliers": multipliers}
         self.refused = {"bca": "the multipliers are symmetric"}
 
-    def unit_counts(self, replicates: np.ndarray) -> jax.Array:
+    def unit_counts(self, replicates: np.ndarray) -> Array:
         if self.has_repeats:
             counts = self.expected.astype(np.int64)
             return self._on_host(replicates, lambda rng: 2 * rng.binomial(counts, 0.5) - counts)
@@ -92,9 +95,7 @@ class Wild(Scheme):
         shares = Shares.of(self, fitted, fitted.theta, solution.left, solution.right)
 
         def of(numbers: np.ndarray | None, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            drawn = (
-                self.padded(self.expected)[None] if numbers is None else self.unit_counts(numbers)
-            )
+            drawn = self.unit_counts_or_sample(numbers)
             return identity, np.asarray(moves_and_meats(shares, identity, drawn)[1])
 
         return of
@@ -103,13 +104,13 @@ class Wild(Scheme):
 class Shares(NamedTuple):
     """s and M, with units on the last axis; and the observations in each row, if rows repeat."""
 
-    scores: Any
-    jacobians: Any
-    repeats: Any
+    scores: Array
+    jacobians: Array
+    repeats: Array | None
 
     @staticmethod
-    def of(scheme: Wild, at: Fitted, theta: np.ndarray, left: Any, right: Any) -> "Shares":
-        jacobians = cluster_shares(at.curved.system.rows, theta, left, right)
+    def of(scheme: Wild, at: Fitted, theta: np.ndarray, left: Array, right: Array) -> "Shares":
+        jacobians = cluster_shares(at.curved_rows, theta, left, right)
         scores = at.rows.unit_sums(kernels.row_projected_scores, theta, left)
         inverse = np.linalg.inv(np.tensordot(scheme.expected, jacobians, 1))
         scores, jacobians = scheme.padded(scores @ inverse.T), scheme.padded(inverse @ jacobians)
@@ -118,7 +119,9 @@ class Shares(NamedTuple):
 
 
 @partial(jax.jit, compiler_options=OVER_ROWS)
-def moves_and_meats(shares: Shares, contrasts: Any, multipliers: Any) -> tuple[Any, Any]:
+def moves_and_meats(
+    shares: Shares, contrasts: Array, multipliers: Array
+) -> tuple[Array, Array | jax.Array]:
     """Each replicate's `contrasts @ z`, and the sum of its scores' outer products along them."""
     v, repeats = multipliers.astype(float), shares.repeats
     z = -v @ shares.scores.T
@@ -145,7 +148,9 @@ class WildTest(hypotheses.Test):
         )
 
 
-def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps: int) -> WildTest:
+def test(
+    fitted: Fitted, covariance: Covariance, fixed: Restriction, scheme: Wild, reps: int
+) -> WildTest:
     """The Wald statistic of one Newton step from the restricted fit, among its replicates."""
     solution = fitted.solution
     tested, theta, restricted = hypotheses.restrict(fitted, fixed)
@@ -157,7 +162,7 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
         raise InputError(f"{scheme.population} {scheme.units} cannot test {len(tested)} values.")
     shares = Shares.of(scheme, restricted or fitted, theta, solution.left, solution.right)
 
-    def statistics(multipliers: Any) -> np.ndarray:
+    def statistics(multipliers: Array) -> np.ndarray:
         gaps, covs = map(np.asarray, moves_and_meats(shares, contrasts, multipliers))
         # A replicate without variation has an infinite statistic.
         is_usable = np.linalg.slogdet(covs).sign > 0
@@ -169,15 +174,16 @@ def test(fitted: Fitted, covariance: Covariance, fixed: Any, scheme: Wild, reps:
     is_exact = not scheme.has_repeats and units * np.log(len(scheme.values)) <= np.log(reps)
     if is_exact:
         every = scheme.padded(np.array([*product(scheme.values, repeat=units)]).T).T
-        batches: Any = np.array_split(every, -(-len(every) // size))
+        batches: Iterable[Array] = np.array_split(every, -(-len(every) // size))
     else:
         size = min(size, reps)
         batches = (scheme.unit_counts(np.arange(k, k + size)) for k in range(0, reps, size))
     drawn = np.concatenate([*map(statistics, batches)])[:reps]
-    observed = float(statistics(scheme.padded(scheme.expected)[None])[0])
+    observed = float(statistics(scheme.unit_counts_or_sample(None))[0])
     if not np.isfinite(observed):
         raise InputError("The function has no finite derivatives under the hypothesis.")
-    pvalue = ((~(drawn < observed * (1 - 1e-9))).sum() + 1 - is_exact) / (len(drawn) + 1 - is_exact)
+    as_extreme = ~(drawn < observed * (1 - _TIE))
+    pvalue = (as_extreme.sum() + 1 - is_exact) / (len(drawn) + 1 - is_exact)
     observed *= 1 - (scheme.units == "clusters") / int(fitted.sample.stratum_sizes.sum())
     name = f"Bootstrap test, {scheme.description}"
     return WildTest(name, observed, len(tested), float(pvalue), replicates=len(drawn))
