@@ -83,12 +83,10 @@ def append(path: Path, entries: Iterable[Entries]) -> None:
     """Add a record for each entry, whose values are those of JSON, or NumPy arrays."""
     with path.open("ab") as file:
         # In one call, which the system keeps apart from another writer's.
-        write(file, framed(entries, file.tell()))
+        write(file, framed(entries, file.tell(), MARK, VERSION))
 
 
-def framed(
-    entries: Iterable[Entries], place: int = 0, mark: bytes = MARK, version: int = VERSION
-) -> bytes:
+def framed(entries: Iterable[Entries], place: int, mark: bytes, version: int) -> bytes:
     parts: list[bytes] = []
     for text, arrays in map(_encoded, entries):
         body = _FRAME.pack(version, place, len(text), len(arrays)) + text + arrays
