@@ -38,7 +38,7 @@ class Record(NamedTuple):
     arrays: memoryview
 
     def fields(self) -> Entries:
-        def decoded(entry: Entries) -> Any:
+        def decoded(entry: Entries) -> Entries | np.ndarray:
             if "$array" not in entry:
                 return entry
             dtype, shape, offset = entry["$array"]
@@ -83,12 +83,10 @@ def append(path: Path, entries: Iterable[Entries]) -> None:
     """Add a record for each entry, whose values are those of JSON, or NumPy arrays."""
     with path.open("ab") as file:
         # In one call, which the system keeps apart from another writer's.
-        write(file, framed(entries, file.tell()))
+        write(file, framed(entries, file.tell(), MARK, VERSION))
 
 
-def framed(
-    entries: Iterable[Entries], place: int = 0, mark: bytes = MARK, version: int = VERSION
-) -> bytes:
+def framed(entries: Iterable[Entries], place: int, mark: bytes, version: int) -> bytes:
     parts: list[bytes] = []
     for text, arrays in map(_encoded, entries):
         body = _FRAME.pack(version, place, len(text), len(arrays)) + text + arrays
@@ -111,7 +109,7 @@ def write(file: BinaryIO, data: bytes) -> None:
 def _encoded(fields: Entries) -> tuple[bytes, bytes]:
     arrays: list[bytes] = []
 
-    def reference(value: np.ndarray | np.generic) -> Any:
+    def reference(value: np.ndarray | np.generic) -> object:
         if isinstance(value, np.generic):
             return value.item()
         dtype, offset = value.dtype.newbyteorder("<").str, sum(map(len, arrays))
