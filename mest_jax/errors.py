@@ -3,7 +3,16 @@
 from collections.abc import Collection
 from importlib import import_module
 from itertools import islice
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from mest_jax.solvers.loop import Trace
+
+# As in typeshed: a value that is None only rarely, so that callers need not check.
+_MaybeNone: TypeAlias = Any
 
 NEEDS_ROWS = (
     "This needs the rows of the data, which a result leaves behind when it is pickled or saved. "
@@ -23,24 +32,26 @@ class EstimationError(RuntimeError):
         trace: The solver's path.
     """
 
-    def __init__(self, message: str, estimate: Any = None, trace: Any = None) -> None:
+    def __init__(
+        self, message: str, estimate: np.ndarray | None = None, trace: "Trace | None" = None
+    ) -> None:
         super().__init__(message)
-        self.estimate = estimate
-        self.trace = trace
+        self.estimate: np.ndarray | _MaybeNone = estimate
+        self.trace: Trace | _MaybeNone = trace
 
 
-def listing(items: Collection[Any], limit: int = 8) -> str:
+def listing(items: Collection[object], limit: int = 8) -> str:
     """Join the first few items and count the rest."""
     shown = ", ".join(str(item) for item in islice(items, limit))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
-def rows_named(positions: Collection[Any]) -> str:
+def rows_named(positions: Collection[object]) -> str:
     """Name rows by position: "row 1" or "rows 1, 5"."""
     return f"row{'s' * (len(positions) > 1)} {listing(positions)} (counting from 0)"
 
 
-def optional(module: str, extra: str) -> Any:
+def optional(module: str, extra: str) -> ModuleType:
     """Import a module that only one of the extras installs."""
     try:
         return import_module(module)

@@ -1,8 +1,7 @@
 """The caller's data as one pool of rows, and which rows are whose."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,6 +20,7 @@ from mest_jax.problem.read_design import (
 )
 from mest_jax.problem.replicate_weights import column_names
 from mest_jax.problem.survey import Domain
+from mest_jax.types import Dataset, PerRow
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Members:
         survey: If the members are domains of one sample, that of all the rows.
     """
 
-    data: Any
-    design: dict[str, Any]
+    data: Dataset
+    design: dict[str, PerRow]
     order: np.ndarray | None
     edges: np.ndarray
     labels: np.ndarray
@@ -44,7 +44,7 @@ class Members:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def one(self, m: int) -> tuple[Any, dict[str, Any]]:
+    def one(self, m: int) -> tuple[Dataset, dict[str, PerRow]]:
         """A member's own data and design."""
         rows = np.arange(self.edges[m], self.edges[m + 1])
         rows = rows if self.order is None else self.order[rows]
@@ -54,12 +54,12 @@ class Members:
             design["subset"] = Domain(sizes, design.get("subset"))
         return _take(self.data, rows), design
 
-    def as_domains(self, options: dict[str, Any]) -> "Members":
+    def as_domains(self, options: Mapping[str, PerRow]) -> "Members":
         """The same groups as parts of one sample, each of which keeps the whole design."""
         return replace(self, survey=Domain(stratum_sizes(read_data(self.data), options)))
 
 
-def per_row(options: dict[str, Any]) -> dict[str, Any]:
+def per_row(options: Mapping[str, PerRow]) -> dict[str, PerRow]:
     """The options that have a value for each row, of which a member takes its own."""
     given = {name: options[name] for name in PER_ROW if options.get(name) is not None}
     if is_number(given.get("fpc")):
@@ -71,7 +71,7 @@ def per_row(options: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def read_members(data: Any, by: Any, options: dict[str, Any]) -> Members:
+def read_members(data: Dataset, by: PerRow, options: Mapping[str, PerRow]) -> Members:
     design = per_row(options)
     if data is None:
         raise InputError("There are no data. The order is fit_many(model, init, data).")
@@ -80,11 +80,11 @@ def read_members(data: Any, by: Any, options: dict[str, Any]) -> Members:
     return _stacked(data, design) if by is None else _grouped(data, design, by, options)
 
 
-def is_table(data: Any) -> bool:
+def is_table(data: object) -> bool:
     return hasattr(data, "columns")
 
 
-def _stacked(data: Any, design: dict[str, Any]) -> Members:
+def _stacked(data: Dataset, design: dict[str, PerRow]) -> Members:
     if is_table(data):
         raise InputError('To fit each group of a table, name its column: by="group".')
     tree = flatten(data, "data", is_column)
@@ -97,7 +97,7 @@ def _stacked(data: Any, design: dict[str, Any]) -> Members:
             "Repeat a shared array with np.broadcast_to; for unequal sizes, pass by=."
         )
 
-    def pooled(value: Any, name: str) -> Any:
+    def pooled(value: PerRow, name: str) -> PerRow:
         if names_columns(value):
             return value
         if isinstance(value, tuple):
@@ -114,7 +114,9 @@ def _stacked(data: Any, design: dict[str, Any]) -> Members:
     return Members(data, design, None, np.arange(size + 1) * n_rows, np.arange(size))
 
 
-def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]) -> Members:
+def _grouped(
+    data: Dataset, design: dict[str, PerRow], by: PerRow, options: Mapping[str, PerRow]
+) -> Members:
     source = read_data(data)
     if isinstance(by, str):
         keys = [source.lookup(by)]
@@ -148,12 +150,12 @@ def _grouped(data: Any, design: dict[str, Any], by: Any, options: dict[str, Any]
     return Members(data, design, order, edges, parts[0])
 
 
-def names_columns(value: Any) -> bool:
+def names_columns(value: PerRow) -> bool:
     is_several = isinstance(value, list | tuple) and 0 < len(value) <= MAX_WAYS
     return isinstance(value, str) or (is_several and all(isinstance(v, str) for v in value))
 
 
-def _take(value: Any, rows: np.ndarray) -> Any:
+def _take(value: Dataset, rows: np.ndarray) -> Dataset:
     """Some rows of an array, a series, a table or a pytree of them, in the same form."""
     if names_columns(value):
         return value

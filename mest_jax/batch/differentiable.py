@@ -1,6 +1,7 @@
 """The estimate as a pure function, for use under `jit`, `vmap` and `grad`."""
 
-from typing import Any, NoReturn
+from collections.abc import Hashable
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,12 @@ from mest_jax.problem.pytrees import flatten
 from mest_jax.problem.read_design import read_sample
 from mest_jax.runtime.scope import float64
 from mest_jax.solvers import differentiate
+from mest_jax.types import Dataset, Function, PerRow, PyTree
 
 
-def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
+def estimate(
+    model: Function | Model, init: PyTree, data: Dataset, *, weights: PerRow = None
+) -> PyTree:
     """The solution of `sum_i w_i psi(theta, row_i) = 0`, shaped like `init`.
 
     It can be differentiated, in either mode and to any order, with respect to the data, the
@@ -66,39 +70,36 @@ def estimate(model: Any, init: Any, data: Any, *, weights: Any = None) -> Any:
         ]
         inputs = Inputs(traced.consts, arrays, _read_weights(weights, source))
         start = jnp.concatenate([jnp.ravel(jnp.asarray(leaf, float)) for leaf in tree.leaves])
-        if not in_float64 and any(map(is_traced, jax.tree.leaves((inputs, start)))):
+        is_transformed = any(map(is_traced, jax.tree.leaves((inputs, start))))
+        if is_transformed and not in_float64:
             raise InputError(
                 "Under jit, vmap or grad, estimate needs JAX in float64, or the transformation "
                 "would round its numbers. Run it inside `with jax.enable_x64(True):`."
             )
-        builder: Any = differentiate.solver
-        solve: Any = traced.program.derived(builder)
-        theta = solve(inputs, start)
+        theta = traced.program.derived(differentiate.solver)(inputs, start)
         if is_traced(theta):
             return parameters.layout.unflatten(theta)
         theta = read_only(np.array(theta))
-    if np.isnan(theta).any() and not any(map(is_traced, jax.tree.leaves((inputs, start)))):
+    if np.isnan(theta).any() and not is_transformed:
         _explain(model, init, data, weights)
     return parameters.layout.unflatten(theta)
 
 
-def _read_data(data: Any) -> tuple[Data, dict[Any, Any]]:
+def _read_data(data: Dataset) -> tuple[Data, dict[Hashable, jax.Array]]:
     """The data with a stand-in for each traced array, and those arrays by key."""
     tree = flatten(data, "data", is_column)
-    traced = {key: leaf for key, leaf in enumerate(tree.leaves) if is_traced(leaf)}
+    traced: dict[Hashable, jax.Array] = {k: x for k, x in enumerate(tree.leaves) if is_traced(x)}
     return read_data(tree.rebuild(map(_stand_in, tree.leaves)) if traced else data), traced
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: PyTree) -> PyTree:
     """Values that keep their type: no float passes for an index, and no integer for a truth."""
-    return (
-        np.broadcast_to(np.array(2.5).astype(value.dtype), value.shape)
-        if is_traced(value)
-        else value
-    )
+    if not is_traced(value):
+        return value
+    return np.broadcast_to(np.array(2.5).astype(value.dtype), value.shape)
 
 
-def _read_weights(weights: Any, source: Data) -> jax.Array:
+def _read_weights(weights: PerRow, source: Data) -> jax.Array:
     """Rows of weight zero stay, because the estimate has a derivative in their weight."""
     if weights is None:
         return jnp.ones(source.n_rows)
@@ -110,7 +111,7 @@ def _read_weights(weights: Any, source: Data) -> jax.Array:
     return jnp.asarray(everyone)
 
 
-def _explain(model: Model, init: Any, data: Any, weights: Any) -> NoReturn:
+def _explain(model: Model, init: PyTree, data: Dataset, weights: PerRow) -> NoReturn:
     """Raise the error of `fit`, or say what it can do that this cannot."""
     result = fit(model, init, data, weights=weights)
     cause = {

@@ -1,8 +1,8 @@
 """One fit for each of many data sets."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Unpack
 
 import numpy as np
 
@@ -10,28 +10,35 @@ from mest_jax.api import fit
 from mest_jax.batch import vectorised
 from mest_jax.batch.datasets import Members, read_members
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.problem.definition import FitOptions, Recipe
+from mest_jax.problem.definition import (
+    AnyModel,
+    FitOptions,
+    Recipe,
+    SeededOptions,
+    only,
+    parameters_of,
+)
 from mest_jax.problem.model import as_model
-from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.read_design import SELECTING
 from mest_jax.results.many import Fits, MemberTable
 from mest_jax.results.result import Result
 from mest_jax.runtime.progress import Bar
 from mest_jax.runtime.scope import float64
 from mest_jax.runtime.settings import Route
+from mest_jax.types import Dataset, PerRow, PyTree
 
 # With any other option, every member is fitted singly.
-_STACKABLE = {*SELECTING, "cov", "bounds", "fixed", "names", "missing", "seed"}
+_VECTORISABLE = {*SELECTING, "cov", "bounds", "fixed", "names", "missing", "seed"}
 
 
 def fit_many(
-    model: Any,
-    init: Any = None,
-    data: Any = None,
+    model: AnyModel,
+    init: PyTree = None,
+    data: Dataset = None,
     *,
-    by: Any = None,
+    by: PerRow = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[SeededOptions],
 ) -> Fits:
     """Fit one model to each of many data sets, or to each group of rows.
 
@@ -59,16 +66,16 @@ def fit_many(
     members = read_members(data, by, options)
     members = members if by is None else members.as_domains(options)
     with Bar("Fits", len(members), progress) as bar:
-        fits = fit_members(model, init, members, options, bar.update)
+        fits = fit_members(model, init, members, {**options}, bar.update)
     return fits.unless_all_invalid()
 
 
 @float64()
 def fit_members(
-    model: Any,
-    init: Any,
+    model: AnyModel,
+    init: PyTree,
     members: Members,
-    options: dict[str, Any],
+    options: FitOptions,
     report: Callable[[int], object],
     visit: Callable[[int, Result], object] | None = None,
     singly: bool = False,
@@ -77,32 +84,31 @@ def fit_members(
     known = list(FitOptions.__annotations__)
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"There is no option {listing(unknown)}. fit takes {listing(known, 30)}.")
-    options = {name: value for name, value in options.items() if value is not None}
+    options = only(options, [name for name, value in options.items() if value is not None])
     record = None
     if not isinstance(model, Recipe):
         model = as_model(model)
-        parameters = read_parameters(init, *map(options.get, ("names", "bounds", "fixed")))
+        parameters = parameters_of(init, options)
         layout = parameters.layout
         record = MemberTable.empty(len(members), layout.names, layout.unflatten(parameters.start))
         if (
             not singly
             and Route.VECTORISED.is_enabled
             and model.weighting is None
-            and options.keys() <= _STACKABLE
+            and options.keys() <= _VECTORISABLE
         ):
             cov, missing = options.get("cov"), options.get("missing", "raise")
             for solved in vectorised.solve(model, parameters, members, cov, missing):
                 record.store(*solved)
                 report(len(solved.members))
 
-    waiting: Iterable[int] = (
-        range(len(members)) if record is None else np.flatnonzero(record.status == "").tolist()
-    )
+    waiting = np.arange(len(members)) if record is None else np.flatnonzero(record.status == "")
     singles, baselines, refusals = {}, {}, {}
-    for m in waiting:
+    for m in waiting.tolist():
         data, design = members.one(m)
+        own: dict[str, PerRow] = {**options, **design, "progress": False}
         try:
-            result = fit(model, init, data, **{**options, **design}, progress=False)
+            result = fit(model, init, data, **own)
             if visit is not None:
                 visit(m, result)
             singles[m], baselines[m] = _record_of(result), result._baselines
@@ -119,11 +125,8 @@ def _record_of(result: Result) -> MemberTable:
     record.store(
         0, estimate, result.cov, result.objective, result.n_obs, result.cov_type, result.route
     )
-    record.status[0], record.df[0], record.message[0] = (
-        result.status,
-        result.df,
-        " ".join(result.notes),
-    )
+    record.status[0], record.df[0] = result.status, result.df
+    record.message[0] = " ".join(result.notes)
     return record
 
 
@@ -131,16 +134,15 @@ def _merged(
     record: MemberTable | None,
     singles: dict[int, MemberTable],
     baselines: dict[int, tuple[str, ...]],
-    refusals: dict[int, Any],
+    refusals: dict[int, tuple[str, str]],
     size: int,
 ) -> MemberTable:
     if record is None:
         # A model that names its parameters from the data can do so differently in some members.
         usual = Counter(single.names for single in singles.values()).most_common(1)
         like = next((single for single in singles.values() if single.names == usual[0][0]), None)
-        record = MemberTable.empty(
-            size, *((like.names, like.template) if like else ((), np.zeros(0)))
-        )
+        names, template = (like.names, like.template) if like else ((), np.zeros(0))
+        record = MemberTable.empty(size, names, template)
     alike = [m for m, single in singles.items() if single.names == record.names]
     usual_levels = Counter(baselines[m] for m in alike).most_common(1)
     for m, single in singles.items():

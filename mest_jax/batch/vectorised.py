@@ -4,11 +4,12 @@ A member leaves here only if a single fit would call it regular and give it ever
 The thresholds are stricter than that fit's, which takes all other members.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from mest_jax.batch.datasets import Members
@@ -24,7 +25,9 @@ from mest_jax.engine.tracing.program import trace
 from mest_jax.engine.tracing.row_function import RowFunction
 from mest_jax.errors import InputError
 from mest_jax.inference.covariances import kinds
+from mest_jax.inference.covariances.kinds import CovarianceChoice
 from mest_jax.problem.data import Data, read_data
+from mest_jax.problem.definition import Missing
 from mest_jax.problem.model import Model, sign_of
 from mest_jax.problem.parameters import Parameters
 from mest_jax.problem.read_design import SELECTING, read_sample
@@ -43,6 +46,11 @@ _MAX_SWITCHES = 32
 # Fewer members than this are fitted singly sooner than a further route is compiled.
 _WORTH_COMPILING = 16
 _TRUST_REGION_MEMBERS, _TRUST_REGION_STEPS = 64, 100
+# A variance must exceed its noise: a share of the scores' spread, and a multiple of their rounding.
+_NOISE_SHARE, _ROUNDING_MARGIN = 1e-10, 1e4
+_SINGULAR_MEAT = 1e-8  # A pivot's square, as a share of the trace.
+_NEAR_LEVERAGE_ONE = 1e-3
+_NEAR_BOUND = 1e-3  # In standard errors.
 
 
 class Solved(NamedTuple):
@@ -59,7 +67,11 @@ _Proposer = Callable[[System, np.ndarray], Candidate]
 
 
 def solve(
-    model: Model, parameters: Parameters, members: Members, cov: Any, missing: str
+    model: Model,
+    parameters: Parameters,
+    members: Members,
+    cov: CovarianceChoice | None,
+    missing: Missing,
 ) -> Iterator[Solved]:
     """Yield the members that are verified, a pack at a time."""
     source = read_data(members.data)
@@ -74,9 +86,8 @@ def solve(
         or program.switches.count > _MAX_SWITCHES
     ):
         return
-    pool = Pool(
-        program, traced.consts, columns, sample, *_placed(members, sample), default_device()
-    )
+    order, edges = _placed(members, sample)
+    pool = Pool(program, traced.consts, columns, sample, order, edges, default_device())
     if program.primitives & out_of_range.PRIMITIVES:
         try:
             rows = Rows(program, traced.consts, columns, sample, (pool.device,))
@@ -96,10 +107,8 @@ def solve(
             run = partial(
                 _solve_pack, pool, parameters, sign_of(model.kind), str(kind), propose, size
             )
-            packs, left_over = (
-                [waiting[own] for own in pool.packed(sizes[waiting], size)],
-                [waiting[:0]],
-            )
+            packs = [waiting[own] for own in pool.packed(sizes[waiting], size)]
+            left_over = [waiting[:0]]
             for solved, rest in in_parallel(run, packs, pool.device):
                 left_over.append(rest)
                 yield from solved
@@ -143,7 +152,7 @@ def _solve_pack(
 
 
 def _read_rows(
-    source: Data, dtypes: Any, members: Members, missing: str
+    source: Data, dtypes: Mapping[Hashable, np.dtype], members: Members, missing: Missing
 ) -> tuple[Sample, list[np.ndarray], np.ndarray]:
     """The pooled sample, and the members that have no missing value to be refused."""
     design = {name: members.design.get(name) for name in SELECTING}
@@ -184,21 +193,22 @@ def _conclude(
     variance = np.vecdot(right @ meat, right)
 
     spread = np.trace(meat, axis1=1, axis2=2)[:, None]
-    noise = 1e-10 * spread * np.vecdot(right, right)
-    noise += 1e4 * np.matvec(factors.right**2, gap.rounding**2)
-    is_plain = (diagonal_of(inverse_root(meat)[1]) ** 2 > 1e-8 * spread).all(1)
+    noise = _NOISE_SHARE * spread * np.vecdot(right, right)
+    noise += _ROUNDING_MARGIN * np.matvec(factors.right**2, gap.rounding**2)
+    is_plain = (diagonal_of(inverse_root(meat)[1]) ** 2 > _SINGULAR_MEAT * spread).all(1)
     if not system.is_objective:
         left = factors.left / root[:, :, None]
-        noise += 1e-10 * np.matvec(np.abs(right @ left), np.sqrt(found.derivatives.spread / n)) ** 2
+        uncancelled = np.matvec(np.abs(right @ left), np.sqrt(found.derivatives.spread / n))
+        noise += _NOISE_SHARE * uncancelled**2
         if not is_plain[found.is_verified].all():
             # An equation may well be the same in all rows, but must not rest on a single one.
             contrast = system.sum(_odd_less_even_rows, found.theta, *system.frame(left, right))
             sizes = np.abs(np.linalg.eigvals(np.nan_to_num(contrast, posinf=0.0, neginf=0.0)))
-            is_plain |= (np.abs(sizes - 1) > 1e-3).all(1)
+            is_plain |= (np.abs(sizes - 1) > _NEAR_LEVERAGE_ONE).all(1)
     is_plain &= (variance > noise).all(1) & (n[:, 0] > size) & ~factors.pinned.any(1)
     if system.bounds is not None:
         room = np.minimum(theta - system.bounds[0], system.bounds[1] - theta)
-        is_plain &= (room > 1e-3 * np.sqrt(variance)).all(1)
+        is_plain &= (room > _NEAR_BOUND * np.sqrt(variance)).all(1)
 
     meat = kinds.from_rows(kind, meat, n[:, :, None], size)
     right = system.frame(right, right)[1]
@@ -206,7 +216,9 @@ def _conclude(
     return system.full(theta), (cov + cov.mT) / 2, is_plain
 
 
-def _odd_less_even_rows(tile: Tile, theta: Any, left: Any, right: Any) -> Any:
+def _odd_less_even_rows(
+    tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
+) -> jax.Array:
     """The difference of their Jacobians, in which a row of leverage 1 is an eigenvalue of +-1."""
     signed = replace(tile, unit_weight=tile.unit_weight * (-1.0) ** np.arange(len(tile.count)))
     return kernels.jacobian(signed, theta, left, right.T)

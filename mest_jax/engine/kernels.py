@@ -6,12 +6,18 @@ frame: parameters move along the columns of `right`, and equations are combined 
 proportion to the condition number of the design, not its square.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from mest_jax.engine.tile import Tile, outer_sum
+from mest_jax.engine.tile import Sums, Tile, outer_sum
+
+# A power series: the terms so far, the last of them, and their sum.
+_Series: TypeAlias = tuple[int | jax.Array, jax.Array, jax.Array]
+_SERIES_TOLERANCE = 1e-24  # For the last term's square, as a share of the sum's.
+_MAX_TERMS = 12
+MAX_SERIES_LEVERAGE = 0.5
 
 
 class FirstOrder(NamedTuple):
@@ -23,9 +29,9 @@ class FirstOrder(NamedTuple):
         score: The mean of psi, in the parameters' own coordinates.
     """
 
-    value: Any
-    size: Any
-    score: Any
+    value: Sums
+    size: Sums
+    score: Sums
 
 
 class SecondOrder(NamedTuple):
@@ -37,12 +43,12 @@ class SecondOrder(NamedTuple):
         spread: For equations, the mean square of each one, in its own units.
     """
 
-    value: Any
-    size: Any
-    score: Any
-    jacobian: Any
-    meat: Any
-    spread: Any
+    value: Sums
+    size: Sums
+    score: Sums
+    jacobian: Sums
+    meat: Sums
+    spread: Sums
 
 
 def score(tile: Tile, theta: jax.Array) -> jax.Array:
@@ -82,8 +88,8 @@ def second_order(tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 def sandwich(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    whole = second_order(tile, theta, left, right)
-    return whole.jacobian, whole.meat
+    terms = second_order(tile, theta, left, right)
+    return terms.jacobian, terms.meat
 
 
 def score_and_jacobian(
@@ -144,22 +150,21 @@ def row_leveraged_scores(
 ) -> jax.Array:
     """`(I - M)^-power` times each row's score by a power series; NaN where that is too slow."""
 
-    def is_open(carry: tuple[Any, Any, Any]) -> jax.Array:
+    def is_open(carry: _Series) -> jax.Array:
         _, term, total = carry
-        return jnp.sum(term**2, axis=0) > 1e-24 * jnp.sum(total**2, axis=0)
+        return jnp.sum(term**2, axis=0) > _SERIES_TOLERANCE * jnp.sum(total**2, axis=0)
 
-    def add_term(carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    def add_term(carry: _Series) -> _Series:
         k, term, total = carry
         term = left @ tile.own_derivatives(theta, right @ term) * tile.unit_weight
         term *= (power + k) / (k + 1)
         return k + 1, term, total + term
 
     scores = tile.projected_scores(theta, left)
-    last = jax.lax.while_loop(
-        lambda c: is_open(c).any() & (c[0] < 12), add_term, (0, scores, scores)
-    )
+    first: _Series = 0, scores, scores
+    last = jax.lax.while_loop(lambda c: is_open(c).any() & (c[0] < _MAX_TERMS), add_term, first)
     # A row that is fitted exactly has no score to show its leverage.
-    is_suspect = row_leverages(tile, theta, left, right) * tile.unit_weight > 0.5
+    is_suspect = row_leverages(tile, theta, left, right) * tile.unit_weight > MAX_SERIES_LEVERAGE
     return jnp.where(is_open(last) | is_suspect, jnp.nan, last[2])
 
 

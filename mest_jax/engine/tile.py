@@ -11,7 +11,7 @@ import numpy as np
 from mest_jax.engine.graphs.graph import Op, Rule, Value
 from mest_jax.engine.tracing import unroll
 from mest_jax.engine.tracing.program import Program
-from mest_jax.types import Array
+from mest_jax.types import Array, PyTree
 
 # The most numbers in one temporary when differentiating in many directions at once.
 _TEMPORARY_SIZE = 2**23
@@ -46,13 +46,11 @@ class Tile:
     def weight(self) -> jax.Array:
         return self.unit_weight * self.count
 
-    def function(self, theta: jax.Array, *row: jax.Array, rule: Rule | None = None) -> Any:
+    def function(self, theta: jax.Array, *row: jax.Array, rule: Rule | None = None) -> jax.Array:
         """The program's output for one row."""
-        rule = rule or (
-            _level_at_limits
-            if self.program.forward_mode
-            else self.program.derived(unroll.unrolling)
-        )
+        if rule is None and self.program.forward_mode:
+            rule = _level_at_limits
+        rule = rule or self.program.derived(unroll.unrolling)
         return self.program.graph.run([*self.consts, theta, *row], rule)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:
@@ -115,8 +113,8 @@ class Tile:
         return self.each_direction(lambda d: jax.jvp(function, (theta,), (d,))[1], directions)
 
     def each_direction(
-        self, function: Callable[[Any], Any], directions: Any, width: int = 1
-    ) -> Any:
+        self, function: Callable[[PyTree], jax.Array], directions: PyTree, width: int = 1
+    ) -> jax.Array:
         """Map over directions, as many at a time as memory allows."""
         width *= self.program.width * (self.program.size if self.program.forward_mode else 1)
         at_once = max(1, _TEMPORARY_SIZE // (len(self.count) * width))
@@ -124,7 +122,7 @@ class Tile:
             return jax.vmap(function)(directions)
         return jax.lax.map(function, directions, batch_size=at_once)
 
-    def each_row(self, function: Callable[..., Any], axis: int = -1) -> Any:
+    def each_row(self, function: Callable[..., PyTree], axis: int = -1) -> PyTree:
         mapped = jax.vmap(lambda row: function(*row), out_axes=axis, axis_size=len(self.count))
         return mapped(self.columns)
 

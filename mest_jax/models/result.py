@@ -1,9 +1,9 @@
 """The result of a ready-made model, which can also predict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,15 +13,9 @@ from mest_jax.models.formulas.columns import Source, broadcast, numbers_of, scat
 from mest_jax.models.formulas.reader import check_not_set
 from mest_jax.models.prediction import Prediction
 from mest_jax.models.stages.context import Context
-from mest_jax.models.stages.row import (
-    Earlier,
-    Joined,
-    Key,
-    Reading,
-    takes_earlier,
-)
+from mest_jax.models.stages.row import Earlier, Joined, Key, Reading, takes_earlier
 from mest_jax.models.stages.simulated import Simulable
-from mest_jax.problem.data import StoredColumns, read_data
+from mest_jax.problem.data import RowLabels, StoredColumns, read_data
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.pytrees import Flat, flatten
 from mest_jax.problem.sample import Sample
@@ -29,6 +23,7 @@ from mest_jax.results.estimate import Chosen, Estimate
 from mest_jax.results.result import Result
 from mest_jax.runtime.scope import default_device, float64
 from mest_jax.storage.container import Entries
+from mest_jax.types import Dataset, Function, Names, PerRow, PyTree
 
 _OUT_OF_DOMAIN = (
     "If the function computes a value for row.at, that may lie outside a term's domain: a level "
@@ -73,12 +68,16 @@ class ModelResult(Result):
             raise InputError("Name what to select: a parameter, a term or a stage.")
         shape = () if len(places) == 1 else (len(places),)
         own = Layout(flatten(0.0, "theta"), [shape], [layout.names[j] for j in places])
-        span: Any = np.array(places)
-        return self._derived(self._target.part(span, own, self._target.label))
+        return self._derived(self._target.part(np.array(places), own, self._target.label))
 
     @float64()
     def predict(
-        self, data: Any = None, kind: Any = None, *, stage: str | None = None, **given: Any
+        self,
+        data: Dataset = None,
+        kind: str | Function | None = None,
+        *,
+        stage: str | None = None,
+        **given: PerRow,
     ) -> Prediction:
         """Predict for each row of `data`, with delta-method standard errors and intervals.
 
@@ -98,11 +97,10 @@ class ModelResult(Result):
             if chosen.readers[name].wanted.form == "matrix" and np.isscalar(given[name]):
                 raise InputError(f"{name}= is a whole design. Put new values in the table.")
 
-        def g(params: Any, reading: Reading) -> Any:
+        def g(params: PyTree, reading: Reading) -> PyTree:
             own = self._context.by_stage(params)[chosen.name]
             return quantity.function(own, self._context.row(chosen.name, params, reading))
 
-        index: Any
         if data is None:
             changes = {(chosen.name, name): value for name, value in given.items()}
             joined, index = self._own_rows(changes), self._context.index
@@ -116,7 +114,9 @@ class ModelResult(Result):
         return Prediction(found, quantity.inverse, quantity.outputs, index, title)
 
     @float64()
-    def average(self, g: Callable[..., Any], *, data: Any = None, names: Any = None) -> Estimate:
+    def average(
+        self, g: Callable[..., PyTree], *, data: Dataset = None, names: Names | None = None
+    ) -> Estimate:
         """The weighted mean of `g(params, row)`, such as a marginal effect or a standardised mean.
 
         `row.x` is the design row, `row.at(a=1).x` the same with a column set, and `row["name"]` a
@@ -144,7 +144,7 @@ class ModelResult(Result):
         """Of the observations, where the fit's own rows may be whole clusters."""
         return self._fitted.sample.members or self._context.sample or self._fitted.sample
 
-    def _all_rows(self, data: Any) -> Joined:
+    def _all_rows(self, data: Dataset) -> Joined:
         """The rows that were passed to the fit, with NaN in those that it left out."""
         sample, own = self._sample, self._own_rows({})
         n_rows = sample.n_rows + sample.n_left_out
@@ -167,7 +167,7 @@ class ModelResult(Result):
             )
         return Joined(base, lambda key: spread(own.column(key)), n_rows, [], {})
 
-    def _of_reading(self, g: Callable[..., Any], params: Any, reading: Reading) -> Any:
+    def _of_reading(self, g: Callable[..., PyTree], params: PyTree, reading: Reading) -> PyTree:
         stages, main = self._context.stages, self._context.main
         row = reading.own if main is None else self._context.row(main, params, reading)
         if not takes_earlier(g):
@@ -183,7 +183,7 @@ class ModelResult(Result):
         """The fit's own copy of its rows, with the numeric columns that its formulas read."""
         copied = self._read
         known = dict(zip(copied.keys, self._columns_used(), strict=True))
-        keys: dict[str, Any] = (
+        keys: dict[str, Hashable] = (
             {name: k for k, name in enumerate(copied.form.names)}
             if isinstance(copied.form, Flat)
             else {str(label): label for label in copied.form}
@@ -198,7 +198,7 @@ class ModelResult(Result):
     def _columns_used(self) -> list[np.ndarray]:
         return self._fitted.rows_as_written.columns
 
-    def _own_rows(self, given: Mapping[tuple[str, str], Any]) -> Joined:
+    def _own_rows(self, given: Mapping[tuple[str, str], PerRow]) -> Joined:
         """The rows that the fit used, with other values for some stages' fields."""
         copied = self._copied()
 
@@ -222,13 +222,11 @@ class ModelResult(Result):
         return Joined(copied, derive, copied.n_rows, [], {})
 
 
-def _per_row(value: Any, name: str, index: Any) -> np.ndarray:
+def _per_row(value: PerRow, name: str, index: RowLabels) -> np.ndarray:
     """A keyword of `predict` for the fit's own rows, which `index` labels."""
     if isinstance(value, str):
         raise InputError(f"For {name}= to name a column, pass predict the table too.")
     source = Source(None)
-    source.n_rows, source.indexes = (
-        len(index),
-        {"data": index if hasattr(index, "equals") else None},
-    )
+    source.n_rows = len(index)
+    source.indexes = {"data": index if hasattr(index, "equals") else None}
     return numbers_of(source.beside(value, name), name)

@@ -46,16 +46,32 @@ class ModelOptions(TypedDict, total=False):
     devices: DeviceChoice | None
 
 
-class FitOptions(ModelOptions, total=False):
+# The next three are for functions that have a solver, a seed or a progress bar of their own.
+class RunOptions(ModelOptions, total=False):
+    seed: int
+    progress: bool | None
+
+
+class SolverOptions(ModelOptions, total=False):
+    solver: Solver | Optimiser | None
+
+
+class SeededOptions(SolverOptions, total=False):
+    seed: int
+
+
+class FitOptions(SeededOptions, total=False):
     """All keyword arguments of `fit`."""
 
-    solver: Solver | Optimiser | None
-    seed: int
     progress: bool | None
 
 
 def only(options: FitOptions, keys: Container[str]) -> FitOptions:
     return cast(FitOptions, {key: value for key, value in options.items() if key in keys})
+
+
+def parameters_of(init: PyTree, options: FitOptions) -> Parameters:
+    return read_parameters(init, options.get("names"), options.get("bounds"), options.get("fixed"))
 
 
 @dataclass(frozen=True)
@@ -84,8 +100,7 @@ class Problem:
     @staticmethod
     def of(model: Model | Function, init: PyTree, data: Dataset, options: FitOptions) -> Problem:
         model, source = as_model(model), read_data(data)
-        limits = options.get("names"), options.get("bounds"), options.get("fixed")
-        return Problem(model, read_parameters(init, *limits), source, options)
+        return Problem(model, parameters_of(init, options), source, options)
 
 
 class Recipe(ABC):

@@ -1,16 +1,25 @@
 """The kinds of function that can be fitted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal, TypeAlias, overload
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError
+from mest_jax.types import Function, PyTree
 
 # "values" are not fitted but averaged.
 Kind = Literal["loss", "loglik", "equations", "moments", "values"]
+WeightingChoice: TypeAlias = (
+    Literal["two-step", "iterated", "cue", "continuously-updated"]
+    | np.ndarray
+    | jax.Array
+    | Sequence[Sequence[float]]
+)
 
 _WEIGHTINGS = {
     "two-step": "two-step",
@@ -37,7 +46,7 @@ class Weighting:
 class Model:
     """A function `(params, row)` and what to do with it. It stays callable."""
 
-    function: Callable[..., Any]
+    function: Callable[..., PyTree]
     kind: Kind
     weighting: Weighting | None = None
 
@@ -48,7 +57,7 @@ class Model:
                 f"{type(self.function).__name__}. The order is fit(model, init, data)."
             )
 
-    def __call__(self, params: Any, row: Any, *more: Any) -> Any:
+    def __call__(self, params: PyTree, row: PyTree, *more: PyTree) -> PyTree:
         return self.function(params, row, *more)
 
 
@@ -57,12 +66,12 @@ def sign_of(kind: Kind) -> float:
     return -1.0 if kind == "loglik" else 1.0
 
 
-def loglik(function: Callable[..., Any]) -> Model:
+def loglik(function: Callable[..., PyTree]) -> Model:
     """Mark `function(params, row)` as one observation's log-likelihood, to be maximised."""
     return Model(function, "loglik")
 
 
-def equations(function: Callable[..., Any]) -> Model:
+def equations(function: Callable[..., PyTree]) -> Model:
     """Mark `function(params, row)` as estimating equations, to be solved for mean zero.
 
     It returns as many values as there are parameters: an array, a tuple of arrays and
@@ -71,13 +80,29 @@ def equations(function: Callable[..., Any]) -> Model:
     return Model(function, "equations")
 
 
+@overload
 def moments(
-    function: Callable[[Any, Any], Any] | None = None,
-    weighting: Any = "two-step",
+    function: Function,
+    weighting: WeightingChoice = ...,
     *,
-    first: Any = None,
+    first: ArrayLike | None = ...,
+    centered: bool = ...,
+) -> Model: ...
+@overload
+def moments(
+    function: None = None,
+    weighting: WeightingChoice = ...,
+    *,
+    first: ArrayLike | None = ...,
+    centered: bool = ...,
+) -> Callable[[Function], Model]: ...
+def moments(
+    function: Function | None = None,
+    weighting: WeightingChoice = "two-step",
+    *,
+    first: ArrayLike | None = None,
     centered: bool = False,
-) -> Any:
+) -> Model | Callable[[Function], Model]:
     """Mark `function(params, row)` as moment conditions for GMM, which minimises `gbar' W gbar`.
 
     Works as a decorator, with or without arguments.
@@ -102,12 +127,12 @@ def moments(
     return Model(function, "moments", Weighting(method, matrix, bool(centered)))
 
 
-def projected_moments(function: Callable[..., Any], count: int) -> Model:
+def projected_moments(function: Callable[..., PyTree], count: int) -> Model:
     """Two-stage least squares: a residual times `count` instruments, orthonormal in the sample."""
     return Model(function, "moments", Weighting("fixed", np.eye(count), False, is_projection=True))
 
 
-def as_model(model: Any) -> Model:
+def as_model(model: Function | Model) -> Model:
     """A bare function is a loss."""
     name, home = (getattr(model, key, None) or "" for key in ("__qualname__", "__module__"))
     if home.startswith("mest_jax.models.") and name.isidentifier():

@@ -5,21 +5,24 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from mest_jax.errors import InputError, listing
 from mest_jax.problem.pytrees import Flat, flatten, in_order_of
+from mest_jax.types import Bounds, Fixed, Names, PyTree
 
 MAX_PARAMETERS = 10_000
+_INSET = 0.1  # The share of its room by which a start on a bound moves inwards.
 
 
 class Layout:
     """The mapping between a pytree of arrays and a flat vector with names."""
 
-    def __init__(self, tree: Flat, shapes: list[tuple[int, ...]], names: Any = None) -> None:
+    def __init__(
+        self, tree: Flat, shapes: list[tuple[int, ...]], names: Names | None = None
+    ) -> None:
         self._tree = tree._replace(leaves=[])
         self._shapes = shapes
         self._ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
@@ -36,7 +39,7 @@ class Layout:
         ]
         self.names: tuple[str, ...] = self._renamed(names)
 
-    def unflatten(self, vector: Any) -> Any:
+    def unflatten(self, vector: np.ndarray | jax.Array) -> PyTree:
         """The pytree of a NumPy or JAX vector."""
         if self._shapes == [vector.shape]:
             return self._tree.rebuild([vector])
@@ -46,7 +49,7 @@ class Layout:
             for start, end, shape in spans
         )
 
-    def flatten(self, params: Any, what: str) -> np.ndarray:
+    def flatten(self, params: PyTree, what: str) -> np.ndarray:
         """The flat vector of `params`, which is a pytree of this layout or already flat."""
         tree = flatten(in_order_of(params, self.unflatten(np.zeros(self.size))), "theta")
         arrays = [_numbers(leaf, what) for leaf in tree.leaves]
@@ -60,7 +63,7 @@ class Layout:
             )
         return np.concatenate([a.ravel() for a in arrays])
 
-    def positions(self, name: Any, what: str) -> list[int]:
+    def positions(self, name: str | int, what: str) -> list[int]:
         """Where an element, a leaf or a branch of the tree lies in the flat vector."""
         name = str(name)
         if name in self.names:
@@ -73,7 +76,7 @@ class Layout:
             )
         return found
 
-    def position(self, name: Any) -> int:
+    def position(self, name: str | int) -> int:
         """Where one parameter lies, given its name or its place in the flat vector."""
         if isinstance(name, int | np.integer) and -self.size <= name < self.size:
             return int(name) % self.size
@@ -88,11 +91,8 @@ class Layout:
         """A flat vector of these parameters and `count` more, which keeps their names."""
         longer, extra = copy.copy(self), [f"({name} {k})" for k in range(count)]
         longer.size = self.size + count
-        longer._tree, longer._shapes, longer._ends = (
-            Flat([name], []),
-            [(longer.size,)],
-            [longer.size],
-        )
+        longer._tree, longer._shapes = Flat([name], []), [(longer.size,)]
+        longer._ends = [longer.size]
         longer.positional, longer.names = [*self.positional, *extra], (*self.names, *extra)
         return longer
 
@@ -100,7 +100,7 @@ class Layout:
         prefixes = (f"{name}[", f"{name}.")
         return [j for j, n in enumerate(self.positional) if n == name or n.startswith(prefixes)]
 
-    def _renamed(self, names: Any) -> tuple[str, ...]:
+    def _renamed(self, names: Names | None) -> tuple[str, ...]:
         result = list(self.positional)
         if isinstance(names, Mapping):
             groups = [(self._branch(str(key)), new, repr(key)) for key, new in names.items()]
@@ -153,7 +153,10 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 
 def read_parameters(
-    init: Any, names: Any = None, bounds: Any = None, fixed: Any = None
+    init: PyTree,
+    names: Names | None = None,
+    bounds: Bounds | None = None,
+    fixed: Fixed | None = None,
 ) -> Parameters:
     """Check `init` and the arguments that refer to it."""
     tree = flatten(init, "theta")
@@ -174,7 +177,7 @@ def read_parameters(
     return Parameters(layout, start, lower, upper, free)
 
 
-def read_fixed(layout: Layout, fixed: Any) -> dict[int, float]:
+def read_fixed(layout: Layout, fixed: Fixed | None) -> dict[int, float]:
     """Turn `{name: value}` into `{position: value}`."""
     if fixed is None:
         return {}
@@ -188,7 +191,7 @@ def read_fixed(layout: Layout, fixed: Any) -> dict[int, float]:
     return result
 
 
-def _read_bounds(layout: Layout, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
+def _read_bounds(layout: Layout, bounds: Bounds | None) -> tuple[np.ndarray, np.ndarray]:
     lower, upper = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
     if isinstance(bounds, Mapping):
         groups = [(layout.positions(name, "bounds"), pair) for name, pair in bounds.items()]
@@ -219,7 +222,7 @@ def _inside(point: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarr
     for bound, direction in ((lower, 1.0), (upper, -1.0)):
         out = direction * (point - bound) <= 0
         room = np.minimum(upper[out] - lower[out], np.maximum(np.abs(bound[out]), 1.0))
-        point[out] = bound[out] + direction * 0.1 * room
+        point[out] = bound[out] + direction * _INSET * room
     return point
 
 
@@ -229,7 +232,7 @@ def _spread(values: np.ndarray, size: int, what: str) -> np.ndarray:
     return np.broadcast_to(values.ravel(), size)
 
 
-def _numbers(value: Any, what: str, infinite: bool = False) -> np.ndarray:
+def _numbers(value: object, what: str, infinite: bool = False) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise InputError(f"{what} is being traced; fit cannot run under jit, vmap or grad.")
     try:

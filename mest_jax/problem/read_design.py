@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError, rows_named
 from mest_jax.problem import replicate_weights as replication
 from mest_jax.problem import survey
 from mest_jax.problem.columns import as_array, as_codes, as_numbers
 from mest_jax.problem.counts import nearly_whole
-from mest_jax.problem.data import Data, row_labels
+from mest_jax.problem.data import Data, RowLabels, row_labels
 from mest_jax.problem.sample import Sample
+from mest_jax.types import PerRow
 
 # The options of a fit that have a value for each row; and all that say how rows were sampled.
 PER_ROW = ("weights", "freq_weights", "subset", "cluster", "strata", "fpc", "replicate_weights")
@@ -24,7 +25,7 @@ MAX_WAYS = 8
 
 
 def read_sample(
-    data: Data, dtypes: Mapping[Hashable, np.dtype], **design: Any
+    data: Data, dtypes: Mapping[Hashable, np.dtype], **design: PerRow
 ) -> tuple[Sample, list[np.ndarray]]:
     """The rows to use, with their values of the columns in `dtypes`."""
     sample = choose_rows(data, dtypes, **design)
@@ -38,7 +39,7 @@ def choose_rows(
     *,
     missing: str,
     join: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    **options: Any,
+    **options: PerRow,
 ) -> Sample:
     """The rows to use, under the `options` in `DESIGN`.
 
@@ -117,7 +118,7 @@ def choose_rows(
     return sample
 
 
-def stratum_sizes(data: Data, options: Mapping[str, Any]) -> np.ndarray | None:
+def stratum_sizes(data: Data, options: Mapping[str, PerRow]) -> np.ndarray | None:
     """For each row of a survey, the units drawn in its stratum; None if no variance counts them."""
     given = [name for name in PER_ROW if options.get(name) is not None]
     if not _is_survey(given, len(_read_ways(options.get("cluster"), data.n_rows))):
@@ -149,7 +150,7 @@ def columns_for(
     return columns
 
 
-def _read_ways(cluster: Any, n_rows: int) -> dict[str, Any]:
+def _read_ways(cluster: PerRow, n_rows: int) -> dict[str, PerRow]:
     """Several label arrays, column names or columns of a table make several ways."""
     if hasattr(cluster, "columns"):
         cluster = tuple(cluster[name] for name in getattr(cluster, "column_names", cluster.columns))
@@ -169,10 +170,10 @@ def _read_ways(cluster: Any, n_rows: int) -> dict[str, Any]:
 
 
 def _read_columns(
-    data: Data, options: Mapping[str, Any], join: Callable[..., Any]
+    data: Data, options: Mapping[str, PerRow], join: Callable[[np.ndarray], np.ndarray]
 ) -> dict[str, np.ndarray]:
     """The options in `PER_ROW` as numbers or codes, with an entry for each way of clusters."""
-    given: dict[str, Any] = {name: options.get(name) for name in PER_ROW if name != "cluster"}
+    given: dict[str, PerRow] = {name: options.get(name) for name in PER_ROW if name != "cluster"}
     given |= _read_ways(options.get("cluster"), data.n_rows)
     given = {
         k: data.lookup(v) if isinstance(v, str) else v for k, v in given.items() if v is not None
@@ -189,11 +190,13 @@ def _read_columns(
     return design
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 
-def _check_compatible(design: Mapping[str, Any], ways: list[str], scale: Any) -> None:
+def _check_compatible(
+    design: Mapping[str, np.ndarray], ways: list[str], scale: ArrayLike | None
+) -> None:
     stratifying = [name for name in ("strata", "fpc") if name in design]
     if stratifying and len(ways) > 1:
         raise InputError(f"{stratifying[0]} cannot be combined with multiway clusters.")
@@ -212,7 +215,9 @@ def _is_survey(given: Collection[str], n_ways: int) -> bool:
     return is_sampled or "strata" in given or "fpc" in given
 
 
-def _nested(design: Mapping[str, np.ndarray], n_rows: int, is_one_stratum: bool) -> tuple[Any, Any]:
+def _nested(
+    design: Mapping[str, np.ndarray], n_rows: int, is_one_stratum: bool
+) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The codes of the strata, and of the first way's clusters within them."""
     strata, clusters = design.get("strata"), design.get("cluster", design.get("cluster[0]"))
     if strata is not None and clusters is not None:
@@ -226,7 +231,9 @@ def may_have_gaps(column: np.ndarray) -> bool:
     return column.dtype.kind == "f" and bool(np.isnan(column.max(initial=0.0)))
 
 
-def _read_design(value: Any, name: str, n_rows: int, join: Callable[..., Any]) -> np.ndarray:
+def _read_design(
+    value: PerRow, name: str, n_rows: int, join: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
     values = as_numbers(value, name).astype(float) if name in _NUMBERS else as_array(value, name)
     if values.shape not in ((n_rows,), (n_rows, 1)):
         what = "true or false" if name == "subset" else "one value"
@@ -250,7 +257,7 @@ def _read_design(value: Any, name: str, n_rows: int, join: Callable[..., Any]) -
     return values
 
 
-def check_alignment(indexes: dict[str, Any]) -> None:
+def check_alignment(indexes: Mapping[str, RowLabels]) -> None:
     """pandas users expect rows to be matched by label, but we match them by position."""
     labelled = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in labelled[1:]:

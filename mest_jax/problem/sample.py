@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,7 +120,7 @@ class Sample:
         return self.stratum_sizes - self._present
 
     @property
-    def unsampled(self) -> Any:
+    def unsampled(self) -> np.ndarray | float:
         """The finite-population correction, 1 less the sampling fraction: by stratum, or 1."""
         return 1.0 if self.fractions is None else 1 - self.fractions
 
@@ -143,7 +143,7 @@ class Sample:
         return self.fewest_units - (1 if self.strata is None else int(self.strata.max()) + 1)
 
     @property
-    def unit_weights(self) -> Any:
+    def unit_weights(self) -> np.ndarray | float:
         """The weight of one observation in each row, or in all; observations sum to 1."""
         return (1.0 if self.weights is None else self.weights) / self.n_obs
 

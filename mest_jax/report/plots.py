@@ -1,6 +1,7 @@
 """Plots of a fit and its bootstrap. Each takes axes, or makes them, and returns them."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,13 +13,25 @@ from mest_jax.report.axes import axes, plain
 from mest_jax.resample.distribution import Distribution
 from mest_jax.solvers.loop import Trace
 
-_GUIDE = {"color": "0.5", "linewidth": 0.8, "linestyle": "--"}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MOST_COEFFICIENTS = 100
 _MOST_POINTS = 5000
 _LABELLED_ROWS = 3
 
 
-def coefficients(target: Estimand, ends: np.ndarray, names: Any, level: float, ax: Any) -> Any:
+def _guide(draw: Callable[..., object], at: float, label: str | None = None) -> None:
+    draw(at, label=label, color="0.5", linewidth=0.8, linestyle="--")
+
+
+def coefficients(
+    target: Estimand,
+    ends: np.ndarray,
+    names: str | Sequence[str] | None,
+    level: float,
+    ax: "Axes | None",
+) -> "Axes":
     layout, chosen = target.layout, [names] if isinstance(names, str) else names
     shown = list(range(layout.size))
     if chosen is not None:
@@ -29,14 +42,14 @@ def coefficients(target: Estimand, ends: np.ndarray, names: Any, level: float, a
     ax.hlines(heights, *ends[shown].T)
     ax.plot(np.where(target.unidentified, np.nan, target.estimate)[shown], heights, "o")
     if np.nanmin(ends[shown], initial=np.inf) < 0 or len(shown) > 1:
-        ax.axvline(0, **_GUIDE)
+        _guide(ax.axvline, 0)
     remarks = np.where(np.isnan(ends).any(1), " (no interval)", "")
     ax.set_yticks(heights, [plain(layout.names[j]) + remarks[j] for j in shown])
     ax.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"Estimate and {100 * level:g}% interval")
     return ax
 
 
-def bootstrap(draws: Distribution, j: int, ax: Any) -> Any:
+def bootstrap(draws: Distribution, j: int, ax: "Axes | None") -> "Axes":
     subject, values = draws.subject, draws.rescaled[:, j]
     name, estimate, se = subject.layout.names[j], subject.estimate[j], subject.se[j]
     if not np.isfinite(values).any():
@@ -50,13 +63,13 @@ def bootstrap(draws: Distribution, j: int, ax: Any) -> Any:
         z = np.linspace(-4, 4, 201)
         density = np.exp(-z * z / 2) / (se * np.sqrt(2 * np.pi))
         ax.plot(estimate + se * z, density, color="black", label="Sandwich normal")
-    ax.axvline(estimate, label="Estimate", **_GUIDE)
+    _guide(ax.axvline, estimate, "Estimate")
     ax.set(xlabel=plain(name), ylabel="Density")
     ax.legend(frameon=False)
     return ax
 
 
-def influence(name: str, rows: np.ndarray, moves: np.ndarray, ax: Any) -> Any:
+def influence(name: str, rows: np.ndarray, moves: np.ndarray, ax: "Axes | None") -> "Axes":
     if np.isnan(moves).any():
         raise InputError(f"{name} has no standard error, so its rows have no influence to plot.")
     ax, largest = axes(ax), np.argsort(-np.abs(moves))[:_MOST_POINTS]
@@ -67,18 +80,18 @@ def influence(name: str, rows: np.ndarray, moves: np.ndarray, ax: Any) -> Any:
     return ax
 
 
-def profile(curve: Profile, level: float, ax: Any) -> Any:
+def profile(curve: Profile, level: float, ax: "Axes | None") -> "Axes":
     ax, cutoff = axes(ax), wald.critical_value(level, curve.df) ** 2
     ax.plot(curve.values, curve.statistics, label="Profile")
-    ax.axhline(cutoff, label=f"{100 * level:g}% interval", **_GUIDE)
+    _guide(ax.axhline, cutoff, f"{100 * level:g}% interval")
     ax.set(xlabel=plain(curve.name), ylabel="Likelihood-ratio statistic")
     ax.legend(frameon=False)
     return ax
 
 
-def trace(path: Trace, ax: Any) -> Any:
+def trace(path: Trace, ax: "Axes | None") -> "Axes":
     ax, norms = axes(ax), np.where(path.gradient_norms > 0, path.gradient_norms, np.nan)
     ax.semilogy(norms, marker="o" if len(path) <= 50 else None)
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params("x", integer=True)
     ax.set(xlabel="Iteration", ylabel="Norm of the mean gradient or equations")
     return ax

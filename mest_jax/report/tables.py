@@ -1,8 +1,8 @@
 """The reports on a fit, a bootstrap and a diagnosis."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +16,11 @@ from mest_jax.report.summary import Summary, summary
 from mest_jax.resample.distribution import Distribution
 from mest_jax.resample.records import Subject
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_LARGEST_PLAIN_STATISTIC = 1e5
+_SMALLEST_PVALUE = 1e-4
 _TITLES = {
     "loss": "M-estimate (minimised loss)",
     "loglik": "Maximum likelihood estimate",
@@ -38,16 +43,11 @@ def fit_facts(fit: Linearised, target: Estimand, covariance: Covariance) -> dict
     quantiles = "normal" if math.isinf(covariance.df) else f"t({covariance.df:g})"
     if np.ndim(covariance.df_of(target.right[:0])):
         quantiles = "Satterthwaite t"
-    described, (_, kernel, bandwidth) = (
-        _COVARIANCES.get(covariance.name, "sandwich"),
-        covariance.estimator,
-    )
+    described = _COVARIANCES.get(covariance.name, "sandwich")
+    _, kernel, bandwidth = covariance.estimator
     if kernel is not None:
-        reach = (
-            f"lag {bandwidth - 1:g}"
-            if bandwidth == int(bandwidth)
-            else f"bandwidth {bandwidth:.4g}"
-        )
+        is_lag = bandwidth == int(bandwidth)
+        reach = f"lag {bandwidth - 1:g}" if is_lag else f"bandwidth {bandwidth:.4g}"
         described = f"{kernel.capitalize()} kernel, {reach}"
     facts = {
         "Observations": fit.design.description,
@@ -114,7 +114,10 @@ def bootstrap_facts(draws: Distribution, method: str) -> dict[str, str]:
 
 
 def coefficients(
-    target: Estimand | Subject, columns: Mapping[str, np.ndarray], level: float, df: Any
+    target: Estimand | Subject,
+    columns: Mapping[str, np.ndarray],
+    level: float,
+    df: float | np.ndarray,
 ) -> list[list[str]]:
     """A header and one row for each estimate."""
     labels = {
@@ -131,12 +134,12 @@ def coefficients(
     return table
 
 
-def frame(target: Estimand | Subject, columns: Mapping[str, np.ndarray]) -> Any:
+def frame(target: Estimand | Subject, columns: Mapping[str, np.ndarray]) -> "DataFrame":
     return optional("pandas", "formula").DataFrame(dict(columns), index=list(target.layout.names))
 
 
 def diagnosis(figures: Diagnostics) -> Summary:
-    def worst(values: np.ndarray, pick: Any, text: str) -> str:
+    def worst(values: np.ndarray, pick: Callable[[np.ndarray], np.intp], text: str) -> str:
         if np.isnan(values).all():
             return "not defined"
         j = pick(values)
@@ -179,9 +182,9 @@ def _cell(column: str, value: float, se: float) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else str(value)
     if column == "statistic":
-        return f"{value:.2f}" if abs(value) < 1e5 else f"{value:.2e}"
+        return f"{value:.2f}" if abs(value) < _LARGEST_PLAIN_STATISTIC else f"{value:.2e}"
     if column == "pvalue":
-        return f"{value:.4f}" if value >= 1e-4 else "<0.0001"
+        return f"{value:.4f}" if value >= _SMALLEST_PVALUE else f"<{_SMALLEST_PVALUE}"
     # Enough digits to tell the estimate from the ends of its interval.
     extra = math.log10(abs(value) / se) if se > 0 and abs(value) > se else 0
     return f"{value:.{min(max(5, int(extra) + 3), 15)}g}"

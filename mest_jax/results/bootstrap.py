@@ -1,8 +1,7 @@
 """What `Result.bootstrap` returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -17,6 +16,13 @@ from mest_jax.results import schema
 from mest_jax.results.portable import Portable
 from mest_jax.runtime.scope import float64
 from mest_jax.storage.container import Entries
+from mest_jax.types import Names, PyTree, Transform
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+IntervalMethod: TypeAlias = Literal["percentile", "basic", "normal", "bca", "studentized", "sup-t"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +86,7 @@ class Bootstrap(Portable):
         return read_only(self._draws.cov)
 
     @property
-    def se(self) -> Any:
+    def se(self) -> PyTree:
         """The replicates' standard deviations, shaped like the parameters."""
         return self._draws.subject.layout.unflatten(read_only(np.sqrt(np.diag(self.cov))))
 
@@ -92,7 +98,7 @@ class Bootstrap(Portable):
         return self._draws.masked(solved.sum(0) / len(solved) - self.estimate)
 
     @float64()
-    def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
+    def conf_int(self, level: float = 0.95, method: IntervalMethod | None = None) -> np.ndarray:
         """Intervals, one row for each estimate.
 
         Args:
@@ -107,7 +113,7 @@ class Bootstrap(Portable):
         return self._draws.interval(level, method)
 
     @float64()
-    def pvalues(self, null: Any = 0.0, method: str | None = None) -> np.ndarray:
+    def pvalues(self, null: PyTree = 0.0, method: IntervalMethod | None = None) -> np.ndarray:
         """For each estimate, the two-sided p-value of `null`, by inverting the interval `method`.
 
         "sup-t" adjusts them for testing all at once. Failed replicates count against rejecting.
@@ -117,7 +123,7 @@ class Bootstrap(Portable):
 
     @float64()
     def monte_carlo_error(
-        self, level: float = 0.95, method: str | None = None, null: Any = 0.0
+        self, level: float = 0.95, method: IntervalMethod | None = None, null: PyTree = 0.0
     ) -> "MonteCarloError":
         """By how much, as a standard deviation, each figure would differ under another seed."""
         tail, null = wald.tail(level), self._null(null)
@@ -137,30 +143,31 @@ class Bootstrap(Portable):
         return self._draws.weights(b)
 
     @float64()
-    def transform(self, g: Callable[[Any], Any], *, names: Any = None) -> "Bootstrap":
+    def transform(self, g: Transform, *, names: Names | None = None) -> "Bootstrap":
         """The replicates of `g(params)`, without refitting."""
         return Bootstrap(self._draws.transformed(g, names))
 
-    def plot(self, name: str | int = 0, ax: Any = None) -> Any:
+    def plot(self, name: str | int = 0, ax: "Axes | None" = None) -> "Axes":
         """A histogram of one estimate's replicates, under the normal density of the sandwich."""
         return plots.bootstrap(self._draws, self._draws.subject.layout.position(name), ax)
 
-    def to_frame(self, level: float = 0.95, method: str | None = None) -> Any:
+    def to_frame(self, level: float = 0.95, method: IntervalMethod | None = None) -> "DataFrame":
         """A pandas frame by name: estimate, se, lower and upper."""
         return tables.frame(self._draws.subject, self._columns(self.conf_int(level, method)))
 
-    def summary(self, level: float = 0.95, method: str | None = None) -> Summary:
+    def summary(self, level: float = 0.95, method: IntervalMethod | None = None) -> Summary:
         """The table of estimates and intervals, as text that notebooks show as HTML."""
         draws = self._draws
-        method = draws.method(method) if method else draws.plan.method
+        chosen = draws.method(method) if method else draws.plan.method
         wald.tail(level)
         notes = self.notes
         try:
-            ends = self.conf_int(level, method)
+            with float64():
+                ends = draws.interval(level, chosen)
         except (EstimationError, InputError) as refusal:
             ends, notes = np.full((len(self.names), 2), np.nan), [*notes, f"No interval: {refusal}"]
         table = tables.coefficients(draws.subject, self._columns(ends), level, np.inf)
-        return summary("Bootstrap", tables.bootstrap_facts(draws, method), table, notes)
+        return summary("Bootstrap", tables.bootstrap_facts(draws, chosen), table, notes)
 
     def _without_rows(self) -> Self:
         return replace(self, _draws=self._draws.without_model())
@@ -168,7 +175,7 @@ class Bootstrap(Portable):
     def _entries(self) -> Entries:
         return {"kind": "bootstrap", **schema.of_draws(self._draws)}
 
-    def _null(self, null: Any) -> np.ndarray:
+    def _null(self, null: PyTree) -> np.ndarray:
         is_one = np.isscalar(null) or getattr(null, "shape", None) == ()
         null = np.full(len(self.estimate), null) if is_one else null
         return self._draws.subject.layout.flatten(null, "null")

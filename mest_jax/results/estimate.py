@@ -1,14 +1,16 @@
 """Estimates with their uncertainty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, TypeVar
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from mest_jax.errors import NEEDS_ROWS, InputError, listing
 from mest_jax.inference.covariances import covariance, kinds
-from mest_jax.inference.covariances.kinds import Covariance
+from mest_jax.inference.covariances.kinds import Covariance, CovarianceChoice
 from mest_jax.inference.covariances.satterthwaite import ClusterShares
 from mest_jax.inference.delta_method import estimates
 from mest_jax.inference.fitted import Fitted
@@ -24,10 +26,21 @@ from mest_jax.results import schema
 from mest_jax.results.bootstrap import Bootstrap
 from mest_jax.results.jackknife import Jackknife
 from mest_jax.results.portable import Portable
+from mest_jax.runtime.devices import DeviceChoice
 from mest_jax.runtime.scope import float64
 from mest_jax.storage.container import Entries
+from mest_jax.types import Names, Path, PyTree, Restriction, Transform
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 Chosen = TypeVar("Chosen")
+WildScheme: TypeAlias = Literal["wild", "rademacher", "webb"]
+BootstrapScheme: TypeAlias = (
+    Literal["multinomial", "poisson", "bayesian", "stratified", "stationary", "moving-block"]
+    | Literal["m-out-of-n", "subsampling", "parametric", WildScheme]
+)
 
 _COLUMNS = ("estimate", "se", "statistic", "pvalue", "lower", "upper")
 
@@ -50,12 +63,8 @@ class Estimate(Portable):
     ) -> Self:
         """By default, of the parameters."""
         fit = fitted.linearised
-        return cls(
-            fit,
-            chosen,
-            estimates.estimates(fit, target or estimates.parameters_of(fit), chosen),
-            fitted,
-        )
+        found = estimates.estimates(fit, target or estimates.parameters_of(fit), chosen)
+        return cls(fit, chosen, found, fitted)
 
     @property
     def estimate(self) -> np.ndarray:
@@ -68,12 +77,12 @@ class Estimate(Portable):
         return list(self._target.layout.names)
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The estimates as a pytree."""
         return self._target.layout.unflatten(self.estimate)
 
     @property
-    def se(self) -> Any:
+    def se(self) -> PyTree:
         """Standard errors, shaped like `params`."""
         return self._target.layout.unflatten(read_only(self._estimates.se))
 
@@ -87,7 +96,7 @@ class Estimate(Portable):
         return self._covariance.name
 
     @property
-    def df(self) -> Any:
+    def df(self) -> float | np.ndarray:
         """Of the t quantiles; infinite for normal ones. For CR2 and CR3, one for each estimate."""
         df = self._estimates.df
         return read_only(df) if isinstance(df, np.ndarray) else df
@@ -108,7 +117,9 @@ class Estimate(Portable):
         return [*self._estimates.notes, *tables.range_notes(self._estimates)]
 
     @float64()
-    def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
+    def conf_int(
+        self, level: float = 0.95, method: Literal["wald", "sup-t"] | None = None
+    ) -> np.ndarray:
         """Intervals `estimate -+ quantile * se`, one row for each estimate.
 
         Args:
@@ -122,7 +133,9 @@ class Estimate(Portable):
         return wald.interval(self._estimates, level, simultaneous=method == "sup-t")
 
     @float64()
-    def wald_test(self, hypothesis: Any, value: Any = 0.0) -> hypotheses.Test:
+    def wald_test(
+        self, hypothesis: Transform | Restriction | ArrayLike, value: ArrayLike = 0.0
+    ) -> hypotheses.Test:
         """Test that `g(params) = value` by `(g - value)' cov(g)^-1 (g - value)`.
 
         Args:
@@ -142,7 +155,7 @@ class Estimate(Portable):
 
     @float64()
     def wild_test(
-        self, fixed: Any, reps: int = 9999, *, seed: int = 0, scheme: str = "wild"
+        self, fixed: Restriction, reps: int = 9999, *, seed: int = 0, scheme: WildScheme = "wild"
     ) -> hypotheses.Test:
         """Test `{name: value}`, or that the named parameters are zero, with few clusters.
 
@@ -153,16 +166,11 @@ class Estimate(Portable):
         """
         if self._target.is_derived and self._fit.weighting is None:
             raise InputError("wild_test is for a fit's own parameters; call it on the fit.")
-        return job.wild_test(
-            self._fitted,
-            self._covariance,
-            self._expanded(fixed),
-            reps,
-            choice.Request(scheme, seed),
-        )
+        request = choice.Request(scheme, seed)
+        return job.wild_test(self._fitted, self._covariance, self._expanded(fixed), reps, request)
 
     @float64()
-    def transform(self, g: Callable[[Any], Any], *, names: Any = None) -> "Estimate":
+    def transform(self, g: Transform, *, names: Names | None = None) -> "Estimate":
         """The delta method: `g(params)`, with covariance `G cov G'` for its Jacobian G.
 
         `g` is written with jax.numpy and returns a number, an array or a pytree. In a singular
@@ -175,16 +183,15 @@ class Estimate(Portable):
         return self._derived(estimates.transformed(self._fit, self._target, g, names))
 
     @float64()
-    def with_cov(self, kind: Any) -> Self:
+    def with_cov(self, kind: CovarianceChoice) -> Self:
         """The same estimates with another covariance, without refitting."""
         fit = self._fit
-        kind = kinds.read_kind(kind, "moments" if fit.is_gmm_alone else fit.kind, fit.design)
+        read = kinds.read_kind(kind, "moments" if fit.is_gmm_alone else fit.kind, fit.design)
         is_enough = self._live is None and not fit.has_profile_intervals
-        other = kinds.without_rows(fit, self._covariance, kind) if is_enough else None
-        other = other or covariance.covariance(self._fitted, kind)
-        return replace(
-            self, _covariance=other, _estimates=estimates.estimates(fit, self._target, other)
-        )
+        other = kinds.without_rows(fit, self._covariance, read) if is_enough else None
+        other = other or covariance.covariance(self._fitted, read)
+        found = estimates.estimates(fit, self._target, other)
+        return replace(self, _covariance=other, _estimates=found)
 
     @float64()
     def influence(self) -> np.ndarray:
@@ -203,17 +210,17 @@ class Estimate(Portable):
         reps: int | None = None,
         *,
         seed: int = 0,
-        scheme: str | None = None,
-        weights: Any = None,
-        sampler: Callable[[Any, Any, Any], Any] | None = None,
+        scheme: BootstrapScheme | None = None,
+        weights: ArrayLike | None = None,
+        sampler: Callable[[jax.Array, PyTree, PyTree], PyTree] | None = None,
         block_length: int | None = None,
         m: int | None = None,
-        rate: float | str | None = None,
+        rate: float | Literal["estimate"] | None = None,
         studentize: bool = False,
         tol: float | None = None,
-        dtype: Any = None,
-        checkpoint: Any = None,
-        devices: Any = None,
+        dtype: DTypeLike | None = None,
+        checkpoint: Path | None = None,
+        devices: DeviceChoice | None = None,
         batch_size: int | None = None,
         progress: bool | None = None,
     ) -> Bootstrap:
@@ -256,19 +263,23 @@ class Estimate(Portable):
         left_out = leave_out(self._fitted, self._target, self._covariance, exact, progress)
         return Jackknife(left_out, self._estimates.misjudged)
 
-    def plot(self, names: Any = None, level: float = 0.95, ax: Any = None) -> Any:
+    def plot(
+        self,
+        names: str | Sequence[str] | None = None,
+        level: float = 0.95,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
         """The estimates and their intervals, for all or some names. Takes and returns axes."""
-        return plots.coefficients(
-            self._target, self.conf_int(level), self._expanded(names), level, ax
-        )
+        ends = self.conf_int(level)
+        return plots.coefficients(self._target, ends, self._expanded(names), level, ax)
 
-    def plot_influence(self, name: str | int = 0, ax: Any = None) -> Any:
+    def plot_influence(self, name: str | int = 0, ax: "Axes | None" = None) -> "Axes":
         """By how many standard errors each row moves one estimate."""
         j = self._target.layout.position(name)
         moves = self.influence()[:, j] / self._fit.design.n_obs / self._estimates.se[j]
         return plots.influence(self.names[j], self._fitted.sample.positions, moves, ax)
 
-    def to_frame(self, level: float = 0.95) -> Any:
+    def to_frame(self, level: float = 0.95) -> "DataFrame":
         """A pandas frame by name: estimate, se, statistic, pvalue, lower and upper."""
         return tables.frame(self._target, self._columns(level))
 
@@ -305,10 +316,8 @@ class Estimate(Portable):
         return replace(self, _covariance=chosen, _estimates=found, _live=None)
 
     def _entries(self) -> Entries:
-        return {
-            "kind": "estimate",
-            **schema.of_estimates(self._fit, self._covariance, self._estimates),
-        }
+        entries = schema.of_estimates(self._fit, self._covariance, self._estimates)
+        return {"kind": "estimate", **entries}
 
     def _statistics(self) -> np.ndarray:
         return wald.statistics(self._estimates)

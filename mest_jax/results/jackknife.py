@@ -1,7 +1,6 @@
 """What `Result.jackknife` returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from mest_jax.problem.parameters import read_only
 from mest_jax.report import tables
 from mest_jax.report.summary import Printable, Summary, summary
 from mest_jax.resample.jackknife import LeftOut
+from mest_jax.types import PyTree
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +55,7 @@ class Jackknife(Printable):
         return self._cov(about_estimate=True)
 
     @property
-    def se(self) -> Any:
+    def se(self) -> PyTree:
         """Standard errors from `cov`, shaped like the parameters."""
         return self._left_out.target.layout.unflatten(np.sqrt(np.diag(self.cov)))
 

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError, listing, optional
 from mest_jax.inference.testing import wald
@@ -12,6 +13,10 @@ from mest_jax.problem.parameters import read_only
 from mest_jax.problem.pytrees import flatten
 from mest_jax.report.numbers import columns_table
 from mest_jax.report.summary import Printable, Summary, summary
+from mest_jax.types import PyTree
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 SOLVED = ("regular", "nonsmooth", "boundary")
 _EXAMPLES = 3
@@ -22,7 +27,7 @@ class MemberTable:
     """The members' figures, filled in as they are solved. `template` is shaped like `init`."""
 
     names: tuple[str, ...]
-    template: Any
+    template: PyTree
     estimate: np.ndarray
     cov: np.ndarray
     df: np.ndarray
@@ -34,7 +39,7 @@ class MemberTable:
     cov_type: str = ""
 
     @staticmethod
-    def empty(size: int, names: tuple[str, ...], template: Any) -> "MemberTable":
+    def empty(size: int, names: tuple[str, ...], template: PyTree) -> "MemberTable":
         p = len(names)
         unknown = np.full((size, p), np.nan), np.full((size, p, p), np.nan)
         rest = np.full((size, p), np.inf), np.full(size, np.nan), np.zeros(size, np.int64)
@@ -43,11 +48,11 @@ class MemberTable:
 
     def store(
         self,
-        at: Any,
-        estimate: Any,
-        cov: Any,
-        objective: Any,
-        n_obs: Any,
+        at: int | np.ndarray,
+        estimate: ArrayLike,
+        cov: ArrayLike,
+        objective: ArrayLike,
+        n_obs: ArrayLike,
         cov_type: str,
         route: tuple[str, ...],
     ) -> None:
@@ -86,12 +91,12 @@ class Fits(Printable):
         return read_only(self._record.estimate)
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The estimates, shaped like `init` behind the members' axis."""
         return self._as_tree(self.estimate)
 
     @property
-    def se(self) -> Any:
+    def se(self) -> PyTree:
         """Standard errors, shaped like `params`."""
         return self._as_tree(read_only(self._flat_se))
 
@@ -135,7 +140,7 @@ class Fits(Printable):
         reach[self.status == "boundary"] = np.nan
         return np.stack([self.estimate - reach, self.estimate + reach], axis=-1)
 
-    def to_frame(self, level: float = 0.95) -> Any:
+    def to_frame(self, level: float = 0.95) -> "DataFrame":
         """A pandas frame by group and name: estimate, se, lower, upper, status and n_obs."""
         pandas = optional("pandas", "formula")
 
@@ -177,7 +182,7 @@ class Fits(Printable):
     def _flat_se(self) -> np.ndarray:
         return np.sqrt(np.diagonal(self._record.cov, 0, 1, 2))
 
-    def _as_tree(self, values: np.ndarray) -> Any:
+    def _as_tree(self, values: np.ndarray) -> PyTree:
         tree = flatten(self._record.template, "theta")
         parts = np.split(values, np.cumsum([np.size(leaf) for leaf in tree.leaves])[:-1], axis=1)
         return tree.rebuild(

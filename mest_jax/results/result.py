@@ -1,10 +1,11 @@
 """What `fit` returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import NEEDS_ROWS, InputError
 from mest_jax.inference.covariances import covariance, kinds
@@ -22,7 +23,12 @@ from mest_jax.runtime.scope import float64
 from mest_jax.solvers.loop import Trace
 from mest_jax.solvers.solution import Optimum
 from mest_jax.storage.container import Entries
+from mest_jax.types import Dataset, Function, Names, PyTree, Restriction, Transform
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_Method: TypeAlias = Literal["wald", "sup-t", "profile", "robust-profile"]
 # On a boundary the default intervals take refits, so a result keeps these when it leaves its rows.
 _KEPT_LEVELS = (0.9, 0.95, 0.99)
 
@@ -100,7 +106,7 @@ class Result(Estimate):
         return [*super().notes, *tables.solution_notes(self._fit)]
 
     @float64()
-    def conf_int(self, level: float = 0.95, method: str | None = None) -> np.ndarray:
+    def conf_int(self, level: float = 0.95, method: _Method | None = None) -> np.ndarray:
         """Confidence intervals, one row for each parameter.
 
         Args:
@@ -110,28 +116,25 @@ class Result(Estimate):
         """
         if method is None and self._fit.has_profile_intervals:
             method = "robust-profile"
-        if (
-            method == "robust-profile"
-            and (known := self._answers.get(f"interval {level}")) is not None
-        ):
-            return known.copy()
-        if method in ("profile", "robust-profile"):
+        if method == "robust-profile" and (key := f"interval {level}") in self._answers:
+            return self._answers[key].copy()
+        if method == "profile" or method == "robust-profile":
             parts = self._fitted, self._estimates, self._covariance
             return profiles.interval(*parts, level, robust=method != "profile")
         return super().conf_int(level, method)
 
     @float64()
-    def scores(self, at: Any = None) -> np.ndarray:
+    def scores(self, at: PyTree = None) -> np.ndarray:
         """Each row's gradient of the function as written, or its psi: rows by p, unweighted."""
         return self._fitted.scores(at)
 
     @float64()
-    def hessian(self, at: Any = None) -> np.ndarray:
+    def hessian(self, at: PyTree = None) -> np.ndarray:
         """The weighted mean Hessian; for equations, entry [r, j] is `d psi_r / d theta_j`."""
         return self._fitted.hessian(at)
 
     @float64()
-    def third_derivatives(self, at: Any = None) -> np.ndarray:
+    def third_derivatives(self, at: PyTree = None) -> np.ndarray:
         """Entry [r, j, k] is the derivative of `hessian()[r, j]` in parameter k."""
         return self._fitted.third_derivatives(at)
 
@@ -141,14 +144,14 @@ class Result(Estimate):
             raise InputError("Fisher information needs a function wrapped in mx.loglik.")
         return -self.hessian()
 
-    def cramer_rao(self, g: Callable[[Any], Any] | None = None) -> np.ndarray:
+    def cramer_rao(self, g: Transform | None = None) -> np.ndarray:
         """The bound `G I^-1 G' / n` on the covariance of unbiased estimators of `g(params)`."""
         model = self.with_cov("model")
         return (model if g is None else model.transform(g)).cov
 
     @float64()
     def profile(
-        self, name: str | int, values: Any = None, *, robust: bool = False
+        self, name: str | int, values: ArrayLike | None = None, *, robust: bool = False
     ) -> profiles.Profile:
         """The best fit at each of `values` of one parameter; by default, within three SEs.
 
@@ -157,17 +160,22 @@ class Result(Estimate):
         return profiles.curve(self._fitted, self._estimates, self._covariance, name, values, robust)
 
     def plot_profile(
-        self, name: str | int = 0, level: float = 0.95, ax: Any = None, *, robust: bool = False
-    ) -> Any:
+        self,
+        name: str | int = 0,
+        level: float = 0.95,
+        ax: "Axes | None" = None,
+        *,
+        robust: bool = False,
+    ) -> "Axes":
         """One parameter's profile, with the height that bounds its interval."""
         return plots.profile(self.profile(name, robust=robust), level, ax)
 
-    def plot_trace(self, ax: Any = None) -> Any:
+    def plot_trace(self, ax: "Axes | None" = None) -> "Axes":
         """The size of the gradient at each of the solver's steps."""
         return plots.trace(self.trace, ax)
 
     @float64()
-    def score_test(self, fixed: Any) -> hypotheses.Test:
+    def score_test(self, fixed: Restriction) -> hypotheses.Test:
         """The robust score test of `{name: value}`, or that the named parameters are zero.
 
         After `with_cov("model")` it is Rao's classical test.
@@ -175,7 +183,7 @@ class Result(Estimate):
         return hypotheses.score(self._fitted, self._covariance, self._expanded(fixed))
 
     @float64()
-    def lr_test(self, fixed: Any, *, classical: bool = False) -> hypotheses.Test:
+    def lr_test(self, fixed: Restriction, *, classical: bool = False) -> hypotheses.Test:
         """The likelihood-ratio test of `{name: value}`, or that the named parameters are zero.
 
         Its p-value holds under misspecification and clustering, and for any loss. With
@@ -196,9 +204,7 @@ class Result(Estimate):
         return hypotheses.j_test(self._fitted, self._covariance.estimator)
 
     @float64()
-    def average(
-        self, g: Callable[[Any, Any], Any], *, data: Any = None, names: Any = None
-    ) -> Estimate:
+    def average(self, g: Function, *, data: Dataset = None, names: Names | None = None) -> Estimate:
         """The weighted mean of `g(params, row)`, such as a marginal effect or a standardised mean.
 
         Its variance includes that of the rows. Pass the fit's `data` again if g reads a column
@@ -218,7 +224,7 @@ class Result(Estimate):
         return bias.first_order(self._fitted, self._covariance)
 
     @float64()
-    def reduced_bias(self, method: str = "explicit") -> Estimate:
+    def reduced_bias(self, method: Literal["explicit", "implicit"] = "explicit") -> Estimate:
         """An estimator whose bias is an order smaller in n, with the same covariance.
 
         Args:
@@ -226,16 +232,13 @@ class Result(Estimate):
         """
         if method not in ("explicit", "implicit"):
             raise InputError(f'method must be "explicit" or "implicit", not {method!r}.')
-        shift = (
-            -self.bias()
-            if method == "explicit"
-            else bias.implicit_shift(self._fitted, self._covariance)
-        )
+        parts = self._fitted, self._covariance
+        shift = -self.bias() if method == "explicit" else bias.implicit_shift(*parts)
         return self._derived(self._target.shifted(shift, f"{method} bias reduction"))
 
     @float64()
     def fewest_to_flip(
-        self, name: str | int, goal: str = "sign", level: float = 0.95
+        self, name: str | int, goal: Literal["sign", "significance"] = "sign", level: float = 0.95
     ) -> influential_rows.Flip:
         """The fewest rows found whose removal changes a parameter's "sign" or "significance"."""
         return influential_rows.fewest_to_flip(

@@ -1,15 +1,18 @@
 """Keeping the threads of BLAS out of the way of XLA's on a CPU."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 _LARGEST_SERIAL_MATRIX = 400
-_limits: list[Any] = []
-_limits_lock = Lock()
+_restorers: list[Callable[[], None]] = []
+_lock = Lock()
 
 
 @contextmanager
@@ -18,18 +21,20 @@ def serial_if_small(size: int) -> Iterator[None]:
     if size > _LARGEST_SERIAL_MATRIX:
         yield
         return
-    with _limits_lock:
-        _limits.append(_blas("scipy.linalg" in sys.modules).limit(limits=1))
+    with _lock:
+        _restorers.append(
+            _blas("scipy.linalg" in sys.modules).limit(limits=1).restore_original_limits
+        )
     try:
         yield
     finally:
         # The setting is the whole process's, so overlapping calls unwind it as a stack.
-        with _limits_lock:
-            _limits.pop().restore_original_limits()
+        with _lock:
+            _restorers.pop()()
 
 
 @cache
-def _blas(has_scipy: bool) -> Any:
+def _blas(has_scipy: bool) -> "ThreadpoolController":
     """The libraries loaded so far. JAX loads SciPy's copy of BLAS when it first needs it."""
     from threadpoolctl import ThreadpoolController
 

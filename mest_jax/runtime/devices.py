@@ -1,7 +1,7 @@
 """Which devices to use, and how much they hold."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -47,16 +47,15 @@ def read_dtype(dtype: DTypeLike | None) -> np.dtype:
     return np.dtype(dtype)
 
 
-def is_host(device: Any) -> bool:
+def is_host(device: jax.Device) -> bool:
     """Whether compiled code reads NumPy's aligned arrays in place there, with no transfer."""
     return device.platform == "cpu" and device.id == 0
 
 
-def capacity(device: Any) -> float:
+def capacity(device: jax.Device) -> float:
     """The bytes of data that may stay on a device, leaving as much again to work in."""
-    return settings.current().capacity or (
-        np.inf if device.platform == "cpu" else free_bytes(device) / 2
-    )
+    limit = settings.current().capacity
+    return limit or (np.inf if device.platform == "cpu" else free_bytes(device) / 2)
 
 
 def is_out_of_memory(error: Exception) -> bool:

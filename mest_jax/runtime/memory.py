@@ -29,10 +29,8 @@ def memory_limit() -> float:
     import resource
 
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(
-        settings.current().memory or _installed(),
-        address_space if address_space > 0 else float("inf"),
-    )
+    limit = settings.current().memory or _installed()
+    return min(limit, address_space) if address_space > 0 else limit
 
 
 @cache

@@ -1,11 +1,14 @@
 """Points and directions that avoid the accidents of a round start value."""
 
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
+import jax
 import numpy as np
 
 from mest_jax.problem.parameters import read_only
+
+Vector = TypeVar("Vector", np.ndarray, jax.Array)
 
 
 @cache
@@ -15,7 +18,7 @@ def irregular_pattern(size: int) -> np.ndarray:
     return read_only(np.sign(wave) + wave / 2)
 
 
-def perturbed(theta: Any, share: float) -> Any:
+def perturbed(theta: Vector, share: float) -> Vector:
     """A point beside `theta` at which nothing is zero or equal by accident. Traceable."""
     scale = abs(theta) + (theta == 0) * np.sqrt(share)
     return theta + share * scale * irregular_pattern(len(theta))

@@ -1,16 +1,16 @@
 """Progress bars, which by default appear only in long runs."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any
 
 _SECONDS_BEFORE_A_BAR = 3.0
 # A fit's first seconds go to compiling, which is not worth a bar.
 _SECONDS_BEFORE_A_COUNT = 15.0
 
-_on_pass: ContextVar[Any] = ContextVar("on_pass", default=None)
+_on_pass: ContextVar[Callable[[], None] | None] = ContextVar("on_pass", default=None)
 
 
 class Bar:
@@ -25,7 +25,7 @@ class Bar:
         patience: float = _SECONDS_BEFORE_A_BAR,
     ) -> None:
         self._options = {"desc": title, "total": total, "unit": unit}
-        self._due = monotonic() + (patience if progress is None else 0 if progress else 1e18)
+        self._due = monotonic() + (patience if progress is None else 0 if progress else math.inf)
         self._done, self._bar = 0, None
 
     def update(self, count: int = 1) -> None:
@@ -40,7 +40,7 @@ class Bar:
     def __enter__(self) -> "Bar":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from threading import local
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -25,8 +25,8 @@ _SMALL_ACCELERATOR_BYTES = 2**33
 
 # Compiler settings. XLA leaves 512-bit vectors unused by default; and for the small algebra of a
 # solver's step, optimising takes far longer than it saves.
-OVER_ROWS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+OVER_ROWS: dict[str, int] = {"xla_cpu_prefer_vector_width": 512}
+QUICK_TO_COMPILE: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
@@ -46,33 +46,33 @@ def float64() -> Iterator[None]:
         yield
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     """The device that JAX would use now, following `jax.default_device`."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def workers(device: Any) -> int:
+def workers(device: jax.Device) -> int:
     """How many calls to keep running on `device` at once."""
     # XLA's CPU backend hardly parallelises within one small call; an accelerator does.
     return _THREADS if device.platform == "cpu" else 1
 
 
-def working_bytes(device: Any) -> int:
+def working_bytes(device: jax.Device) -> int:
     """The memory that one worker may use for temporaries."""
     if device.platform == "cpu":
         return _CPU_WORKING_BYTES // workers(device)
     return free_bytes(device) // 4
 
 
-def free_bytes(accelerator: Any) -> int:
+def free_bytes(accelerator: jax.Device) -> int:
     # Some allocators keep no statistics.
     memory = accelerator.memory_stats() or {}
     return memory.get("bytes_limit", _SMALL_ACCELERATOR_BYTES) - memory.get("bytes_in_use", 0)
 
 
 def in_parallel(
-    work: Callable[[Item], Output], items: Sequence[Item], *devices: Any
+    work: Callable[[Item], Output], items: Sequence[Item], *devices: jax.Device
 ) -> Iterator[Output]:
     """Yield `work(item)` in order, with few results waiting at any time.
 

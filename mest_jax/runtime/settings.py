@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any
 
 from mest_jax.errors import InputError, listing
+from mest_jax.types import PyTree
 
 
 class Route(StrEnum):
@@ -68,7 +68,7 @@ current = _settings.get
 
 
 @contextmanager
-def override(**changes: Any) -> Iterator[None]:
+def override(**changes: PyTree) -> Iterator[None]:
     """Change some `Settings` within a block, for this thread and the work that it hands out."""
     token = _settings.set(replace(current(), **changes))
     try:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError
 from mest_jax.problem.parameters import read_only
 from mest_jax.report.summary import Printable
+
+Item = TypeVar("Item")
 
 # A study holds at least this much for each fit: its figures and its status, in blocks and joined.
 BYTES_PER_FIT = 136
@@ -29,13 +32,13 @@ class Frozen(Printable):
                 object.__setattr__(self, field.name, read_only(value))
 
 
-class FrozenMap(Mapping[str, Any]):
+class FrozenMap(Mapping[str, Item]):
     """A read-only dict. Unlike `MappingProxyType`, it can be pickled."""
 
-    def __init__(self, items: Mapping[str, Any]) -> None:
+    def __init__(self, items: Mapping[str, Item]) -> None:
         self._items = dict(items)
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> Item:
         return self._items[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -48,7 +51,7 @@ class FrozenMap(Mapping[str, Any]):
         return repr(self._items)
 
 
-def numbers(values: Any, name: str, least: int = 1, positive: bool = True) -> np.ndarray:
+def numbers(values: ArrayLike, name: str, least: int = 1, positive: bool = True) -> np.ndarray:
     """A list of finite numbers, copied."""
     array = np.array(values)
     is_list = array.ndim == 1 and len(array) >= least and array.dtype.kind in "iuf"
@@ -58,7 +61,7 @@ def numbers(values: Any, name: str, least: int = 1, positive: bool = True) -> np
     return array.astype(float)
 
 
-def sample_sizes(values: Any) -> np.ndarray:
+def sample_sizes(values: ArrayLike) -> np.ndarray:
     """Two or more different sizes, in increasing order."""
     sizes = np.unique(numbers(values, "sizes", 2))
     if len(sizes) < 2 or (sizes % 1).any():

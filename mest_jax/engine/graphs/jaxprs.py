@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from mest_jax.engine.graphs.graph import Graph, Op, Retracer, Rule, Value, Var, digest
+from mest_jax.engine.graphs.graph import Graph, Op, Retracer, Rule, Setting, Value, Var, digest
 from mest_jax.types import PyTree
 
 # One of JAX's own objects: a jaxpr, or an equation, a variable or a setting in one.
@@ -92,14 +92,14 @@ class _Equation(Op):
                 self.params[key] = bodies if parts is value else bodies[0]
                 self.bodies += bodies
 
-    def bind(self, operands: Sequence[Value], **changes: Any) -> list[Value]:
+    def bind(self, operands: Sequence[Value], **changes: Setting) -> list[Value]:
         with self._context.manager:
             outputs = self._primitive.bind(
                 *operands, **self._to_bind({**self._settings, **changes})
             )
         return list(outputs) if self._is_several else [outputs]
 
-    def retraced(self, retracer: Retracer) -> dict[str, Any]:
+    def retraced(self, retracer: Retracer) -> dict[str, Setting]:
         def again(old: _Internal) -> _Internal:
             if isinstance(old, tuple):
                 return tuple(map(again, old))
@@ -138,7 +138,7 @@ class _Unread(Op):
     def __init__(self, function: Callable[..., list[Value]], inputs: list[Var], outputs: list[Var]):
         self._function, self.inputs, self.outputs = function, inputs, outputs
 
-    def bind(self, operands: Sequence[Value], **changes: Any) -> list[Value]:
+    def bind(self, operands: Sequence[Value], **changes: Setting) -> list[Value]:
         return self._function(*operands)
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 import jax
 
 from mest_jax.engine.graphs import jaxprs
 from mest_jax.engine.graphs.graph import Graph, Op, Value
+from mest_jax.types import PyTree
 
 PRIMITIVES = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product"),
@@ -15,7 +15,7 @@ PRIMITIVES = {
 }
 
 
-def one_matrix_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+def one_matrix_at_a_time(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`function`, not to be differentiated further, with batched factorisations as loops.
 
     jaxlib splits a batched LAPACK call over XLA's thread pool and waits for the parts from
@@ -24,7 +24,7 @@ def one_matrix_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @wraps(function)
-    def looped(*args: Any) -> Any:
+    def looped(*args: PyTree) -> PyTree:
         return jaxprs.by_rule(function, _rule, *args)[0]
 
     return looped
@@ -33,7 +33,7 @@ def one_matrix_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 def _rule(op: Op, operands: list[Value]) -> list[Value]:
     if op.name in PRIMITIVES and operands[0].ndim > 2:
 
-        def loop(*matrices: Any) -> list[Any]:
+        def loop(*matrices: Value) -> list[Value]:
             if matrices[0].ndim == 2:
                 return op.bind(matrices)
             return jax.lax.map(lambda members: loop(*members), matrices)

@@ -153,10 +153,8 @@ class _Proof(Flow[_Fact]):
         degree = max(fact.degree for fact in moving) if is_linear else _Degree.OTHER
         keeps_peak = name in (*_MOVING, "max") and all(fact.is_peak for fact in moving)
         fact = _Fact(degree, sign, doubts, name == "reduce_max" or keeps_peak)
-        level, is_level = (
-            _Fact(_Degree.PIECEWISE_CONSTANT, sign, doubts),
-            name in PIECEWISE_CONSTANT,
-        )
+        level = _Fact(_Degree.PIECEWISE_CONSTANT, sign, doubts)
+        is_level = name in PIECEWISE_CONSTANT
         return [fact if v.is_inexact and not is_level else level for v in op.outputs]
 
     def _named(self, name: str) -> str:

@@ -3,13 +3,11 @@
 `kinks.find_surfaces` answers that for one fit. This form of it runs in a batch and under `jit`.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from mest_jax.engine.nonsmooth.kinks import SURVEY_OFFSET, Break, row_arguments, row_verdicts
-from mest_jax.engine.tile import Tile
+from mest_jax.engine.tile import Sums, Tile
 from mest_jax.runtime.perturb import perturbed
 
 
@@ -21,7 +19,7 @@ def census(tile: Tile, theta: jax.Array) -> jax.Array:
     return found.astype(float) @ tile.count
 
 
-def is_smooth(counts: Any) -> Any:
+def is_smooth(counts: Sums) -> Sums:
     """From the sum of `census`: whether each switch is seamless, or has all rows on one side."""
     seen = counts > 0
     breaks = seen[..., Break.KINK : len(Break), :].any(-2)

@@ -1,20 +1,23 @@
 """A function's real changes between points, to set beside its derivatives or in their place."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import kernels
+from mest_jax.engine.graphs.graph import Value
 from mest_jax.engine.rows.sample import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.engine.tracing import compose
 from mest_jax.engine.tracing.program import Program
 
 
-def slope_and_change(tile: Tile, theta: jax.Array, move: jax.Array) -> tuple[Any, jax.Array]:
-    """`kernels.slope`, and autodiff's derivative of the score along `move`."""
+def slope_and_change(
+    tile: Tile, theta: jax.Array, move: jax.Array
+) -> tuple[kernels.FirstOrder, jax.Array]:
+    """`kernels.first_order`, and autodiff's derivative of the score along `move`."""
     slope, change = jax.jvp(lambda t: kernels.first_order(tile, t), (theta,), (move,))
     return slope, change.score
 
@@ -35,7 +38,9 @@ def linearised(rows: Rows, origin: np.ndarray, moves: np.ndarray, dual: np.ndarr
 
 
 def _build(program: Program) -> Program:
-    def function(consts: Any, window: Any, theta: jax.Array, row: Any) -> jax.Array:
+    def function(
+        consts: Sequence[Value], window: Sequence[Value], theta: jax.Array, row: Sequence[Value]
+    ) -> jax.Array:
         def output(t: jax.Array) -> jax.Array:
             return program.graph.run([*consts, t, *row])[0]
 

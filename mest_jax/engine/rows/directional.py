@@ -1,18 +1,24 @@
 """The objective that a first-order method descends, and its derivatives along a line."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from mest_jax.engine import kernels
+from mest_jax.engine.graphs.graph import Value
 from mest_jax.engine.rows.passes import sum_chunk
 from mest_jax.engine.rows.store import Chunk
 from mest_jax.engine.tracing.program import Program
 
 
 def objective(
-    program: Program, consts: Any, chunk: Chunk, theta: Any, free: Any, equations: Any
+    program: Program,
+    consts: Sequence[Value],
+    chunk: Chunk,
+    theta: jax.Array,
+    free: jax.Array,
+    equations: jax.Array,
 ) -> tuple[kernels.FirstOrder, jax.Array]:
     """Its value and its gradient in `free`. For equations, half the squared norm of their mean."""
     slope = sum_chunk(program, kernels.first_order, consts, chunk, theta)
@@ -25,8 +31,14 @@ def objective(
 
 
 def along_lines(
-    program: Program, consts: Any, chunk: Chunk, base: Any, free: Any, points: Any, directions: Any
-) -> Any:
+    program: Program,
+    consts: Sequence[Value],
+    chunk: Chunk,
+    base: jax.Array,
+    free: jax.Array,
+    points: jax.Array,
+    directions: jax.Array,
+) -> tuple[jax.Array, ...]:
     """With H, T and Q the second to fourth derivatives at each point: `H v`, `T v v`, `Q v v v`.
 
     No matrix is formed.
@@ -35,8 +47,8 @@ def along_lines(
     def gradient(theta: jax.Array) -> jax.Array:
         return objective(program, consts, chunk, base.at[free].set(theta), free, free)[1]
 
-    def on_line(point: jax.Array, v: jax.Array) -> tuple[Any, Any, Any]:
-        def second(t: jax.Array) -> Any:
+    def on_line(point: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
+        def second(t: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jax.jvp(lambda s: jax.jvp(gradient, (s,), (v,))[1], (t,), (v,))
 
         (hessian, third), (_, fourth) = jax.jvp(second, (point,), (v,))

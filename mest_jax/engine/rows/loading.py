@@ -1,7 +1,5 @@
 """From the caller's data to `Rows`, in one process or with each process holding its own."""
 
-from typing import Any
-
 import numpy as np
 
 from mest_jax.engine.rows.sample import Rows
@@ -11,9 +9,10 @@ from mest_jax.problem.data import Data
 from mest_jax.problem.read_design import choose_rows
 from mest_jax.runtime import processes
 from mest_jax.runtime.devices import Devices
+from mest_jax.types import PerRow
 
 
-def load_rows(traced: Traced, data: Data, devices: Devices, **design: Any) -> Rows:
+def load_rows(traced: Traced, data: Data, devices: Devices, **design: PerRow) -> Rows:
     """`design` holds the arguments of `choose_rows`."""
     first, own, join = 0, None, _join if devices.spans_processes else np.asarray
     sample = choose_rows(data, traced.dtypes, join=join, **design)

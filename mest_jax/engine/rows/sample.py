@@ -1,10 +1,10 @@
 """A program bound to its data, and the sums and maps of a kernel over them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -21,7 +21,9 @@ from mest_jax.problem.sample import Sample
 from mest_jax.runtime import processes
 from mest_jax.runtime.progress import count_pass
 from mest_jax.runtime.scope import in_parallel, working_bytes
-from mest_jax.types import Array
+from mest_jax.types import Array, PyTree
+
+Item = TypeVar("Item")
 
 _TABLE_CHUNK_SIZE = 2**20
 _SMALL_PASS = 2**12
@@ -43,10 +45,10 @@ class Rows(RowSource):
     def __init__(
         self,
         program: Program,
-        consts: Sequence[Any],
+        consts: Sequence[Value],
         columns: Sequence[np.ndarray],
         sample: Sample,
-        devices: tuple[Any, ...],
+        devices: tuple[jax.Device, ...],
         shape: tuple[int, int] | None = None,
         select: np.ndarray | None = None,
         own: range | None = None,
@@ -69,7 +71,7 @@ class Rows(RowSource):
         return self.sample.n_obs
 
     @property
-    def device(self) -> Any:
+    def device(self) -> jax.Device:
         return self.devices[0]
 
     @property
@@ -119,8 +121,8 @@ class Rows(RowSource):
         sample = replace(self.sample, weights=factors if weights is None else factors * weights)
         return self._with(sample=sample, _store=self._store.weighted_as(sample))
 
-    def on(self, device: Any) -> "Rows":
-        """The same whole rows, on another device."""
+    def on(self, device: jax.Device) -> "Rows":
+        """The same resident rows, on another device."""
         consts = jax.device_put(self.consts, device)
         return self._with(devices=(device,), consts=consts, _store=self._store.on(device))
 
@@ -168,9 +170,8 @@ class Rows(RowSource):
         """A few dozen rows from all over the data, each as one vector."""
         chosen = self.typical_positions
         columns = [column.reshape(len(chosen), -1) for column in self.take(chosen).columns]
-        return np.nan_to_num(
-            np.hstack(columns or [np.zeros((len(chosen), 1))]).astype(float), posinf=0, neginf=0
-        )
+        values = np.hstack(columns or [np.zeros((len(chosen), 1))]).astype(float)
+        return np.nan_to_num(values, posinf=0, neginf=0)
 
     def digests(self) -> list[str]:
         """For each process, a digest of the values in its rows."""
@@ -189,7 +190,7 @@ class Rows(RowSource):
         compiled = self.program.compiled(sum_chunk_batch, kernel, self.is_single)
         consts, counts, args = self._movable((self.consts, self.counts, (args, shared)))
 
-        def run(chunk: Chunk, span: slice) -> Any:
+        def run(chunk: Chunk, span: slice) -> Sums:
             if self.is_resident or counts is None:
                 return compiled(consts, chunk, counts, *args)
             padding = chunk.counts.size - (span.stop - span.start)
@@ -197,9 +198,9 @@ class Rows(RowSource):
 
         return self._add_up(run)
 
-    def by_column(self, kernel: Kernel, *args: Any) -> np.ndarray:
+    def by_column(self, kernel: Kernel, *args: Value) -> np.ndarray:
         """The kernel's output for every row, with rows on the last axis."""
-        pieces: Any = self._map_chunks(kernel, *args)
+        pieces: Iterable[tuple[slice, np.ndarray]] = self._map_chunks(kernel, *args)
         if self.is_spread:
             pieces = (piece for part in processes.gather(list(pieces)) for piece in part)
         output = np.empty(0)
@@ -209,33 +210,33 @@ class Rows(RowSource):
             output[..., span] = piece
         return output
 
-    def map(self, kernel: Kernel, *args: Any) -> np.ndarray:
+    def map(self, kernel: Kernel, *args: Value) -> np.ndarray:
         """The same, with rows on the first axis."""
         return np.moveaxis(self.by_column(kernel, *args), -1, 0)
 
-    def unit_sums(self, kernel: Kernel, *args: Any) -> np.ndarray:
+    def unit_sums(self, kernel: Kernel, *args: Value) -> np.ndarray:
         """A per-row kernel, weighted as in the mean and summed over each cluster.
 
         Without clusters, each row's entry is that of one of its observations.
         """
         return self._unit_sums(self, slice(None), kernel, *args)
 
-    def unit_table(self, kernel: Kernel, units: Any, row_size: int, *args: Any) -> np.ndarray:
+    def unit_table(
+        self, kernel: Kernel, units: np.ndarray | None, row_size: int, *args: Value
+    ) -> np.ndarray:
         """`unit_sums` for some units, or all, of a kernel that needs `row_size` numbers a row."""
         chunk_rows = max(power_of_two(_TABLE_CHUNK_SIZE / row_size), 8)
         if units is None and math.prod(self.shape) <= chunk_rows:
             return self.unit_sums(kernel, *args)
-        clusters, rows = self.sample.clusters, units
-        if units is None:
-            rows = np.arange(self.sample.n_rows)
-        elif clusters is not None:
-            rows = np.flatnonzero(np.isin(clusters, units))
+        rows = np.arange(self.n_rows) if units is None else units
+        if units is not None and self.sample.clusters is not None:
+            rows = np.flatnonzero(np.isin(self.sample.clusters, units))
         shape = (1, min(chunk_rows, self.shape[1]))
         if not len(rows):
             return self._unit_sums(self.take(np.arange(1), shape), np.arange(1), kernel, *args)[:0]
         return self._unit_sums(self.take(rows, shape), rows, kernel, *args)
 
-    def put(self, tree: Any) -> Any:
+    def put(self, tree: PyTree) -> PyTree:
         return jax.device_put(tree, self.device)
 
     @property
@@ -245,23 +246,23 @@ class Rows(RowSource):
         is_once = len(self._store.spans) == 1 and not program.primitives & {"scan", "while"}
         return is_cheap and is_once and self.device.platform == "cpu"
 
-    def _everywhere(self, item: Any) -> list[Any]:
+    def _everywhere(self, item: Item) -> list[Item]:
         return processes.gather(item) if self.is_spread else [item]
 
-    def _movable(self, tree: Any) -> Any:
+    def _movable(self, tree: PyTree) -> PyTree:
         """Arrays that can go to whichever device holds a chunk."""
         return tree if self.is_resident else jax.tree.map(np.asarray, tree)
 
-    def _each_chunk(self, work: Callable[[Chunk, slice], Any]) -> Iterator[Any]:
+    def _each_chunk(self, work: Callable[[Chunk, slice], Item]) -> Iterator[Item]:
         store = self._store
         count_pass()
 
-        def run(number: int) -> Any:
+        def run(number: int) -> Sums:
             return work(store.chunk(number), store.spans[number])
 
         return in_parallel(run, range(len(store.spans)), *store.devices)
 
-    def _map_chunks(self, kernel: Kernel, *args: Any) -> Iterator[tuple[slice, np.ndarray]]:
+    def _map_chunks(self, kernel: Kernel, *args: Value) -> Iterator[tuple[slice, np.ndarray]]:
         compiled = self.program.compiled(map_chunk, kernel, is_brief=self._is_small)
         consts, args = self._movable((self.consts, args))
 
@@ -270,7 +271,9 @@ class Rows(RowSource):
 
         return self._each_chunk(run)
 
-    def _unit_sums(self, part: "Rows", rows: Any, kernel: Kernel, *args: Any) -> np.ndarray:
+    def _unit_sums(
+        self, part: "Rows", rows: np.ndarray | slice, kernel: Kernel, *args: Value
+    ) -> np.ndarray:
         sample, clusters = self.sample, part.sample.clusters
         weights = np.broadcast_to(sample.unit_weights, sample.n_rows)[rows]
         if clusters is None:
@@ -279,7 +282,7 @@ class Rows(RowSource):
             return values
         is_even = sample.weights is None and sample.counts is None
         weights = weights if sample.counts is None else weights * sample.counts[rows]
-        totals: Any = 0.0
+        totals: Sums = 0.0
         for span, piece in part._map_chunks(kernel, *args):
             if not np.ndim(totals):
                 totals = np.zeros((*piece.shape[:-1], part.sample.n_units))
@@ -289,8 +292,8 @@ class Rows(RowSource):
         totals = reduce(np.add, self._everywhere(totals))
         return np.moveaxis(totals * weights[0] if is_even else totals, -1, 0)
 
-    def _add_up(self, run: Callable[[Chunk, slice], Any]) -> Any:
-        def add(total: Any, part: Any) -> Any:
+    def _add_up(self, run: Callable[[Chunk, slice], Sums]) -> Sums:
+        def add(total: Sums, part: Sums) -> Sums:
             return part if total is None else jax.tree.map(np.add, total, part)
 
         parts = self._each_chunk(lambda *place: jax.tree.map(np.asarray, run(*place)))

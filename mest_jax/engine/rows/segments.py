@@ -6,16 +6,17 @@ serves members of any size and any number. Padding repeats a member's last row w
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, cached_property
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mest_jax.engine.graphs.graph import Value
 from mest_jax.engine.rows.sample import Rows
@@ -26,6 +27,7 @@ from mest_jax.engine.tracing.program import Program
 from mest_jax.problem.sample import Sample
 from mest_jax.runtime import settings
 from mest_jax.runtime.scope import in_parallel, workers
+from mest_jax.types import PyTree
 
 _PACK_SIZE = 2**22
 # With fewer rows in a cluster, it is quicker to add up the rows' own values.
@@ -35,7 +37,7 @@ _TEMPORARY_SIZE = 2**22
 _CPU_ROWS = 2**11
 _TILES_IN_CACHE = 256
 
-_called: WeakSet[Any] = WeakSet()
+_called: WeakSet[Callable[..., Sums]] = WeakSet()
 _first_call = Lock()
 
 
@@ -59,12 +61,12 @@ class Pool(NamedTuple):
     """
 
     program: Program
-    consts: Sequence[Any]
+    consts: Sequence[Value]
     columns: Sequence[np.ndarray]
     sample: Sample
     order: np.ndarray | None
     edges: np.ndarray
-    device: Any
+    device: jax.Device
     tile_rows: int | None = None
     counts: np.ndarray | None = None
     total: float | None = None
@@ -75,9 +77,8 @@ class Pool(NamedTuple):
         tile_rows = self.tile_rows or (64 if size <= 12 else 256)
         row_size = 1 + sum(math.prod(row.shape) for row in program.row_shapes)
         tiles = min(_at_most(_PACK_SIZE / (tile_rows * row_size)), settings.current().pack_tiles)
-        width = (
-            size * program.width * (size if program.forward_mode else 1) + program.switches.count**2
-        )
+        directions = size**2 if program.forward_mode else size
+        width = directions * program.width + program.switches.count**2
         rows = min(_TEMPORARY_SIZE / width, _CPU_ROWS if self.device.platform == "cpu" else np.inf)
         members = min(_at_most(2**17 / size**2), 512)
         return Room(members, tiles, tile_rows, min(_at_most(rows / tile_rows), tiles))
@@ -111,14 +112,10 @@ class Segments(RowSource):
         members = np.arange(len(pool.edges) - 1) if members is None else members
         # A member too large for a pack is cut into pieces.
         pieces = -(-np.diff(pool.edges)[members] // self.n_rows)
-        self._owners, self._firsts = (
-            np.arange(len(members)).repeat(pieces),
-            pieces.cumsum() - pieces,
-        )
-        place, owners = (
-            np.arange(len(self._owners)) - self._firsts[self._owners],
-            members[self._owners],
-        )
+        self._owners = np.arange(len(members)).repeat(pieces)
+        self._firsts = pieces.cumsum() - pieces
+        place = np.arange(len(self._owners)) - self._firsts[self._owners]
+        owners = members[self._owners]
         begin = pool.edges[owners] + self.n_rows * place
         end = np.minimum(begin + self.n_rows, pool.edges[owners + 1])
         self._runs = runs = pool.packed(end - begin)
@@ -205,11 +202,8 @@ class _Pack:
             _by_tile(room, column, rows, row.dtype)
             for column, row in zip(pool.columns, pool.program.row_shapes, strict=True)
         ]
-        tiles = (
-            columns,
-            _in_blocks(room, weight / (pool.total or totals[owner, None])),
-            _in_blocks(room, count),
-        )
+        weight = weight / (pool.total or totals[owner, None])
+        tiles = columns, _in_blocks(room, weight), _in_blocks(room, count)
         arrays = blocks, _in_blocks(room, owner), tiles
         self._arrays = jax.device_put(arrays, pool.device, may_alias=True)
 
@@ -243,7 +237,7 @@ def _in_blocks(room: Room, values: np.ndarray) -> np.ndarray:
     return target.reshape(-1, room.block, *values.shape[1:])
 
 
-def _by_tile(room: Room, column: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
+def _by_tile(room: Room, column: np.ndarray, rows: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """With rows on the last axis, where XLA's batched products are several times faster."""
     target = aligned((room.tiles, *column.shape[1:], room.tile_rows), dtype)
     for begin in range(0, len(rows), _TILES_IN_CACHE):
@@ -256,24 +250,26 @@ def _sum_members(
     program: Program,
     kernel: Kernel,
     members: int,
-    consts: Any,
-    blocks: Any,
-    owners: Any,
-    tiles: Any,
-    args: Any,
-    shared: Any,
-) -> Any:
-    def on_tile(columns: Any, weight: Any, count: Any, *own: Any) -> Any:
+    consts: Sequence[Value],
+    blocks: jax.Array,
+    owners: jax.Array,
+    tiles: PyTree,
+    args: Sequence[Value],
+    shared: Sequence[Value],
+) -> Sums:
+    def on_tile(
+        columns: Sequence[jax.Array], weight: jax.Array, count: jax.Array, *own: jax.Array
+    ) -> Sums:
         columns = [jnp.moveaxis(column, -1, 0) for column in columns]
         weight = jnp.broadcast_to(weight, count.shape)
         return kernel(Tile(program, consts, columns, weight, count.astype(float)), *own, *shared)
 
     @jax.jit  # So that finding the shape and the loop share one trace.
-    def on_block(k: Any) -> Any:
+    def on_block(k: jax.Array) -> tuple[jax.Array, Sums]:
         owner, block = jax.tree.map(lambda array: array[k], (owners, tiles))
         return owner, jax.vmap(on_tile)(*block, *(arg[owner] for arg in args))
 
-    def add(k: Any, totals: Any) -> Any:
+    def add(k: jax.Array, totals: Sums) -> Sums:
         owner, parts = on_block(k)
         return jax.tree.map(lambda total, part: total.at[owner].add(part), totals, parts)
 

@@ -1,14 +1,15 @@
 """Simulating new values of some columns, row by row, with the caller's sampler."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.engine.graphs import out_of_range, threefry
+from mest_jax.engine.graphs.graph import Value
 from mest_jax.engine.rows import checks
 from mest_jax.engine.rows.passes import Simulated
 from mest_jax.engine.rows.sample import Rows
@@ -19,6 +20,7 @@ from mest_jax.errors import InputError
 from mest_jax.problem.data import StoredColumns
 from mest_jax.problem.parameters import Layout
 from mest_jax.problem.pytrees import Flat, flatten
+from mest_jax.types import PyTree
 
 
 class RowSampler:
@@ -26,7 +28,7 @@ class RowSampler:
 
     def __init__(
         self,
-        sampler: Callable[..., Any],
+        sampler: Callable[..., PyTree],
         layout: Layout,
         theta: np.ndarray,
         rows: Rows,
@@ -36,7 +38,7 @@ class RowSampler:
         rows.require_resident("The parametric bootstrap")
         shapes = rows.program.row_shapes[: len(data.keys)]
 
-        def simulate(key: jax.Array, *columns: Any) -> dict[int, jax.Array]:
+        def simulate(key: jax.Array, *columns: Value) -> dict[int, jax.Array]:
             given = data.with_columns([column[None] for column in columns])
             row = given.row(lambda key: given.column(key)[0])
             try:
@@ -55,7 +57,7 @@ class RowSampler:
         self.order = np.r_[np.arange(rows.sample.n_rows), padding]
         self.columns = [column[self.order] for column in rows.columns[: len(shapes)]]
 
-    def draw(self, rows: Rows, keys: jax.Array, order: Any, *columns: Any) -> Simulated:
+    def draw(self, rows: Rows, keys: jax.Array, order: Value, *columns: Value) -> Simulated:
         drawn = dict(zip(self._changed, self._draw(keys, order, *columns), strict=True))
         for k, values in drawn.items():
             if values.dtype != columns[k].dtype:
@@ -78,14 +80,16 @@ def _misreads(tile: Tile, theta: jax.Array) -> jax.Array:
     return tile.count @ checks.row_reads_out_of_range(tile, theta)
 
 
-def _each(simulate: Callable[..., Any], keys: jax.Array, *columns: Any) -> Any:
+def _each(
+    simulate: Callable[..., list[jax.Array]], keys: jax.Array, *columns: Value
+) -> list[jax.Array]:
     def one_row(key: jax.Array, number: jax.Array, *row: jax.Array) -> list[jax.Array]:
         return simulate(threefry.fold_in(key, number), *row)
 
     return threefry.each(lambda key: jax.vmap(partial(one_row, key))(*columns), keys)
 
 
-def _changes(new: Any, row: Any, data: StoredColumns) -> dict[Hashable, Any]:
+def _changes(new: PyTree, row: PyTree, data: StoredColumns) -> dict[Hashable, ArrayLike]:
     """The values that the sampler returned, by the key of their column."""
     if not isinstance(data.form, Flat):
         if not isinstance(new, dict) or not new.keys() <= set(data.form):
@@ -103,7 +107,9 @@ def _changes(new: Any, row: Any, data: StoredColumns) -> dict[Hashable, Any]:
     }
 
 
-def _placed(changes: dict[Hashable, Any], keys: list[Hashable], columns: Any) -> dict[int, Any]:
+def _placed(
+    changes: dict[Hashable, ArrayLike], keys: list[Hashable], columns: Sequence[jax.Array]
+) -> dict[int, jax.Array]:
     """The changed columns by position. A vector of a table's columns may change in part."""
     placed = {}
     for position, (key, column) in enumerate(zip(keys, columns, strict=True)):

@@ -8,12 +8,14 @@ the same compiled code. Padding repeats a real row with count zero, because zero
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 from xxhash import xxh3_128
 
+from mest_jax.engine.graphs.graph import Value
 from mest_jax.errors import InputError
 from mest_jax.problem.columns import LARGEST_EXACT
 from mest_jax.problem.mapped import is_mapped, require_readable
@@ -34,10 +36,10 @@ class Chunk(NamedTuple):
         place: How many of the tiles hold rows, and where they start in a batch's counts.
     """
 
-    columns: tuple[Any, ...]
-    unit_weight: Any
-    counts: Any
-    place: Any
+    columns: tuple[Value, ...]
+    unit_weight: Value
+    counts: Value
+    place: Value
 
 
 class Store:
@@ -57,9 +59,9 @@ class Store:
     def __init__(
         self,
         sources: Sequence[np.ndarray],
-        shapes: Sequence[Any],
+        shapes: Sequence[jax.ShapeDtypeStruct],
         sample: Sample,
-        devices: Sequence[Any],
+        devices: Sequence[jax.Device],
         shape: tuple[int, int],
         select: np.ndarray | None,
         own: range | None,
@@ -79,7 +81,7 @@ class Store:
         self._mapped = {k: source for k, source in enumerate(sources) if mapped[k]}
         self._select = select if self._mapped else None
         self._digests: dict[int, bytes] = {}
-        self._plain_weights: dict[tuple[int, Any], Any] = {}
+        self._plain_weights: dict[tuple[int, jax.Device], tuple[Value, Value]] = {}
         # One allocation for each column, which lets the system use huge pages. A chunk's spare
         # tiles overlap the next chunk.
         self._copies = {
@@ -99,13 +101,13 @@ class Store:
             return self._upload(number) if stays else None
 
         self._chunks = list(in_parallel(fill, range(len(self.spans)), *self.devices))
-        self._twins: dict[Any, Store] = {}
+        self._twins: dict[jax.Device, Store] = {}
 
     def chunk(self, number: int) -> Chunk:
         return self._chunks[number] or self._upload(number)
 
-    def on(self, device: Any) -> "Store":
-        """A whole store, repeated on another device."""
+    def on(self, device: jax.Device) -> "Store":
+        """A resident store, repeated on another device."""
         if device not in (*self.devices, *self._twins):
             twin = self._twins[device] = copy.copy(self)
             twin.devices, twin._twins = (device,), {}
@@ -140,16 +142,17 @@ class Store:
 
     def columns(self) -> list[np.ndarray]:
         if self._mapped:
-            all(
-                map(self._pieces, range(len(self.spans)))
-            )  # Reading checks that they are unchanged.
+            for number in range(len(self.spans)):
+                self._pieces(number)  # Reading checks that they are unchanged.
         select = slice(None) if self._select is None else self._select
         return [
             self._mapped[k][select] if k in self._mapped else self._copies[k][: self._n_rows]
             for k in range(len(self._shapes))
         ]
 
-    def _read(self, source: np.ndarray, select: Any, number: int, piece: np.ndarray) -> None:
+    def _read(
+        self, source: np.ndarray, select: np.ndarray | None, number: int, piece: np.ndarray
+    ) -> None:
         span = self.spans[number]
         here = slice(span.start - self._first, span.stop - self._first)
         filled = here.stop - here.start
@@ -176,11 +179,10 @@ class Store:
         filled = span.stop - span.start
         data = tuple(piece.reshape(*self.shape, *piece.shape[1:]) for piece in self._pieces(number))
         place = np.array([-(-filled // self.shape[1]), span.start * self.is_resident])
-        weights = self._plain_weights.get((filled, device)) or self._weights(span)
-        chunk: Any = data, *weights, place
-        chunk = Chunk(
-            *(chunk if is_host(device) else jax.device_put(chunk, device, may_alias=True))
-        )
+        weight, count = self._plain_weights.get((filled, device)) or self._weights(span)
+        chunk = Chunk(data, weight, count, place)
+        if not is_host(device):
+            chunk = jax.device_put(chunk, device, may_alias=True)
         if self._sample.weights is None and self._sample.counts is None:
             self._plain_weights[filled, device] = chunk.unit_weight, chunk.counts
         return chunk
@@ -202,7 +204,7 @@ def _rows_in_each(n_rows: int, shape: tuple[int, int], threads: int) -> int:
     return -(-tiles // chunks) * shape[1]
 
 
-def chunk_shape(n_rows: int, size: int, width: int, device: Any) -> tuple[int, int]:
+def chunk_shape(n_rows: int, size: int, width: int, device: jax.Device) -> tuple[int, int]:
     """How many tiles a chunk has, and how many rows a tile, for `size` parameters."""
     if shape := settings.current().chunk_shape:
         return shape
@@ -245,7 +247,7 @@ def _typeless(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(floats) < LARGEST_EXACT, floats.view(np.int64), values.astype(np.int64))
 
 
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     offset = -memory.ctypes.data % _ALIGNMENT

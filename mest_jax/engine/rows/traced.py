@@ -36,9 +36,8 @@ class TracedRows(RowSource):
     def __init__(self, program: Program, inputs: Inputs, stride: int | Array = 1) -> None:
         self.program, self.consts = program, inputs.consts
         self._all, self._stride = inputs.tile(program), stride
-        shape = chunk_shape(
-            self.n_rows, program.size, max(program.size, program.width), default_device()
-        )
+        width = max(program.size, program.width)
+        shape = chunk_shape(self.n_rows, program.size, width, default_device())
         self._size = min(shape[1], self.n_rows)
         self.n_tiles = -(-self.n_rows // self._size)
 

@@ -5,7 +5,6 @@ they serve only well-conditioned problems.
 """
 
 from itertools import pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,8 @@ from mest_jax.engine.tracing.program import Program
 from mest_jax.runtime.settings import Route
 
 MAX_CANCELLATION = 1e6
+# A direction may have no variance at all, as that of a group of one row has.
+_VARIANCE_FLOOR = 1e-8
 _FEWEST_PARAMETERS = 40
 _BAND_ROWS = 200
 _MAX_BANDS = 8
@@ -50,8 +51,7 @@ def second_order(rows: Rows, theta: np.ndarray) -> SecondOrder | None:
 def carried(raw: SecondOrder, left: np.ndarray, right: np.ndarray) -> SecondOrder | None:
     """The same in a frame; None if that loses too many digits."""
     framed = [left @ matrix @ right for matrix in (raw.jacobian, raw.meat)]
-    # A direction may have no variance at all, as that of a group of one row has.
-    least = 0.0, 1e-8 * framed[1].diagonal().mean()
+    least = 0.0, _VARIANCE_FLOOR * framed[1].diagonal().mean()
     for before, after, floor in zip((raw.jacobian, raw.meat), framed, least, strict=True):
         sizes = left**2 @ np.abs(before.diagonal())
         if not (sizes <= MAX_CANCELLATION * (np.abs(after.diagonal()) + floor)).all():
@@ -67,13 +67,10 @@ def inflation(right: np.ndarray, inverse: np.ndarray) -> float:
 def _upper_bands(tile: Tile, theta: jax.Array) -> tuple[kernels.FirstOrder, list[jax.Array]]:
     """Bands of rows of the Hessian and the meat, each from the diagonal on."""
 
-    def factors(*row: jax.Array) -> tuple[Any, ...]:
+    def factors(*row: jax.Array) -> tuple[jax.Array, ...]:
         first, second = linear_predictors.outer_derivatives(tile, theta, *row)
-        return (
-            jax.grad(lambda t: linear_predictors.etas(tile, t, *row)[0])(theta),
-            first[0],
-            second[0, 0],
-        )
+        slopes = jax.grad(lambda t: linear_predictors.etas(tile, t, *row)[0])(theta)
+        return slopes, first[0], second[0, 0]
 
     slopes, first, second = tile.each_row(factors, axis=0)
     weights = jnp.stack([second, first**2 * tile.unit_weight]) * tile.weight

@@ -4,7 +4,7 @@ A row's derivatives are then taken in the parameters that every row reads and in
 looks up, and are added into place. A pass costs about n, not n times p squared.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,15 @@ import numpy as np
 
 from mest_jax.engine import kernels
 from mest_jax.engine.graphs import out_of_range
-from mest_jax.engine.graphs.graph import REARRANGING, Op, Value, among
+from mest_jax.engine.graphs.graph import REARRANGING, Op, Value, Var, among
 from mest_jax.engine.kernels import SecondOrder
 from mest_jax.engine.rows.sample import Rows
 from mest_jax.engine.tile import Tile
 from mest_jax.engine.tracing.program import Program
 from mest_jax.runtime.settings import Route
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _FEWEST_PARAMETERS = 40
 _MAX_LOOKUPS = 8
@@ -30,16 +33,16 @@ class Pattern(NamedTuple):
     """
 
     shared: np.ndarray
-    tables: dict[Any, np.ndarray]
+    tables: dict[Var, np.ndarray]
     n_lookups: int
 
 
 class _Derivatives(NamedTuple):
     """With rows on the last axis: what each looks up, its score, and its Hessian's last rows."""
 
-    places: Any
-    scores: Any
-    bending: Any
+    places: jax.Array
+    scores: jax.Array
+    bending: jax.Array
 
 
 def is_sparse(program: Program) -> bool:
@@ -81,7 +84,7 @@ def unit_totals(rows: Rows, theta: np.ndarray, left: np.ndarray) -> np.ndarray:
     return members.T @ matrix @ left.T
 
 
-def _scores(rows: Rows, theta: np.ndarray) -> Any:
+def _scores(rows: Rows, theta: np.ndarray) -> "csr_array | None":
     """Each row's score times its weight, as a sparse matrix; None without such lookups."""
     if not is_sparse(rows.program):
         return None
@@ -124,7 +127,9 @@ def find_pattern(program: Program) -> Pattern | None:
     return Pattern(shared, tables, count) if is_worthwhile else None
 
 
-def _sums(tile: Tile, theta: jax.Array) -> tuple[Any, ...]:
+def _sums(
+    tile: Tile, theta: jax.Array
+) -> tuple[kernels.FirstOrder, jax.Array, jax.Array, jax.Array]:
     """The Hessian and the meat among the shared parameters; and by place, with those and itself."""
     shared, size = tile.program.derived(find_pattern).shared, len(theta)
     places, scores, bending = _derivatives(tile, theta)
@@ -177,7 +182,7 @@ def _derivatives(tile: Tile, theta: jax.Array) -> _Derivatives:
             value = tile.function(theta.at[shared].add(change[: len(shared)]), *row, rule=rule)
             return value, jnp.concatenate(places)
 
-        def along(direction: jax.Array) -> tuple[Any, ...]:
+        def along(direction: jax.Array) -> tuple[jax.Array, ...]:
             return jax.jvp(jax.jacfwd(moved, has_aux=True), (zero,), (direction,), has_aux=True)
 
         zero = jnp.zeros(ends[-1])

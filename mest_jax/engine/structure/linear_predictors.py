@@ -5,14 +5,13 @@ Z is the same for every member of a batch, so their sums are one matrix product.
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mest_jax.engine import kernels
-from mest_jax.engine.graphs.graph import LINEAR, among, replacing
+from mest_jax.engine.graphs.graph import LINEAR, Var, among, replacing
 from mest_jax.engine.tile import Tile
 from mest_jax.engine.tracing.program import Program
 
@@ -21,7 +20,7 @@ _MAX_INDEXES = 3
 _MAX_TABLE_ENTRIES = 2**21
 
 
-def find_indexes(program: Program) -> list[Any] | None:
+def find_indexes(program: Program) -> list[Var] | None:
     """The last variables that are affine in the parameters, if they are few."""
     graph = program.graph
     theta = graph.inputs[program.n_consts]
@@ -45,11 +44,10 @@ def find_indexes(program: Program) -> list[Any] | None:
     return indexes if theta not in exits and 0 < count <= _MAX_INDEXES else None
 
 
-def indexes_of(program: Program) -> list[Any] | None:
+def indexes_of(program: Program) -> list[Var] | None:
     """`find_indexes`, for the programs that may be differentiated through them."""
-    return (
-        program.derived(find_indexes) if program.is_objective and not program.forward_mode else None
-    )
+    is_allowed = program.is_objective and not program.forward_mode
+    return program.derived(find_indexes) if is_allowed else None
 
 
 def has_one_index(program: Program) -> bool:
@@ -59,12 +57,11 @@ def has_one_index(program: Program) -> bool:
 def etas(tile: Tile, theta: jax.Array, *row: jax.Array) -> jax.Array:
     """One row's indexes."""
     inputs, wanted = [*tile.consts, theta, *row], indexes_of(tile.program)
-    return jnp.concatenate(
-        [value.ravel() for value in tile.program.graph.run(inputs, wanted=wanted)]
-    )
+    values = tile.program.graph.run(inputs, wanted=wanted)
+    return jnp.concatenate([value.ravel() for value in values])
 
 
-def outer_derivatives(tile: Tile, theta: jax.Array, *row: jax.Array) -> tuple[Any, Any]:
+def outer_derivatives(tile: Tile, theta: jax.Array, *row: jax.Array) -> tuple[jax.Array, jax.Array]:
     """h' and h'' for one row."""
     indexes = tile.program.derived(find_indexes)
     ends = np.cumsum([v.size for v in indexes])
@@ -125,14 +122,14 @@ def jacobian_derivatives(
 def row_leveraged_scores(
     tile: Tile, theta: jax.Array, left: jax.Array, right: jax.Array, power: jax.Array
 ) -> jax.Array:
-    """`kernels.row_leveraged_scores` for a power of 1/2 or 1. One index gives a graph form."""
+    """`kernels.row_leveraged_scores` for a power of 1/2 or 1. One index gives a closed form."""
     if not has_one_index(tile.program):
         return kernels.row_leveraged_scores(tile, theta, left, right, power)
     slope, bending = tile.each_row(partial(outer_derivatives, tile, theta))
     framed = slopes(tile, left)[:, 0]
     rest = 1 - bending[0, 0] * tile.unit_weight * (jnp.ones(len(left)) @ framed**2)
     adjusted = slope[0] / jnp.where(power == 1, rest, jnp.sqrt(rest))
-    return framed * jnp.where(jnp.abs(1 - rest) > 0.5, jnp.nan, adjusted)
+    return framed * jnp.where(jnp.abs(1 - rest) > kernels.MAX_SERIES_LEVERAGE, jnp.nan, adjusted)
 
 
 def _can_tabulate(tile: Tile, size: int) -> bool:

@@ -1,26 +1,28 @@
 """The sums that GMM needs of its moments, and the instruments in them if there are any."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.graphs.graph import replacing
+from mest_jax.engine.graphs.graph import Var, replacing
 from mest_jax.engine.rows.sample import Rows
-from mest_jax.engine.tile import Tile, outer_sum
+from mest_jax.engine.tile import Sums, Tile, outer_sum
+from mest_jax.engine.tracing.program import Program
 
 _CANDIDATES = 8
+_LINEARITY_TOLERANCE = 1e-12  # Relative.
 
 
 class MomentSums(NamedTuple):
     """The moments' mean and Jacobian; and with squared weights, the sums of g g', of g and of 1."""
 
-    mean: Any
-    jacobian: Any
-    meat: Any
-    total: Any
-    total_weight: Any
+    mean: Sums
+    jacobian: Sums
+    meat: Sums
+    total: Sums
+    total_weight: Sums
 
     def meat_about(self, centre: np.ndarray) -> np.ndarray:
         shift = np.outer(centre, self.total - centre * self.total_weight / 2)
@@ -41,7 +43,7 @@ def instrument_products(rows: Rows, theta: np.ndarray) -> np.ndarray | None:
         return None
     some = rows.take(rows.typical_positions, (1, 64))
     at_zero, at_one, at_three = (some.by_column(_with_residual, theta, r) for r in (0.0, 1.0, 3.0))
-    is_linear = not at_zero.any() and np.allclose(at_three, 3 * at_one, rtol=1e-12, atol=0)
+    is_linear = not at_zero.any() and np.allclose(at_three, 3 * at_one, _LINEARITY_TOLERANCE, 0)
     return rows.sum(_instrument_products, theta) if is_linear else None
 
 
@@ -55,7 +57,7 @@ def _instrument_products(tile: Tile, theta: jax.Array) -> jax.Array:
     return outer_sum(z, tile.weight)
 
 
-def _residual(program: Any) -> Any:
+def _residual(program: Program) -> Var | None:
     """The last scalar through which all dependence on the parameters passes."""
     graph = program.graph
     theta = graph.inputs[program.n_consts]
@@ -69,5 +71,6 @@ def _residual(program: Any) -> Any:
 
 def _with_residual(tile: Tile, theta: jax.Array, value: jax.Array) -> jax.Array:
     residual = _residual(tile.program)
+    assert residual is not None
     rule = replacing({residual: value.astype(residual.dtype)})
     return tile.each_row(lambda *row: tile.function(theta, *row, rule=rule))

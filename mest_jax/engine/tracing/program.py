@@ -124,9 +124,8 @@ class Traced(NamedTuple):
     def outline(self) -> str:
         """The operations and their literal operands, as text that any process would agree on."""
         ops = self.program.graph.all_ops
-        return repr(
-            [(op.name, [(v.shape, str(v.dtype), v.value) for v in op.inputs]) for op in ops]
-        )
+        parts = [(op.name, [(v.shape, str(v.dtype), v.value) for v in op.inputs]) for op in ops]
+        return repr(parts)
 
 
 def trace(function: RowFunction, under_transformation: bool = False) -> Traced:
@@ -153,9 +152,8 @@ def freeze(
         consts = _snapshots(graph)
         flat = jaxprs.trace(lambda x: rewrite.simplify(graph, consts, [x]), example)
     has_lookups = any(op.name in out_of_range.PRIMITIVES for op in flat.all_ops)
-    if has_lookups and compile_cache.jit(lambda x: out_of_range.reads_out_of_range(flat, [x]))(
-        example
-    ):
+    misreads = partial(out_of_range.reads_out_of_range, flat)
+    if has_lookups and compile_cache.jit(lambda x: misreads([x]))(example):
         raise InputError(f"The function indexes past the end of an array. {out_of_range.ADVICE}")
     return lambda x: flat.run([x])[0]
 

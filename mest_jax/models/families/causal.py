@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -183,7 +183,8 @@ def horvitz_thompson(
         if is_modelled:
             notes = _overlap(seen, "observed")
             _check_several_units(seen, 1)
-        return _linear(psi, 0.0, "Horvitz-Thompson", names=["mean"], columns=columns, notes=notes)
+        own = _linear(psi, 0.0, notes)
+        return replace(own, title="Horvitz-Thompson", names=["mean"], columns=columns)
 
     inputs = {"y": Input(y, "The response", may_be_missing=True)}
     if is_modelled:
@@ -223,9 +224,9 @@ def _outcome(model: Formula | Recipe, treatment: Input) -> Stage:
     return replace(stage, inputs=inputs, is_decisive=True)
 
 
-def _linear(psi: Function, start: float, title: str = "", **others: Any) -> Plan:
+def _linear(psi: Function, start: float, notes: Notes | None = None) -> Plan:
     """The plan of one equation that is linear in its parameter."""
-    return Plan(equations(psi), start, title, has_one_root=True, **others)
+    return Plan(equations(psi), start, "", notes=notes, has_one_root=True)
 
 
 def _effect(
@@ -262,7 +263,7 @@ def _arm_plan(
         return [f"The outcome model is {title}.", *(overlap(*params) if overlap else [])]
 
     start = outcome.mean(outcome["y"])
-    return _linear(psi, start, notes=notes, counterfactual=("outcome", settings))
+    return replace(_linear(psi, start, notes), counterfactual=("outcome", settings))
 
 
 def _counterfactual(

@@ -133,14 +133,15 @@ def beta(formula: Formula = None, *, offset: PerRow = None, ridge: float = 0.0) 
         rule = "lie strictly between 0 and 1 (mx.models.logistic takes both ends)"
         seen.require("y", (y > 0) & (y < 1), rule)
 
-        def rough(margin: float) -> tuple[float, np.ndarray]:
+        def precision_and_start(margin: float) -> tuple[float, np.ndarray]:
             logits = np.log((y + margin) / (1 - y + margin))
             start = least_squares(seen["x"], logits - offsets(seen))
             mu = INVERSES["expit"].value(seen["x"] @ start + offsets(seen))
             return seen.mean(mu * (1 - mu)) / (seen.mean((y - mu) ** 2) or 1.0), start
 
         with np.errstate(over="ignore"):
-            precision, start = max(rough(_MARGIN), rough(0.0), key=lambda found: found[0])
+            guesses = map(precision_and_start, (_MARGIN, 0.0))
+            precision, start = max(guesses, key=lambda found: found[0])
         is_moderate = precision < _MODERATE_PRECISION
 
         def log_density(params: jax.Array, row: ModelRow) -> jax.Array:

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.graphs.graph import Value
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.fitting import fit_problem
 from mest_jax.models.families.binary import logistic
 from mest_jax.models.families.continuous import linear, tweedie
 from mest_jax.models.families.counts import poisson
+from mest_jax.models.formulas.inputs import Formula
 from mest_jax.models.recipes.grouped import PRESENT, Grouped, GroupedResult
 from mest_jax.models.recipes.regression import without_likelihood
 from mest_jax.models.recipes.single import Single
@@ -20,19 +24,20 @@ from mest_jax.models.stages.arguments import check_order, start_of, with_default
 from mest_jax.models.stages.context import Context
 from mest_jax.models.stages.plan import Plan, StageData
 from mest_jax.models.stages.prepare import prepare
-from mest_jax.models.stages.row import Reading, row_for
+from mest_jax.models.stages.row import ModelRow, Reading, row_for
 from mest_jax.problem.definition import FitOptions, Problem, Recipe, only
 from mest_jax.problem.model import equations
 from mest_jax.problem.read_design import DESIGN, SELECTING
 from mest_jax.results.result import Result
-from mest_jax.types import Dataset, PyTree
+from mest_jax.types import Dataset, PerRow, PyTree
+
+# `(numpy, y or row, eta)` gives the Pearson residual, and `d mu / d eta` over the SD.
+_Terms: TypeAlias = Callable[[ModuleType, Value, Value], tuple[Value, ...]]
 
 
 class _Family(NamedTuple):
-    """`terms(numpy, y, eta)` gives the Pearson residual, and `d mu / d eta` over the SD."""
-
     model: Callable[..., Single]
-    terms: Callable[..., tuple[Any, Any]]
+    terms: _Terms
 
 
 _FAMILIES = {
@@ -55,13 +60,13 @@ _FAMILIES = {
 
 
 def gee(
-    formula: Any = None,
+    formula: Formula = None,
     *,
-    family: str = "gaussian",
-    correlation: str = "independence",
-    offset: Any = None,
-    exposure: Any = None,
-    trials: Any = None,
+    family: Literal["gaussian", "binomial", "poisson", "gamma"] = "gaussian",
+    correlation: Literal["independence", "exchangeable"] = "independence",
+    offset: PerRow = None,
+    exposure: PerRow = None,
+    trials: PerRow = None,
 ) -> "Gee":
     """A marginal model for clustered rows: `sum over clusters of D' V^-1 (y - mu) = 0`.
 
@@ -89,7 +94,7 @@ def gee(
         own = without_likelihood(own, "") if own.model.kind == "loglik" else own
         return replace(own, title=f"GEE ({family}, {correlation})")
 
-    def terms(xp: Any, row: Any, eta: Any) -> tuple[Any, Any]:
+    def terms(xp: ModuleType, row: ModelRow, eta: Value) -> tuple[Value, ...]:
         if trials is None:
             return chosen.terms(xp, row.y, eta)
         residual, slope = chosen.terms(xp, row.y / row.trials, eta)
@@ -103,7 +108,7 @@ class Gee(Recipe):
     """What `gee` returns. Pass it to `mx.fit` with `cluster=`."""
 
     independent: Single
-    terms: Callable[..., tuple[Any, Any]]
+    terms: _Terms
     is_exchangeable: bool
 
     def build(self, init: PyTree, data: Dataset, options: FitOptions) -> Problem:
@@ -115,18 +120,17 @@ class Gee(Recipe):
                 # The clusters shape no equation here, and the replicates give the variance.
                 options = {**options, "cluster": None}
             return self.independent.build(init, data, options)
-        prepared = prepare(
-            {"": replace(self.independent.stage, reads_clusters=True)}, data, options
-        )
+        stage = replace(self.independent.stage, reads_clusters=True)
+        prepared = prepare({"": stage}, data, options)
         grouped, plan = Grouped(prepared.data, prepared.sample), prepared.stages[""].plan
         eta = plan.quantities["link"].function
 
-        def terms(params: Any, reading: Reading) -> tuple[Any, Any, Any, Any]:
+        def terms(params: jax.Array, reading: Reading) -> tuple[Value, ...]:
             row, present = row_for("", prepared.stages, {}, reading), reading.read(PRESENT)
             residuals, slopes = self.terms(jnp, row, eta(params, row))
             return row.x, residuals * present, slopes * present, present.sum()
 
-        def psi(params: Any, reading: Reading) -> Any:
+        def psi(params: jax.Array, reading: Reading) -> tuple[jax.Array, ...]:
             (x, e, d, size), scale, alpha = terms(params, reading), params[-2], params[-1]
             # The inverse correlation matrix is the identity less a constant, over 1 - alpha.
             # Without that factor, alpha = 1 would solve the intercept's equation.

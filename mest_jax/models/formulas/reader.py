@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +14,7 @@ from mest_jax.errors import InputError, rows_named
 from mest_jax.models.formulas import syntax
 from mest_jax.models.formulas.columns import (
     Column,
+    Label,
     Labels,
     Source,
     copied,
@@ -25,8 +26,9 @@ from mest_jax.models.formulas.columns import (
     scattered,
 )
 from mest_jax.models.formulas.expression import Expression
-from mest_jax.models.formulas.inputs import DESIGN, ONES, RESPONSE, FromData, Input
+from mest_jax.models.formulas.inputs import DESIGN, ONES, RESPONSE, FromData, Input, Spec
 from mest_jax.models.formulas.terms import Terms
+from mest_jax.types import PerRow
 
 # Stands among settings for a value that is computed in each row. `at` and `on` then give only what
 # does not depend on it, and `completed` does the rest under the trace.
@@ -48,7 +50,7 @@ class Reader:
     def __init__(self, wanted: Input, source: Source, taken: Collection[str] = ()) -> None:
         self.wanted = replace(wanted, spec=None, keeps=None, apart_from=None)
         self.what = wanted.what
-        self.names: list[Any] = []
+        self.names: list[Label] = []
         self.is_ordered = False
         self._terms: Terms | None = None
         self._expression: Expression | None = None
@@ -146,12 +148,12 @@ class Reader:
         reads = self._terms.reads if self._terms else [[own] for own in self.names]
         return np.flatnonzero([name not in own for own in reads])
 
-    def at(self, settings: Mapping[str, Any]) -> np.ndarray:
+    def at(self, settings: Mapping[str, Label]) -> np.ndarray:
         """The values in the fit's rows, had some columns been set."""
         assert not self.is_array
         return self._again(self.columns, self._positions, settings, settings)
 
-    def on(self, source: Source, array: Any, settings: Mapping[str, Any]) -> np.ndarray:
+    def on(self, source: Source, array: PerRow, settings: Mapping[str, Label]) -> np.ndarray:
         """The values in new data, or from `array` in their place."""
         if array is not None:
             check_not_set(self.what, settings)
@@ -169,11 +171,13 @@ class Reader:
             )
         return values
 
-    def completed(self, parts: Callable[[], Any], values: Mapping[str, Any]) -> Any:
+    def completed(
+        self, parts: Callable[[], jax.Array], values: Mapping[str, jax.Array]
+    ) -> jax.Array:
         """One row's value, from those of the `TRACED` columns and the `parts` that need none."""
         parts, end = cache(parts), 0
 
-        def take(shape: tuple[int, ...]) -> Any:
+        def take(shape: tuple[int, ...]) -> jax.Array:
             nonlocal end
             start, end = end, end + math.prod(shape)
             return parts()[start:end].reshape(shape)
@@ -185,7 +189,7 @@ class Reader:
         own = [values[name] if name in values else take(()) for name in self._named or ()]
         return jnp.array(own if self.wanted.form == "matrix" else own[0], float)
 
-    def _names_in(self, spec: Any, source: Source, taken: Collection[str]) -> list[str] | None:
+    def _names_in(self, spec: Spec, source: Source, taken: Collection[str]) -> list[str] | None:
         """The columns that `spec` names, or None if it is an array."""
         if isinstance(spec, list) and spec and all(isinstance(name, str) for name in spec):
             return spec if self.wanted.form == "matrix" else None
@@ -199,7 +203,7 @@ class Reader:
         self._expression = expression if expression.name is None else None
         return expression.columns
 
-    def _read(self, source: Source, spec: Any) -> dict[str, Column]:
+    def _read(self, source: Source, spec: Spec) -> dict[str, Column]:
         if self._named is not None:
             return {name: source.column(name) for name in self._named}
         if self.is_constant:
@@ -209,7 +213,9 @@ class Reader:
             self.headers = [name for name in headers if isinstance(name, str)]
         return {self.what: source.array(spec, self.what)}
 
-    def _learnt(self, columns: Mapping[str, Column], positions: np.ndarray, counts: Any) -> Column:
+    def _learnt(
+        self, columns: Mapping[str, Column], positions: np.ndarray, counts: np.ndarray | None
+    ) -> Column:
         if self._encoder is None:
             return self._stacked({k: columns[k] for k in self._named or columns}, len(positions))
         columns, present = _complete(columns, len(positions))
@@ -226,7 +232,7 @@ class Reader:
         self,
         columns: Mapping[str, Column],
         positions: np.ndarray,
-        settings: Mapping[str, Any],
+        settings: Mapping[str, Label],
         changed: Collection[str],
     ) -> np.ndarray:
         """NaN in the rows where a column is missing. Only the `changed` are not the fit's own."""
@@ -314,7 +320,7 @@ class Reader:
         return name if name == self.what else f"Column {name!r}"
 
 
-def check_not_set(what: str, settings: Mapping[str, Any]) -> None:
+def check_not_set(what: str, settings: Mapping[str, Label]) -> None:
     if settings:
         raise InputError(
             f"{what} is given by keyword, so row.at cannot set {next(iter(settings))!r} in it."
@@ -330,7 +336,7 @@ def _complete(columns: Mapping[str, Column], n_rows: int) -> tuple[dict[str, Col
     return {name: column[present] for name, column in columns.items()}, present
 
 
-def _resolved(spec: FromData, source: Source) -> Any:
+def _resolved(spec: FromData, source: Source) -> Spec:
     data = source.given
     if spec is ONES:
         return spec

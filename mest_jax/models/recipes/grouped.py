@@ -1,7 +1,6 @@
 """Data whose rows are whole clusters, for a function that couples a cluster's members."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,17 @@ from mest_jax.errors import InputError, rows_named
 from mest_jax.models.result import ModelResult
 from mest_jax.models.stages.row import Joined, Key, Reading
 from mest_jax.problem.definition import FitOptions
-from mest_jax.problem.pytrees import flatten_values
+from mest_jax.problem.pytrees import Flat, flatten_values
 from mest_jax.problem.sample import Sample
 from mest_jax.problem.survey import Domain
 from mest_jax.results.estimate import Estimate
 from mest_jax.results.result import Result
 from mest_jax.runtime.scope import float64
+from mest_jax.types import Dataset, Names, PyTree
 
 PRESENT = Key("", "present")
 _MAX_PADDING = 2**24
+_SAME_WEIGHT = 1e-12  # Relative.
 
 
 class Grouped(Joined):
@@ -51,7 +52,8 @@ class Grouped(Joined):
     @property
     def design(self) -> FitOptions:
         sample, first = self._sample, self._first
-        design: FitOptions = {"weights": self._shared(sample.weights, "weights")}
+        weights = None if sample.weights is None else self._shared(sample.weights, "weights")
+        design: FitOptions = {"weights": weights}
         if (replicates := sample.replicates) is not None:
             table = self._shared(replicates.matrix, "replicate weights").T
             survey: FitOptions = {"replicate_weights": table, "replicate_scale": replicates.scales}
@@ -68,16 +70,14 @@ class Grouped(Joined):
     def column(self, key: Hashable) -> np.ndarray:
         return self.present * 1.0 if key == PRESENT else self._rows.column(key)[self._positions]
 
-    def member(self, reading: Reading, slot: Any) -> Reading:
+    def member(self, reading: Reading, slot: jax.Array) -> Reading:
         return self._rows.row(lambda key: reading.read(key)[slot])
 
-    def _shared(self, weights: np.ndarray | None, what: str) -> Any:
+    def _shared(self, weights: np.ndarray, what: str) -> np.ndarray:
         """Each cluster's own, from those of the rows on the last axis."""
-        if weights is None:
-            return None
         sample, own = self._sample, weights[..., self._first]
-        differs = np.atleast_2d(~np.isclose(weights, own[..., sample.clusters], 1e-12, 0)).any(0)
-        if differs.any():
+        is_same = np.isclose(weights, own[..., sample.clusters], _SAME_WEIGHT, 0)
+        if (differs := np.atleast_2d(~is_same).any(0)).any():
             raise InputError(
                 f"The {what} must be the same within a cluster, but differ in "
                 f'{rows_named(sample.positions[differs])}. Use correlation="independence".'
@@ -89,12 +89,14 @@ class GroupedResult(ModelResult):
     """A fit whose unit is the cluster: `scores()` and `influence()` have a row for each."""
 
     @float64()
-    def average(self, g: Callable[..., Any], *, data: Any = None, names: Any = None) -> Estimate:
+    def average(
+        self, g: Callable[..., PyTree], *, data: Dataset = None, names: Names | None = None
+    ) -> Estimate:
         """The mean of `g(params, row)` over observations: a ratio of two means over clusters."""
         grouped = Grouped(self._all_rows(data), self._sample)
 
-        def totals(params: Any, reading: Reading) -> Any:
-            def of(slot: Any) -> Any:
+        def totals(params: PyTree, reading: Reading) -> PyTree:
+            def of(slot: jax.Array) -> list[jax.Array]:
                 tree, _ = flatten_values(self._of_reading(g, params, grouped.member(reading, slot)))
                 trees.append(tree._replace(leaves=[]))
                 return tree.leaves
@@ -105,13 +107,13 @@ class GroupedResult(ModelResult):
             sums = tuple(leaf[0] + jnp.where(others, leaf[1:].T, 0).T.sum(0) for leaf in leaves)
             return sums if is_balanced else (*sums, 1 + others.sum(dtype=float))
 
-        def ratios(means: Any) -> Any:
+        def ratios(means: PyTree) -> PyTree:
             *sums, size = (*means, grouped.present.shape[1]) if is_balanced else means
             return trees[-1].rebuild(total / size for total in sums)
 
         # A size that never varies is known, and would be an equation with no variance.
         is_balanced = grouped.present.all()
-        trees: list[Any] = []
+        trees: list[Flat] = []
         return Result.average(self, totals, data=grouped).transform(ratios, names=names)
 
     def _columns_used(self) -> list[np.ndarray]:

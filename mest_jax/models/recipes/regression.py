@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from mest_jax.models.formulas.inputs import Form, Formula, Input, sides, with_of
 from mest_jax.models.recipes.single import Single
 from mest_jax.models.recipes.starting_values import varying
 from mest_jax.models.settings import number
-from mest_jax.models.stages.plan import Plan, Quantity, Stage, StageData
+from mest_jax.models.stages.plan import Extras, Plan, Quantity, Stage, StageData
 from mest_jax.models.stages.row import ModelRow
 from mest_jax.problem.model import Model, loglik, sign_of
 from mest_jax.types import PerRow
@@ -56,7 +56,7 @@ class Predictor:
         start: np.ndarray,
         inverse: str = "identity",
         more: dict[str, float] | None = None,
-        **others: Any,
+        **others: Unpack[Extras],
     ) -> Plan:
         """`more` names the further parameters with their starts."""
         more = more or {}

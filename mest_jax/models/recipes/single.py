@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from mest_jax.models.result import ModelResult
 from mest_jax.models.stages.arguments import check_order, start_of, with_defaults
@@ -24,10 +23,10 @@ class Single(Recipe):
     def build(self, init: PyTree, data: Dataset, options: FitOptions) -> Problem:
         check_order(init, data)
 
-        def problem(prepared: Prepared) -> tuple[Model, Any]:
+        def problem(prepared: Prepared) -> tuple[Model, PyTree]:
             plan = prepared.stages[""].plan
 
-            def function(params: Any, reading: Reading) -> Any:
+            def function(params: PyTree, reading: Reading) -> PyTree:
                 return plan.model(params, row_for("", prepared.stages, {}, reading))
 
             return Model(function, plan.model.kind, plan.model.weighting), start_of(plan, init)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,8 @@ from mest_jax.models.stages.arguments import check_order, start_of, with_default
 from mest_jax.models.stages.context import Context
 from mest_jax.models.stages.plan import Plan, Stage
 from mest_jax.models.stages.prepare import Prepared, prepare_fully
-from mest_jax.models.stages.row import Planned, Reading, row_for
-from mest_jax.problem.definition import FitOptions, Problem, Recipe, only
+from mest_jax.models.stages.row import ModelRow, Planned, Reading, row_for
+from mest_jax.problem.definition import FitOptions, Problem, Recipe, only, parameters_of
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import Parameters, read_parameters
 from mest_jax.problem.pytrees import in_order_of
@@ -32,13 +32,14 @@ from mest_jax.results.result import Result
 from mest_jax.runtime.settings import Route
 from mest_jax.types import Dataset, PyTree
 
+_StageChoice: TypeAlias = Single | tuple[Callable[..., PyTree], PyTree]
 _OF_THE_WHOLE = {*DESIGN, "cov", "bounds", "fixed", "names", "solver"}
 _OBJECTIVES = ("loss", "loglik")
 # A stage whose standard error is zero may still move by this share.
 _SAME_DIGITS = 1e-6
 
 
-def stack(*stacks: "Stack", **stages: Any) -> "Stack":
+def stack(*stacks: "Stack", **stages: _StageChoice) -> "Stack":
     """Compose named stages, of which later ones may read the parameters of earlier ones.
 
     The estimate is that of solving the stages in turn. The covariance is the sandwich of all their
@@ -68,7 +69,7 @@ def stack(*stacks: "Stack", **stages: Any) -> "Stack":
     return Stack(dict(named))
 
 
-def as_stage(model: Any, name: str) -> Stage:
+def as_stage(model: _StageChoice, name: str) -> Stage:
     if isinstance(model, Single):
         return model.stage
     if isinstance(model, Stack):
@@ -98,7 +99,7 @@ class Stack(Recipe):
         if not isinstance(given, Mapping) or not given.keys() <= self.stages.keys():
             raise InputError(f"init must be a dict by stage: {listing(self.stages)}.")
 
-        def problem(prepared: Prepared) -> tuple[Model, Any]:
+        def problem(prepared: Prepared) -> tuple[Model, PyTree]:
             return _joint(prepared, set()), _starts(prepared.stages, given, {})
 
         prepared = prepare_fully(self.stages, data, options, problem)
@@ -115,7 +116,7 @@ class Stack(Recipe):
         joint = Problem.of(model, start, prepared.data, options)
         return replace(joint, route=(Route.JOINT_STAGES,), fallback=in_turn, present=present)
 
-    def _whole(self, stages: Mapping[str, Planned], model: Model, start: Any) -> Plan:
+    def _whole(self, stages: Mapping[str, Planned], model: Model, start: PyTree) -> Plan:
         """The names and bounds of all parameters."""
         layout = read_parameters(start).layout
         names, bounds = list(layout.names), {}
@@ -132,9 +133,9 @@ class Stack(Recipe):
 
 
 def _starts(
-    stages: Mapping[str, Planned], given: Mapping[str, Any], solved: Mapping[str, Any]
-) -> dict[str, Any]:
-    starts: dict[str, Any] = {}
+    stages: Mapping[str, Planned], given: Mapping[str, PyTree], solved: Mapping[str, PyTree]
+) -> dict[str, PyTree]:
+    starts: dict[str, PyTree] = {}
     for name, stage in stages.items():
         start = solved[name] if name in solved else start_of(stage.plan, given.get(name))
         own = read_parameters(start(starts) if callable(start) else start)
@@ -146,7 +147,7 @@ def _joint(prepared: Prepared, forward_mode: set[str]) -> Model:
     """All equations. The stages in `forward_mode` hide a NaN from reverse mode."""
     stages = prepared.stages
 
-    def function(params: Any, reading: Reading) -> Any:
+    def function(params: PyTree, reading: Reading) -> PyTree:
         equations = []
         for name, stage in stages.items():
             model, row = stage.plan.model, row_for(name, stages, params, reading)
@@ -163,7 +164,7 @@ def _joint(prepared: Prepared, forward_mode: set[str]) -> Model:
     return Model(function, "equations")
 
 
-def _objective(model: Model, row: Any, params: Any) -> jax.Array:
+def _objective(model: Model, row: ModelRow, params: PyTree) -> jax.Array:
     value = jnp.asarray(model(params, row), float)
     if value.size != 1:
         raise InputError(
@@ -173,7 +174,7 @@ def _objective(model: Model, row: Any, params: Any) -> jax.Array:
     return value.reshape(()) * (1.0 if model.kind == "loglik" else -1.0)
 
 
-def _as_equations(name: str, output: Any, params: Any) -> Any:
+def _as_equations(name: str, output: PyTree, params: PyTree) -> PyTree:
     output = in_order_of(output, params)
     found, size = (sum(map(jnp.size, jax.tree.leaves(tree))) for tree in (output, params))
     if found != size:
@@ -188,19 +189,13 @@ def _in_turn(
     present: Callable[[Result], Result],
 ) -> Problem:
     """All equations, from a start at each stage's own solution."""
-    limits = read_parameters(
-        _starts(prepared.stages, given, {}), *map(options.get, ("names", "bounds", "fixed"))
-    )
+    limits = parameters_of(_starts(prepared.stages, given, {}), options)
     solved, alone = _solve_stages(prepared, given, limits, options)
     forward_mode = {
         name for name, (own, _) in alone.items() if own.rows_as_written.program.forward_mode
     }
-    problem = Problem.of(
-        _joint(prepared, forward_mode),
-        _starts(prepared.stages, given, solved),
-        prepared.data,
-        options,
-    )
+    start = _starts(prepared.stages, given, solved)
+    problem = Problem.of(_joint(prepared, forward_mode), start, prepared.data, options)
     return replace(
         problem,
         route=(Route.STAGES_IN_TURN,),
@@ -209,7 +204,7 @@ def _in_turn(
 
 
 def _solve_stages(
-    prepared: Prepared, given: Mapping[str, Any], limits: Parameters, options: FitOptions
+    prepared: Prepared, given: Mapping[str, PyTree], limits: Parameters, options: FitOptions
 ) -> tuple[dict[str, PyTree], dict[str, tuple[Fitted, Covariance]]]:
     """Solve up to the last objective, since a root of its gradient need not be its optimum.
 
@@ -222,7 +217,7 @@ def _solve_stages(
         weights = scattered(sample.row_weights, sample.positions, prepared.data.n_rows)
         passed["weights"] = np.nan_to_num(weights)
     objectives = [k for k, s in enumerate(stages.values()) if s.plan.model.kind in _OBJECTIVES]
-    solved: dict[str, Any] = {}
+    solved: dict[str, PyTree] = {}
     alone, end = {}, 0
     for name in list(stages)[: max(objectives, default=-1) + 1]:
         plan, start = stages[name].plan, _starts(stages, given, solved)[name]
@@ -234,11 +229,7 @@ def _solve_stages(
             continue
         fixed = {names[k]: limits.start[span][k] for k in np.flatnonzero(~free)}
         model = replace(plan.model, function=partial(_given, name, stages, dict(solved)))
-        own: FitOptions = {
-            "names": names,
-            "bounds": (limits.lower[span], limits.upper[span]),
-            "fixed": fixed,
-        }
+        own = FitOptions(names=names, bounds=(limits.lower[span], limits.upper[span]), fixed=fixed)
         problem = Problem.of(model, start, prepared.data, passed | own)
         problem = replace(problem, advice=plan.advice, label=f"Stage {name!r} failed. ")
         _, fitted, covariance = fit_problem(problem)
@@ -248,8 +239,12 @@ def _solve_stages(
 
 
 def _given(
-    name: str, stages: Mapping[str, Planned], solved: Any, params: Any, reading: Reading
-) -> Any:
+    name: str,
+    stages: Mapping[str, Planned],
+    solved: Mapping[str, PyTree],
+    params: PyTree,
+    reading: Reading,
+) -> PyTree:
     """A stage's function, with the earlier parameters in one array so as not to recompile."""
     if solved:
         known = read_parameters(solved)

@@ -1,7 +1,6 @@
 """The caller's arguments to `fit`, completed from a model's plan."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -10,9 +9,10 @@ from mest_jax.models.stages.plan import Plan
 from mest_jax.problem.definition import FitOptions
 from mest_jax.problem.parameters import read_fixed, read_parameters
 from mest_jax.problem.pytrees import in_order_of
+from mest_jax.types import Dataset, PyTree
 
 
-def start_of(plan: Plan, init: Any) -> Any:
+def start_of(plan: Plan, init: PyTree) -> PyTree:
     """The caller's start in the plan's form and order, which its names and equations follow."""
     if init is None or callable(plan.start):
         return plan.start if init is None else init
@@ -31,7 +31,7 @@ def start_of(plan: Plan, init: Any) -> Any:
     return in_order_of({**plan.start, **init}, plan.start)
 
 
-def with_defaults(options: FitOptions, plan: Plan, start: Any) -> FitOptions:
+def with_defaults(options: FitOptions, plan: Plan, start: PyTree) -> FitOptions:
     """The caller's options, with the plan's names and bounds where they give none."""
     names, bounds = options.get("names"), options.get("bounds")
     if names is None and plan.names is not None:
@@ -50,7 +50,7 @@ def with_defaults(options: FitOptions, plan: Plan, start: Any) -> FitOptions:
     return {**options, "names": plan.names if names is None else names, "bounds": bounds}
 
 
-def check_order(init: Any, data: Any) -> None:
+def check_order(init: PyTree, data: Dataset) -> None:
     is_data = hasattr(init, "columns") or (isinstance(init, tuple) and np.ndim(init[0]) == 2)
     if data is None and is_data:
         raise InputError("The second argument is init. Pass data by keyword: fit(model, data=...).")

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import cloudpickle
 import numpy as np
@@ -19,6 +19,7 @@ from mest_jax.models.stages.row import Joined, Key, ModelRow, Planned, Reading, 
 from mest_jax.problem.data import RowLabels
 from mest_jax.problem.model import Model
 from mest_jax.problem.sample import Sample
+from mest_jax.types import PerRow, PyTree
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Context:
             code = cloudpickle.dumps({})
         return _unpickled, (code, self.main, self.owners, self.notes)
 
-    def concluded(self, params: Any) -> "Context":
+    def concluded(self, params: PyTree) -> "Context":
         """With the plans' notes written, and without the arrays that only the fit needed."""
         params, notes, stages = self.by_stage(params), list(self.notes), {}
         for name, stage in self.stages.items():
@@ -66,10 +67,10 @@ class Context:
             stages[name] = replace(stage, plan=replace(plan, columns=emptied, notes=None))
         return replace(self, stages=stages, notes=tuple(dict.fromkeys(notes)))
 
-    def by_stage(self, params: Any) -> Any:
+    def by_stage(self, params: PyTree) -> PyTree:
         return {"": params} if "" in self.stages else params
 
-    def row(self, name: str, params: Any, reading: Reading) -> ModelRow:
+    def row(self, name: str, params: PyTree, reading: Reading) -> ModelRow:
         return row_for(name, self.stages, self.by_stage(params), reading)
 
     def predicting(self, stage: str | None) -> Planned:
@@ -85,7 +86,7 @@ class Context:
             return self.stages[able[0] if self.main is None else self.main]
         return self.stages[choice(stage, "stage", self.stages)]
 
-    def columns_of(self, given: Any, names: list[str]) -> Any:
+    def columns_of(self, given: PyTree, names: list[str]) -> PyTree:
         """A name or a list of names with each term replaced by its columns; else `given`."""
         wanted = [given] if isinstance(given, str) else given
         if not isinstance(wanted, list | tuple) or not all(isinstance(x, str) for x in wanted):
@@ -101,7 +102,7 @@ class Context:
 
         return [name for x in wanted for name in ([x] if x in terms else columns(x))]
 
-    def new_rows(self, chosen: Planned, source: Source, given: Mapping[str, Any]) -> Joined:
+    def new_rows(self, chosen: Planned, source: Source, given: Mapping[str, PerRow]) -> Joined:
         """Other rows, encoded as the fit's were. `given` replaces fields of the stage `chosen`."""
 
         def derive(key: Key) -> np.ndarray:
@@ -132,16 +133,10 @@ def _needs_rows(*_: object) -> NoReturn:
 
 
 def _without_rows(stage: Planned) -> Planned:
-    plan = Plan(
-        Model(_needs_rows, stage.plan.model.kind),
-        None,
-        "",
-        quantities=stage.plan.quantities,
-        columns=stage.plan.columns,
-    )
-    return Planned(
-        stage.name, plan, {field: own.without_rows() for field, own in stage.readers.items()}
-    )
+    model = Model(_needs_rows, stage.plan.model.kind)
+    plan = Plan(model, None, "", quantities=stage.plan.quantities, columns=stage.plan.columns)
+    readers = {field: own.without_rows() for field, own in stage.readers.items()}
+    return Planned(stage.name, plan, readers)
 
 
 def _unpickled(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -35,6 +35,17 @@ class Quantity(NamedTuple):
     outputs: list[str] | None = None
     traced: Function | None = None
     is_users: bool = False
+
+
+class Extras(TypedDict, total=False):
+    """The fields of a `Plan` that a regression passes on."""
+
+    bounds: Mapping[str, tuple[float | None, float | None]]
+    columns: Mapping[str, np.ndarray]
+    quantities: Mapping[str, Quantity]
+    notes: Notes | None
+    advice: str
+    has_one_root: bool
 
 
 @dataclass(frozen=True, eq=False)

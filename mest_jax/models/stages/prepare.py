@@ -7,7 +7,6 @@ come from those rows alone. Derived columns are NaN in the others, so `fit` leav
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -22,11 +21,13 @@ from mest_jax.models.stages.dropped import check_dropped
 from mest_jax.models.stages.empty_rows import void_rows
 from mest_jax.models.stages.plan import Stage, StageData
 from mest_jax.models.stages.row import Joined, Key, Planned
+from mest_jax.problem.definition import FitOptions
 from mest_jax.problem.model import Model
 from mest_jax.problem.parameters import read_parameters
 from mest_jax.problem.read_design import DESIGN, SELECTING, read_sample
 from mest_jax.problem.sample import Sample
 from mest_jax.runtime.blas import serial_if_small
+from mest_jax.types import Dataset, PyTree
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Prepared:
 
 def prepare(
     stages: Mapping[str, Stage],
-    data: Any,
-    options: Mapping[str, Any],
+    data: Dataset,
+    options: FitOptions,
     also_read: Sequence[Hashable] = (),
 ) -> Prepared:
     """`also_read` names further columns of `data` whose missing values cost their row."""
@@ -55,14 +56,11 @@ def prepare(
         notes.append(f"Rows of no trials or exposure add nothing, so {void.sum():,} are left out.")
     every = dict.fromkeys(reader for own in readers.values() for reader in own.values())
     gaps = {label: rows for reader in every for label, rows in reader.gaps().items()}
-    marks = Joined(
-        source.data,
-        lambda key: np.where(gaps[key.stage], np.nan, 0.0),
-        n_rows,
-        [],
-        source.indexes,
-        void,
-    )
+
+    def marked(key: Key) -> np.ndarray:
+        return np.where(gaps[key.stage], np.nan, 0.0)
+
+    marks = Joined(source.data, marked, n_rows, [], source.indexes, void)
     # Labels are slow to read, and cost a row only if it may be dropped.
     with_clusters = any(stage.reads_clusters for stage in stages.values())
     design = DESIGN if with_clusters or missing == "drop" else SELECTING
@@ -106,7 +104,7 @@ def prepare(
 
 
 def _readers(
-    stages: Mapping[str, Stage], source: Source, options: Mapping[str, Any]
+    stages: Mapping[str, Stage], source: Source, options: FitOptions
 ) -> tuple[dict[str, dict[str, Reader]], list[str]]:
     """Each stage's by field, and notes on what "." left out. Stages may share a reader."""
     roles = Roles((x for stage in stages.values() for x in stage.inputs.values()), source, options)
@@ -125,9 +123,9 @@ def _readers(
 
 def prepare_fully(
     stages: Mapping[str, Stage],
-    data: Any,
-    options: Mapping[str, Any],
-    problem: Callable[[Prepared], tuple[Model, Any]],
+    data: Dataset,
+    options: FitOptions,
+    problem: Callable[[Prepared], tuple[Model, PyTree]],
 ) -> Prepared:
     """`prepare`, allowing for rows that are dropped for columns that only a trace reveals."""
     prepared = prepare(stages, data, options)

@@ -2,12 +2,11 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from mest_jax.errors import InputError
-from mest_jax.models.stages.row import Key, Planned, Reading, row_for
+from mest_jax.models.stages.row import Key, ModelRow, Planned, Reading, row_for
 from mest_jax.problem.data import Reader, StoredColumns
 from mest_jax.problem.pytrees import Flat
 
@@ -27,10 +26,10 @@ class Simulable(StoredColumns):
             [part for part in parts if isinstance(part, str)], names, (), 0, {}, read, stages
         )
 
-    def column(self, key: Any) -> np.ndarray:
+    def column(self, key: Hashable) -> np.ndarray:
         return replace(self.read, columns=self.columns).column(key)
 
-    def row(self, read: Reader) -> Any:
+    def row(self, read: Reader) -> ModelRow:
         if "" not in self.stages:
             raise InputError(
                 "The parametric bootstrap is not available for a stack with a formula or a "

@@ -5,11 +5,12 @@ second order in their difference, so the relative error stays small however clos
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from mest_jax.errors import InputError
+from mest_jax.problem.model import Model
 from mest_jax.runtime.scope import float64
 from mest_jax.studies.likelihood.family import DrawAt, Family
 from mest_jax.types import Dataset, PyTree
@@ -37,7 +38,7 @@ class Distance(float):
 
 @float64()
 def kl_divergence(
-    model: Any,
+    model: Model,
     p: PyTree,
     q: PyTree,
     *,
@@ -66,7 +67,7 @@ def kl_divergence(
 
 @float64()
 def hellinger(
-    model: Any,
+    model: Model,
     p: PyTree,
     q: PyTree,
     *,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -57,7 +57,7 @@ class Family:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         params: PyTree,
         support: Dataset,
         sample: DrawAt | None,

@@ -7,13 +7,14 @@ I is the mean outer product of the score under the model.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError
 from mest_jax.problem.arguments import read_count
+from mest_jax.problem.model import Model
 from mest_jax.report import study_plots
 from mest_jax.report.numbers import columns_table
 from mest_jax.report.summary import Summary, summary
@@ -105,7 +106,7 @@ class LANCheck(Frozen):
 
 @float64()
 def check_qmd(
-    model: Any,
+    model: Model,
     params: PyTree,
     *,
     support: Dataset = None,
@@ -142,7 +143,7 @@ def check_qmd(
 
 @float64()
 def check_lan(
-    model: Any,
+    model: Model,
     params: PyTree,
     *,
     support: Dataset = None,

@@ -1,6 +1,6 @@
 """Calling the user's `draw(key, n)` for many replicates, a block at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import jax
@@ -35,7 +35,7 @@ class Sampler:
         n_rows, n_bytes: Of the first replicate.
     """
 
-    def __init__(self, draw: Draw, n: int, seed: int, options: dict[str, object]) -> None:
+    def __init__(self, draw: Draw, n: int, seed: int, options: Mapping[str, object]) -> None:
         if not callable(draw):
             raise InputError(f"draw must be a function (key, n) that returns data, not {draw!r}.")
         for name, value in per_row(options).items():

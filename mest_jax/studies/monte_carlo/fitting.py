@@ -4,31 +4,33 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mest_jax.api import fit
 from mest_jax.batch.many import fit_members
 from mest_jax.errors import EstimationError, InputError, listing
-from mest_jax.problem.definition import Recipe
+from mest_jax.problem.definition import AnyModel, FitOptions, Recipe, only
 from mest_jax.problem.parameters import read_parameters
-from mest_jax.results.many import SOLVED
+from mest_jax.results.many import SOLVED, MemberTable
 from mest_jax.results.result import Result
-from mest_jax.studies.monte_carlo.drawing import Sampler, key_for
+from mest_jax.studies.monte_carlo.drawing import Draw, Sampler, key_for
+from mest_jax.types import PyTree
 
 # The large sample's rows, as a multiple of n, and its bytes.
 _LARGE, _LEAST_LARGE, _LARGE_BYTES = 100, 20, 2**29
 
 # A replicate's number and fit give its standard errors and intervals.
-Intervals = Callable[[int, Result], tuple[np.ndarray, np.ndarray]]
+_Figures: TypeAlias = tuple[np.ndarray, np.ndarray]
+Intervals: TypeAlias = Callable[[int, Result], _Figures]
 
 
 class Repetitions(NamedTuple):
     """Replicates by parameters, NaN where unknown. `reasons` has the first message by status."""
 
     names: tuple[str, ...]
-    template: Any
+    template: PyTree
     estimates: np.ndarray
     se: np.ndarray
     intervals: np.ndarray
@@ -44,10 +46,10 @@ class Repetitions(NamedTuple):
 class Experiment:
     """A model, a start and a sampler at one n."""
 
-    model: Any
-    init: Any
+    model: AnyModel
+    init: PyTree
     sampler: Sampler
-    options: dict[str, Any]
+    options: FitOptions
 
     def run(
         self,
@@ -58,14 +60,16 @@ class Experiment:
         singly: bool = False,
     ) -> Repetitions:
         """`intervals` serves the replicates that are fitted singly; the others get Wald's."""
-        parts: list[tuple[Any, ...]] = []
+        parts: list[tuple[np.ndarray, ...]] = []
         reasons: dict[str, str] = {}
-        like: Any = None
+        like: MemberTable | None = None
         for members in self.sampler.blocks(reps):
-            own: dict[int, Any] = {}
+            own: dict[int, _Figures] = {}
             done = sum(len(part[0]) for part in parts)
 
-            def visit(m: int, result: Result, own: Any = own, done: int = done) -> None:
+            def visit(
+                m: int, result: Result, own: dict[int, _Figures] = own, done: int = done
+            ) -> None:
                 if intervals is not None:
                     own[m] = intervals(done + m, result)
 
@@ -80,6 +84,7 @@ class Experiment:
             for m in np.flatnonzero(fits.messages != "")[::-1]:
                 reasons[str(fits.status[m])] = fits.messages[m]
             parts.append((fits.estimate, se, ends, fits.status))
+        assert like is not None
         estimates, se, ends, status = map(np.concatenate, zip(*parts, strict=True))
         if np.isnan(estimates).all():
             reason = next(iter(reasons.values()))
@@ -87,12 +92,12 @@ class Experiment:
         return Repetitions(like.names, like.template, estimates, se, ends, status, reasons)
 
 
-def read_truth(truth: Any, replicates: Repetitions) -> np.ndarray:
+def read_truth(truth: PyTree, replicates: Repetitions) -> np.ndarray:
     layout = read_parameters(replicates.template).layout
     return layout.flatten(truth, "truth")
 
 
-def check_truth(truth: Any, model: Any, init: Any) -> None:
+def check_truth(truth: PyTree, model: AnyModel, init: PyTree) -> None:
     """Before the long part of a study, if the parameters are known by then."""
     if truth is not None and not isinstance(model, Recipe):
         read_parameters(init).layout.flatten(truth, "truth")
@@ -109,11 +114,11 @@ def large_size(sampler: Sampler, n: int, reps: int) -> int:
 
 
 def population_target(
-    experiment: Experiment, draw: Any, size: int, seed: int, names: tuple[str, ...]
+    experiment: Experiment, draw: Draw, size: int, seed: int, names: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The estimate from one sample of `size`, and its standard errors."""
     # The large sample stands for the population, and may well be larger than fpc says that is.
-    options = {k: value for k, value in experiment.options.items() if k not in ("cov", "fpc")}
+    options = only(experiment.options, experiment.options.keys() - {"cov", "fpc"})
     result = fit(experiment.model, experiment.init, draw(key_for(seed, size), size), **options)
     if len(result.rows) + result._fitted.sample.n_left_out < 10 * experiment.sampler.n_rows:
         raise InputError("draw gives few more rows for a large n, so it has no limit. Pass truth=.")
@@ -121,9 +126,8 @@ def population_target(
         raise InputError(
             f"A large sample has other parameters: {listing(result.names)}. Pass truth=."
         )
-    return np.where(result._target.unidentified, np.nan, result.estimate), np.sqrt(
-        np.diag(result.cov)
-    )
+    estimate = np.where(result._target.unidentified, np.nan, result.estimate)
+    return estimate, np.sqrt(np.diag(result.cov))
 
 
 def fit_intervals(level: float) -> Intervals:
@@ -131,7 +135,7 @@ def fit_intervals(level: float) -> Intervals:
     return lambda _, result: (np.sqrt(np.diag(result.cov)), result.conf_int(level))
 
 
-def bootstrap_intervals(level: float, seed: int, options: dict[str, Any]) -> Intervals:
+def bootstrap_intervals(level: float, seed: int, options: dict[str, PyTree]) -> Intervals:
     options = {"reps": 499, "progress": False, **options}
     method = options.pop("method", None)
 

@@ -1,8 +1,9 @@
 """The exponent a in `error ~ n^-a`, by simulation."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 from mest_jax.errors import EstimationError, InputError
 from mest_jax.inference.testing import wald
 from mest_jax.problem.arguments import read_count, read_seed
-from mest_jax.problem.definition import Recipe
+from mest_jax.problem.definition import AnyModel, Recipe, SolverOptions
 from mest_jax.problem.model import Model
 from mest_jax.report import study_plots
 from mest_jax.report.numbers import columns_table, with_error
@@ -91,7 +92,7 @@ class Rate(Frozen):
 
 @float64()
 def rate(
-    model: Any,
+    model: AnyModel | Callable[[int], AnyModel],
     init: PyTree,
     draw: Draw,
     *,
@@ -101,7 +102,7 @@ def rate(
     seed: int = 0,
     measure: Literal["rmse", "median"] = "rmse",
     progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[SolverOptions],
 ) -> Rate:
     """Fit `reps` samples at each of `sizes`, and regress the log of their error on log n.
 
@@ -121,7 +122,7 @@ def rate(
         raise InputError("draw returns as many rows whatever n is.")
 
     def experiment(n: int, sampler: Sampler) -> fitting.Experiment:
-        return fitting.Experiment(_at(model, n), _at(init, n), sampler, options)
+        return fitting.Experiment(_at(model, n), _at(init, n), sampler, {**options})
 
     largest, notes = int(sizes[-1]), []
     fitting.check_truth(*(_at(value, largest) for value in (truth, model, init)))

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import numpy as np
 
 from mest_jax.errors import InputError, listing
 from mest_jax.inference.testing import wald
 from mest_jax.problem.arguments import read_count, read_seed
+from mest_jax.problem.definition import AnyModel, SolverOptions
 from mest_jax.results.result import Result
 from mest_jax.runtime.memory import require_room
 from mest_jax.runtime.progress import Bar
@@ -22,7 +23,7 @@ from mest_jax.types import PyTree
 
 @float64()
 def simulate(
-    model: Any,
+    model: AnyModel,
     init: PyTree,
     draw: Draw,
     *,
@@ -34,7 +35,7 @@ def simulate(
     level: float = 0.95,
     bootstrap: Mapping[str, object] | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: Unpack[SolverOptions],
 ) -> Simulation:
     """Fit `reps` samples of size `n`, and compare the estimates and intervals with the truth.
 
@@ -75,7 +76,7 @@ def simulate(
     fitting.check_truth(truth, model, init)
     sampler = Sampler(draw, n, seed, options)
     size = fitting.large_size(sampler, n, reps) if truth is None else None
-    experiment = fitting.Experiment(model, init, sampler, options)
+    experiment = fitting.Experiment(model, init, sampler, {**options})
     with Bar("Simulation", reps, progress) as bar:
         fits = experiment.run(reps, bar.update, level, intervals, interval == "bootstrap")
     if size is None:

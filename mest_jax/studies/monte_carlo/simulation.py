@@ -13,6 +13,7 @@ from mest_jax.report.numbers import columns_table, with_error
 from mest_jax.report.summary import Summary, summary
 from mest_jax.studies.common import Frozen, FrozenMap
 from mest_jax.studies.monte_carlo.fitting import Repetitions
+from mest_jax.types import PyTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -64,7 +65,7 @@ class Simulation(Frozen):
     coverage: np.ndarray
     normal_distance: np.ndarray
     normal_sd: np.ndarray
-    mc_error: FrozenMap
+    mc_error: FrozenMap[PyTree]
     failures: Mapping[str, int]
     notes: tuple[str, ...]
 

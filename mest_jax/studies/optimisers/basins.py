@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError
+from mest_jax.problem.definition import AnyModel, RunOptions
 from mest_jax.problem.model import sign_of
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import study_plots
@@ -19,14 +21,20 @@ from mest_jax.runtime.scope import float64
 from mest_jax.solvers.candidate import Candidate
 from mest_jax.solvers.gap import standard_errors
 from mest_jax.solvers.methods import newton
-from mest_jax.solvers.methods.first_order import read_solver
+from mest_jax.solvers.methods.first_order import Optimiser, Solver, read_solver
 from mest_jax.solvers.methods.newton import Newton
 from mest_jax.solvers.strategy.multistart import in_batches
 from mest_jax.studies.common import Frozen, FrozenMap, numbers
-from mest_jax.studies.optimisers.test_problem import Course
+from mest_jax.studies.optimisers.test_problem import TOLERANCE, Course
+from mest_jax.types import Dataset, PyTree
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # In standard errors: how near a first-order method must come, and when two optima are one.
 _NEAR = 1e-3
+_SAME_DIGITS = 1e-9  # The same as a share of the estimate, for a standard error of zero.
+_POLISHING_STEPS = 8
 _SHOWN_PARAMETERS = 6
 
 
@@ -61,21 +69,21 @@ class Basins(Frozen):
         table = columns_table(range(len(self.optima)), columns, "optimum")
         return summary("Basins of attraction", facts, table, [])
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         positions = [self.names.index(name) for name in self.grid]
         return study_plots.basin_map(self.grid, self.basin, self.optima[:, positions], ax)
 
 
 @float64()
 def basins(
-    model: Any,
-    init: Any = None,
-    data: Any = None,
-    grid: Any = None,
+    model: AnyModel,
+    init: PyTree = None,
+    data: Dataset = None,
+    grid: Mapping[str, ArrayLike] | None = None,
     *,
-    solver: Any = None,
+    solver: Solver | Optimiser | None = None,
     max_steps: int = 500,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> Basins:
     """Run a solver from every point of a grid, in batches, and verify where it ends.
 
@@ -87,7 +95,8 @@ def basins(
     """
     if not isinstance(grid, Mapping) or len(grid) not in (1, 2):
         raise InputError('grid must give values for one or two parameters: {"a": [0, 1, 2]}.')
-    course, solver = Course(model, init, data, 1e-10, max_steps, options), read_solver(solver)
+    course = Course(model, init, data, TOLERANCE, max_steps, {**options})
+    solver = read_solver(solver)
     system, names = course.system, course.layout.names
     axes = {course.layout.position(k): numbers(v, "A grid", 2, False) for k, v in grid.items()}
     if len(axes) < len(grid) or not np.isin(list(axes), system.free).all():
@@ -111,7 +120,7 @@ def basins(
     return Basins(names, named, basin.reshape(mesh[0].shape), optima, sign * values[leaders])
 
 
-def _ends(course: Course, solver: Any, starts: np.ndarray) -> tuple[Any, Any, Any, Any]:
+def _ends(course: Course, solver: Solver, starts: np.ndarray) -> tuple[np.ndarray, ...]:
     """The optimum from each start, what counts as near it, its value, and if it was reached."""
     if isinstance(solver, Newton):
         found = newton.solve(course.system, starts, min(solver.max_steps, course.max_steps))
@@ -121,7 +130,7 @@ def _ends(course: Course, solver: Any, starts: np.ndarray) -> tuple[Any, Any, An
     memories = [memory, *(solver.init(start, course.scale)[1] for start in starts[1:])]
     memory = jax.tree.map(lambda *leaves: np.stack(leaves), *memories)
     ends = deque(course.descend(method, memory, starts, solver.max_steps), maxlen=1)[0].theta[-1]
-    found = newton.solve(course.system, ends, 8)
+    found = newton.solve(course.system, ends, _POLISHING_STEPS)
     is_there = (np.abs(found.estimate - ends) <= _reach(found)).all(1)
     return found.estimate, _reach(found), found.derivatives.value, found.is_verified & is_there
 
@@ -130,4 +139,4 @@ def _reach(found: Candidate) -> np.ndarray:
     factors = found.factors
     rights = factors.right * (~factors.pinned / factors.curvature)[:, None]
     se = np.array(list(map(standard_errors, rights, factors.meat)))
-    return _NEAR * se + 1e-9 * np.abs(found.estimate)
+    return _NEAR * se + _SAME_DIGITS * np.abs(found.estimate)

@@ -1,14 +1,15 @@
 """Several solvers from one start, beside the theory of their rates."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import numpy as np
 
 from mest_jax.errors import InputError, optional
+from mest_jax.problem.definition import AnyModel, FitOptions
 from mest_jax.problem.parameters import read_only
 from mest_jax.report import study_plots
 from mest_jax.report.numbers import columns_table
@@ -18,12 +19,22 @@ from mest_jax.runtime.blas import serial_if_small
 from mest_jax.runtime.scope import float64
 from mest_jax.solvers.loop import Progress
 from mest_jax.solvers.methods import newton
-from mest_jax.solvers.methods.first_order import read_solver
+from mest_jax.solvers.methods.first_order import Optimiser, Solver, read_solver
 from mest_jax.solvers.methods.gradient_descent import GradientDescent
 from mest_jax.solvers.methods.lbfgs import LBFGS
+from mest_jax.solvers.methods.method import Method
 from mest_jax.solvers.methods.newton import Newton
 from mest_jax.studies.common import Frozen, FrozenMap
-from mest_jax.studies.optimisers.test_problem import Course
+from mest_jax.studies.optimisers.test_problem import TOLERANCE, Course
+from mest_jax.types import Dataset, PyTree
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+    from pandas import DataFrame
+
+_Choice: TypeAlias = Solver | Optimiser
+_Solvers: TypeAlias = _Choice | Sequence[_Choice] | Mapping[str, _Choice]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +75,8 @@ class Comparison(Frozen):
     def __getitem__(self, name: str) -> Run:
         return self.runs[name]
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "DataFrame":
         pandas = optional("pandas", "formula")
-
         return pandas.DataFrame(self._columns(), index=list(self.runs))
 
     def summary(self) -> Summary:
@@ -85,11 +95,11 @@ class Comparison(Frozen):
         )
         return summary("Solvers", facts, columns_table(self.runs, columns), [note])
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Sequence[Axes] | np.ndarray | None" = None) -> "Figure | SubFigure":
         """Errors against iterations, with their bounds, and against time. Returns the figure."""
         return study_plots.paths(self.runs, ax)
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def _columns(self) -> dict[str, list[PyTree]]:
         def verdict(run: Run) -> str:
             is_over = (run.errors > run.bound).any()
             return "" if np.isnan(run.bound).all() else "exceeded" if is_over else "held"
@@ -109,14 +119,14 @@ class Comparison(Frozen):
 
 @float64()
 def compare_solvers(
-    model: Any,
-    init: Any = None,
-    data: Any = None,
-    solvers: Any = None,
+    model: AnyModel,
+    init: PyTree = None,
+    data: Dataset = None,
+    solvers: _Solvers | None = None,
     *,
-    tol: float = 1e-10,
+    tol: float = TOLERANCE,
     max_steps: int = 5000,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Comparison:
     """Run each solver from `init`, and measure its distance to the estimate at every iterate.
 
@@ -138,7 +148,7 @@ def compare_solvers(
     return Comparison(FrozenMap(runs), course.constants, course.target)
 
 
-def _named(course: Course, solvers: Any) -> dict[str, Any]:
+def _named(course: Course, solvers: _Solvers | None) -> dict[str, Solver]:
     if solvers is None:
         import optax
 
@@ -152,7 +162,9 @@ def _named(course: Course, solvers: Any) -> dict[str, Any]:
             "Newton": Newton(),
         }
     if not isinstance(solvers, Mapping):
-        listed = list(map(read_solver, solvers if type(solvers) in (list, tuple) else [solvers]))
+        # An optax optimiser is itself a named tuple.
+        several: PyTree = solvers if type(solvers) in (list, tuple) else [solvers]
+        listed = list(map(read_solver, several))
         kinds = [type(solver).__name__ for solver in listed]
         solvers = {
             f"{kind} {kinds[: k + 1].count(kind)}" if kinds.count(kind) > 1 else kind: listed[k]
@@ -163,7 +175,7 @@ def _named(course: Course, solvers: Any) -> dict[str, Any]:
     return {str(name): read_solver(solver) for name, solver in solvers.items()}
 
 
-def _run(course: Course, solver: Any) -> Run:
+def _run(course: Course, solver: Solver) -> Run:
     follow = partial(_newton, course)
     if not isinstance(solver, Newton):
         follow = partial(_first_order, course, *solver.init(course.start, course.scale))
@@ -176,28 +188,29 @@ def _run(course: Course, solver: Any) -> Run:
     moved = moved[: course.until_arrival(errors[moved])]
     errors, step = errors[moved], solver.step if isinstance(solver, GradientDescent) else None
     predicted = np.nan if step is None else course.constants.rate(step)
-    errors, seconds, bound = map(
-        read_only, (errors, seconds[moved], _bound(course, solver, errors))
-    )
+    bound = _bound(course, solver, errors)
+    errors, seconds, bound = map(read_only, (errors, seconds[moved], bound))
     status = course.status(errors, values, stop, predicted)
     return Run(status, errors, seconds, bound, *course.rate_and_order(errors), predicted)
 
 
-def _newton(course: Course, max_steps: int) -> tuple[Any, Any, int]:
+def _newton(course: Course, max_steps: int) -> tuple[np.ndarray, np.ndarray, int]:
     found = newton.propose(course.system, course.start, min(max_steps, course.max_steps) + 1)
     assert found.history is not None
     thetas = np.vstack([found.history.theta, found.estimate])
     return course.errors(thetas), found.history.value, int(found.stop)
 
 
-def _first_order(course: Course, method: Any, memory: Any, max_steps: int) -> tuple[Any, Any, int]:
+def _first_order(
+    course: Course, method: Method, memory: PyTree, max_steps: int
+) -> tuple[np.ndarray, np.ndarray, int]:
     runs = course.descend(method, memory, course.start, max_steps)
     parts = [run._replace(theta=course.errors(run.theta)) for run in runs]
     whole = Progress(*map(np.concatenate, zip(*parts, strict=True)))
     return whole.theta, whole.value, int(whole.stop[-1])
 
 
-def _bound(course: Course, solver: Any, errors: np.ndarray) -> np.ndarray:
+def _bound(course: Course, solver: Solver, errors: np.ndarray) -> np.ndarray:
     constants, bound = course.constants, np.full(len(errors), np.nan)
     is_near = errors <= constants.zeta0
     step = solver.step if isinstance(solver, GradientDescent) else None

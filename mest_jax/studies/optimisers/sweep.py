@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mest_jax.errors import InputError
+from mest_jax.problem.definition import AnyModel, FitOptions
 from mest_jax.report import study_plots
 from mest_jax.report.numbers import columns_table
 from mest_jax.report.summary import Summary, summary
@@ -20,7 +21,7 @@ from mest_jax.solvers.methods.gradient_descent import GradientDescent
 from mest_jax.solvers.methods.method import Method
 from mest_jax.solvers.methods.optax_optimiser import Optax
 from mest_jax.studies.common import Frozen, numbers
-from mest_jax.studies.optimisers.test_problem import Course
+from mest_jax.studies.optimisers.test_problem import TOLERANCE, Course
 from mest_jax.types import Dataset, PyTree
 
 if TYPE_CHECKING:
@@ -75,15 +76,15 @@ class Sweep(Frozen):
 
 @float64()
 def sweep_steps(
-    model: Any,
+    model: AnyModel,
     init: PyTree = None,
     data: Dataset = None,
     steps: ArrayLike | None = None,
     *,
     optimiser: _Optimiser | None = None,
-    tol: float = 1e-10,
+    tol: float = TOLERANCE,
     max_steps: int = 2000,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Sweep:
     """Run gradient descent, or an optax optimiser, from `init` with each of `steps`.
 
