@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.graphs.graph import Op, Rule, Value
-from mest_jax.engine.tracing import unroll
+from mest_jax.engine.graphs.graph import Op, Rule, Value, bind
 from mest_jax.engine.tracing.program import Program
 from mest_jax.types import Array, PyTree
 
@@ -48,9 +47,7 @@ class Tile:
 
     def function(self, theta: jax.Array, *row: jax.Array, rule: Rule | None = None) -> jax.Array:
         """The program's output for one row."""
-        if rule is None and self.program.forward_mode:
-            rule = _level_at_limits
-        rule = rule or self.program.derived(unroll.unrolling)
+        rule = rule or (_level_at_limits if self.program.forward_mode else bind)
         return self.program.graph.run([*self.consts, theta, *row], rule)[0]
 
     def outputs(self, theta: jax.Array) -> jax.Array:

@@ -187,7 +187,8 @@ class Estimate(Portable):
         """The same estimates with another covariance, without refitting."""
         fit = self._fit
         read = kinds.read_kind(kind, "moments" if fit.is_gmm_alone else fit.kind, fit.design)
-        is_enough = self._live is None and not fit.has_profile_intervals
+        # Whether a kink is near enough to mislead depends on the covariance.
+        is_enough = self._live is None and not (fit.has_profile_intervals or self._target.unproved)
         other = kinds.without_rows(fit, self._covariance, read) if is_enough else None
         other = other or covariance.covariance(self._fitted, read)
         found = estimates.estimates(fit, self._target, other)

@@ -282,3 +282,11 @@ def test_diagnosis_measures_the_continuously_updated_criterion():
     unit = G / np.linalg.norm(G, axis=0)
     assert_allclose(figures.eigenvalues, np.linalg.eigvalsh(unit.T @ unit))
     assert_allclose([figures.quadratic_departure, figures.third_derivative], 0, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_leverage_of_clusters_in_a_continuously_updated_fit():
+    res = fit("cue", cluster=GROUPS)
+    assert_allclose(
+        res.with_cov("CR2").se, fit("iterated", cluster=GROUPS, cov="CR2").se, rtol=0.05
+    )

@@ -1,7 +1,6 @@
 """Each scheme draws what it should, and its replicates are refits on those draws."""
 
 from itertools import product
-from operator import call
 
 import jax
 import numpy as np
@@ -25,8 +24,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
 
 import mest_jax as mx
-from mest_jax.engine.graphs import jaxprs
-from mest_jax.engine.tracing import compile_cache
+from mest_jax.engine.graphs import threefry
 from mest_jax.resample import intervals
 from mest_jax.resample.schemes import blocks
 
@@ -401,17 +399,9 @@ def test_the_draws_are_those_that_stored_jobs_made(options, counts):
 
 
 def test_the_written_out_generator_is_jaxs():
-    def draw(key):
-        first, second = jax.random.split(key)
-        return [jax.random.bits(first, (2, 3), t) for t in ("u1", "u4", "u8")] + [
-            jax.random.randint(second, (4,), 0, 9),
-            jax.random.bits(jax.random.key(1, impl="rbg"), (2,)),
-        ]
-
     with jax.enable_x64(True):
         key = jax.random.key(2**40 + 3)
-        ours = compile_cache.compiled(jaxprs.trace(draw, key), call)(key)
-        jax.tree.map(assert_array_equal, ours, jax.jit(draw)(key))
+        assert_array_equal(threefry.words(key, 7), jax.random.bits(key, (7,), "u8"))
 
 
 def test_replicates_that_tie_with_the_null_count_against_rejecting():

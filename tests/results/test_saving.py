@@ -127,6 +127,7 @@ def test_what_needs_the_rows_says_so(stored):
         lambda f=f: f("theta[1]")
         for f in (again.score_test, again.lr_test, again.profile, again.wild_test)
     ]
+    calls += [lambda: stored(fitted("kinked transform")).with_cov("HC1")]
     calls += [lambda: again.with_cov("CR2"), lambda: again.average(lambda b, row: b)]
     calls += [lambda: stored(fitted("boundary")).conf_int(0.8), stored(fitted("formula")).bootstrap]
     for call in calls:

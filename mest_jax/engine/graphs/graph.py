@@ -90,11 +90,6 @@ class Op:
         return self
 
     @property
-    def is_partitionable(self) -> bool:
-        """Whether it draws random numbers in the way that JAX does by default."""
-        return False
-
-    @property
     def is_black_box(self) -> bool:
         return self.name == UNREAD or "callback" in self.name
 

@@ -125,11 +125,6 @@ class _Equation(Op):
             frame and frame.file_name.startswith(_JAX_SOURCE) and frame.function_name == function
         )
 
-    @property
-    def is_partitionable(self) -> bool:
-        with self._context.manager:
-            return getattr(jax.config, "jax_threefry_partitionable", False)
-
     def signature(self) -> Hashable:
         return self._primitive, *self.params, *map(_setting, self.params.values())
 

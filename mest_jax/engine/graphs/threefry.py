@@ -1,6 +1,6 @@
-"""JAX's Threefry generator, number for number, with its rounds written out.
+"""JAX's Threefry generator, number for number.
 
-On a CPU, JAX runs the rounds as a loop over whole arrays, which is several times slower.
+It is written out so that neither a setting nor a version of JAX can change a seed's resamples.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mest_jax.engine.graphs.graph import Graph, Op, Value
 from mest_jax.runtime.scope import OVER_ROWS
 from mest_jax.types import PyTree
 
@@ -32,38 +31,9 @@ def once(key: jax.Array, drawn: jax.Array) -> jax.Array:
     return jax.lax.cond(always, lambda x: x, jnp.zeros_like, drawn)
 
 
-def fold_in(key: jax.Array, number: int | jax.Array) -> jax.Array:
-    """`jax.random.fold_in`."""
-    return _as_keys(once(key, _hashed(key, jnp.asarray(number).astype(np.uint32))))
-
-
 def each(one: Callable[[jax.Array], PyTree], keys: jax.Array) -> PyTree:
     """`vmap(one)(keys)`. A CPU does best with one key's numbers in its cache at a time."""
     return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
-
-
-def rule(op: Op, operands: list[Value]) -> list[Value]:
-    """For `Graph.run`: the same results, with the rounds written out."""
-    name = op.name
-    if name == "jit" and (call := op.as_call(operands)):
-        return Graph.run(*call, rule)
-    if name not in ("random_bits", "random_split") or not _is_usual(op, operands[0]):
-        return op.bind(operands)
-    key, wanted = operands[0], op.outputs[0]
-    drawn = once(key, words(key, wanted.size)).reshape(wanted.shape)
-    if name == "random_split":
-        return [_as_keys(drawn)]
-    return [drawn if wanted.dtype == np.uint64 else (drawn >> 32 ^ drawn).astype(wanted.dtype)]
-
-
-def _as_keys(drawn: jax.Array) -> jax.Array:
-    halves = jnp.stack([drawn >> 32, drawn], axis=-1).astype(np.uint32)
-    return jax.random.wrap_key_data(halves, impl=IMPLEMENTATION)
-
-
-def _is_usual(op: Op, key: jax.Array) -> bool:
-    is_single = not key.shape and len(op.outputs) == 1
-    return op.is_partitionable and is_single and jax.random.key_impl(key) == IMPLEMENTATION
 
 
 def _hashed(key: jax.Array, counters: jax.Array) -> jax.Array:

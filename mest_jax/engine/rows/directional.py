@@ -10,6 +10,7 @@ from mest_jax.engine.graphs.graph import Value
 from mest_jax.engine.rows.passes import sum_chunk
 from mest_jax.engine.rows.store import Chunk
 from mest_jax.engine.tracing.program import Program
+from mest_jax.types import Array
 
 
 def objective(
@@ -17,8 +18,8 @@ def objective(
     consts: Sequence[Value],
     chunk: Chunk,
     theta: jax.Array,
-    free: jax.Array,
-    equations: jax.Array,
+    free: Array | jax.Array,
+    equations: Array | jax.Array,
 ) -> tuple[kernels.FirstOrder, jax.Array]:
     """Its value and its gradient in `free`. For equations, half the squared norm of their mean."""
     slope = sum_chunk(program, kernels.first_order, consts, chunk, theta)

@@ -234,7 +234,7 @@ def side_by_side(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _in_blocks(room: Room, values: np.ndarray) -> np.ndarray:
     target = aligned((room.tiles, *values.shape[1:]), values.dtype)
     target[: len(values)] = values
-    return target.reshape(-1, room.block, *values.shape[1:])
+    return target.reshape(room.tiles // room.block, room.block, *values.shape[1:])
 
 
 def _by_tile(room: Room, column: np.ndarray, rows: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -243,7 +243,7 @@ def _by_tile(room: Room, column: np.ndarray, rows: np.ndarray, dtype: DTypeLike)
     for begin in range(0, len(rows), _TILES_IN_CACHE):
         some = rows[begin : begin + _TILES_IN_CACHE]
         target[begin : begin + len(some)] = np.moveaxis(gathered(column, some), 1, -1)
-    return target.reshape(-1, room.block, *target.shape[1:])
+    return target.reshape(room.tiles // room.block, room.block, *target.shape[1:])
 
 
 def _sum_members(

@@ -84,7 +84,7 @@ def _each(
     simulate: Callable[..., list[jax.Array]], keys: jax.Array, *columns: Value
 ) -> list[jax.Array]:
     def one_row(key: jax.Array, number: jax.Array, *row: jax.Array) -> list[jax.Array]:
-        return simulate(threefry.fold_in(key, number), *row)
+        return simulate(jax.random.fold_in(key, number), *row)
 
     return threefry.each(lambda key: jax.vmap(partial(one_row, key))(*columns), keys)
 

@@ -58,6 +58,6 @@ def compiled(graph: Graph, extend: Callable[..., PyTree]) -> Callable[..., PyTre
 @lru_cache(_CACHED_FUNCTIONS)
 def _build(computation: _Computation, extend: Callable[..., PyTree]) -> Callable[..., PyTree]:
     def run(consts: list[Value], *args: PyTree) -> PyTree:
-        return extend(lambda *x: computation.graph.run(x, threefry.rule, consts=consts), *args)
+        return extend(lambda *x: computation.graph.run(x, consts=consts), *args)
 
     return jax.jit(run, compiler_options=threefry.COMPILER_OPTIONS)

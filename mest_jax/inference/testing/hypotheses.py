@@ -1,6 +1,6 @@
 """Tests of hypotheses about the parameters, and of the likelihood itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -251,7 +251,7 @@ def restrict(fitted: Fitted, fixed: Restriction) -> tuple[np.ndarray, np.ndarray
     """The tested positions, the restricted estimate, and its fit unless nothing is left free."""
     parameters = fitted.parameters
     names = [fixed] if isinstance(fixed, str) else fixed
-    by_name = dict.fromkeys(names, 0.0) if isinstance(names, list | tuple) else fixed
+    by_name = dict.fromkeys(names, 0.0) if isinstance(names, Sequence) else names
     values = read_fixed(parameters.layout, by_name)
     tested, start = np.array(list(values), int), fitted.theta.copy()
     start[tested] = list(values.values())

@@ -117,7 +117,8 @@ def solve(system: System, start: Array, max_steps: int) -> Candidate | None:
     if _keeps_its_digits(state) and (system.bounds is None or (found.theta != system.bounds).all()):
         found = verify(found)
     if not found.is_verified:
-        found = newton.solve(system, found.theta, _MAX_HESSIANS, found.factors).after(found)
+        left = min(max(max_steps - state.hessians, 1), _MAX_HESSIANS)
+        found = newton.solve(system, found.theta, left, found.factors).after(found)
     return found if found.is_verified else None
 
 
