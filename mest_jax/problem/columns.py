@@ -69,7 +69,7 @@ def as_numbers(value: PerRow, name: str, may_round: bool = False) -> np.ndarray:
 
 def as_codes(value: PerRow, name: str) -> np.ndarray:
     """Labels of any type as integers that follow their sorted order; -1 where missing."""
-    if hasattr(value, "factorize") and value.dtype.kind == "O" and value.notna().any():
+    if hasattr(value, "factorize") and value.dtype.kind == "O" and not value.isna().all():
         # pandas finds the distinct labels far faster than a loop over them does.
         places, distinct = value.factorize()
         return np.append(as_codes(np.array(distinct, dtype=object), name), -1)[places]

@@ -56,8 +56,8 @@ class Checkpoint:
         is_old = format1.is_format_1(data)
         if not is_old and not container.is_container(data):
             raise InputError(
-                f"{self.path} is not a checkpoint of mest_jax, or is damaged beyond recognition. "
-                "It was left as it is; choose another path."
+                f"{self.path} is not a checkpoint or a saved result of mest_jax, or is damaged "
+                "beyond recognition. It was left as it is."
             )
         data = self._bytes() if len(data) == _BYTES_TO_RECOGNISE else data
         intact = list(container.records(data))

@@ -22,6 +22,7 @@ from helpers import (
     ols,
     squared,
 )
+from numpy.testing import assert_allclose
 
 import mest_jax as mx
 
@@ -202,3 +203,8 @@ def test_an_equation_on_one_row_is_not_taken_for_a_constant_one():
     fits = mx.fit_many(mx.equations(psi), np.zeros(4), (X, y))
     assert np.argwhere(np.isnan(fits.se)).tolist() == [[2, 1], [2, 3]]
     assert len(singles(fits)) == 1
+
+
+def test_groups_may_be_a_pandas_array_of_text():
+    fits = mx.fit_many(squared, 0.0, [1.0, 2, 4, 8], by=pd.Series([*"abab"]).values)
+    assert_allclose(fits.estimate[:, 0], [2.5, 5])

@@ -321,3 +321,30 @@ def test_files_of_format_1_open():
         assert_allclose(
             again.transform(jnp.sum).conf_int(0.9), live.transform(jnp.sum).conf_int(0.9), rtol=1e-5
         )
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, lambda columns: {"x": np.array(columns["x"])}])
+def test_data_that_a_function_refers_to_stay_out_of_a_pickle(form):
+    held = form(table())
+    model = M.nonlinear(lambda b, x: b * (x - held["x"].mean()), "y ~ x", start=0.0)
+    data = pickle.dumps(mx.fit(model, data=table()))
+    assert np.asarray(held["x"])[5].tobytes() not in data
+    with pytest.raises(mx.InputError, match="refers to a table"):
+        pickle.loads(data).predict(table(9))
+
+
+def test_a_pickle_holds_no_response():
+    data = pickle.dumps(mx.fit(M.linear("I(2 * y) ~ x"), data=table()))
+    assert np.asarray(table()["y"])[5].tobytes() not in data
+
+
+@pytest.mark.parametrize("kind", [float, np.array])
+def test_a_curve_whose_global_has_changed_does_not_predict(kind):
+    held = {"centre": kind(1.0)}
+    model = M.nonlinear(lambda b, x: b * (x - held["centre"]), "y ~ x", start=0.0)
+    res = mx.fit(model, data=table())
+    for own in res, pickle.loads(pickle.dumps(res)):
+        assert_allclose(own.predict({"x": [3.0]}).estimate, 2 * res.estimate)
+    held["centre"] = kind(2.0)
+    with pytest.raises(mx.InputError, match="changed since the fit"):
+        res.predict({"x": [3.0]})

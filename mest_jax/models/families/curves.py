@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mest_jax.engine.graphs import jaxprs
+from mest_jax.engine.graphs.graph import digest
+from mest_jax.engine.tracing.fresh import fresh_trace
 from mest_jax.errors import InputError, rows_named
 from mest_jax.models.formulas.inputs import Formula, sides
 from mest_jax.models.recipes.single import Single
@@ -28,7 +32,27 @@ def nonlinear(curve: Function, formula: Formula = None, *, start: PyTree) -> Sin
     """
     if not callable(curve):
         raise InputError('The order is mx.models.nonlinear(curve, "y ~ x", start=...).')
-    return Single(Stage(sides(formula), lambda seen: _plan(seen, curve, start)))
+    return Single(Stage(sides(formula), lambda seen: _plan(seen, _unchanging(curve), start)))
+
+
+def _unchanging(curve: Function) -> Function:
+    """Predictions run the curve again, when a global that it reads may no longer be the fit's."""
+    fitted: list[bytes] = []
+
+    def checked(params: PyTree, x: jax.Array) -> PyTree:
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(jnp.shape(a), float), (params, x))
+        with fresh_trace(partial(jaxprs.trace_with_shapes, curve, *shapes)) as (graph, _):
+            literals = (v.value for op in graph.all_ops for v in op.inputs if v.is_literal)
+            numbers = digest([*literals, *graph.consts, *graph.nested_constants()])
+        if not fitted:
+            fitted.append(numbers)
+        if numbers != fitted[0]:
+            raise InputError(
+                "A variable in the curve has changed since the fit. Restore it, or fit again."
+            )
+        return curve(params, x)
+
+    return checked
 
 
 def emax(formula: Formula = None) -> Single:

@@ -1,11 +1,13 @@
 """What a model's result remembers of its stages, to read other rows and to find terms."""
 
+import io
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import cloudpickle
+import jax
 import numpy as np
 
 from mest_jax.errors import NEEDS_ROWS, InputError, listing
@@ -51,10 +53,12 @@ class Context:
     def __reduce__(self) -> tuple[object, ...]:
         """Without the rows. A model's predictions are closures, which plain pickle refuses."""
         stages = {name: _without_rows(stage) for name, stage in self.stages.items()}
+        n_rows = np.inf if self.sample is None else self.sample.n_rows
         try:
-            code = cloudpickle.dumps(stages)
-        except (pickle.PicklingError, TypeError):  # The user's function holds a lock or a file.
-            code = cloudpickle.dumps({})
+            _Screen(n_rows).dump(stages)
+        except (pickle.PicklingError, TypeError):  # The user's function holds a lock, or data.
+            stages = {}
+        code = cloudpickle.dumps(stages)
         return _unpickled, (code, self.main, self.owners, self.notes)
 
     def concluded(self, params: PyTree) -> "Context":
@@ -77,7 +81,7 @@ class Context:
         if not self.stages:
             raise InputError(
                 "Predictions need the model's code. A saved file holds none; a pickle does, unless "
-                "your own function cannot be pickled."
+                "your own function cannot be pickled, or refers to a table or a column of data."
             )
         able = [name for name, own in self.stages.items() if own.plan.quantities]
         if stage is None and self.main is None and len(able) != 1:
@@ -128,6 +132,27 @@ class Context:
         return readers[key.field]
 
 
+class _Screen(cloudpickle.Pickler):  # type: ignore[misc]
+    """Fails on data that a user's function would carry along in its globals or its closure."""
+
+    def __init__(self, n_rows: float, is_in_users_code: bool = False) -> None:
+        super().__init__(io.BytesIO())
+        self._n_rows, self._is_in_users_code = n_rows, is_in_users_code
+
+    def persistent_id(self, item: object) -> str | None:
+        from narwhals.dependencies import is_into_dataframe, is_into_series
+
+        if self._is_in_users_code:
+            size = item.size if isinstance(item, np.ndarray | jax.Array) else 0
+            is_long = (len(item) if isinstance(item, list) else size) >= self._n_rows
+            if is_long or is_into_dataframe(item) or is_into_series(item):
+                raise pickle.PicklingError
+        elif callable(item) and not str(getattr(item, "__module__", "")).startswith("mest_jax"):
+            _Screen(self._n_rows, True).dump(item)
+            return "screened"
+        return None
+
+
 def _needs_rows(*_: object) -> NoReturn:
     raise InputError(NEEDS_ROWS)
 
@@ -135,7 +160,7 @@ def _needs_rows(*_: object) -> NoReturn:
 def _without_rows(stage: Planned) -> Planned:
     model = Model(_needs_rows, stage.plan.model.kind)
     plan = Plan(model, None, "", quantities=stage.plan.quantities, columns=stage.plan.columns)
-    readers = {field: own.without_rows() for field, own in stage.readers.items()}
+    readers = {field: own.without_rows() for field, own in stage.readers.items() if field != "y"}
     return Planned(stage.name, plan, readers)
 
 
