@@ -119,8 +119,7 @@ def solve(
 
 def _by_trust_region(is_loss: bool, system: System, starts: np.ndarray) -> Candidate:
     found = newton.solve(system, starts, _TRUST_REGION_STEPS).by_way_of(Route.VECTORISED)
-    # A single fit gets a second opinion on a sum of squares that is not convex.
-    is_open = is_loss & found.is_sum_of_squares & found.flags.met_concavity
+    is_open = is_loss & found.needs_second_opinion  # Which only a single fit gets.
     return replace(found, is_verified=found.is_verified & ~is_open)
 
 

@@ -41,7 +41,7 @@ _DESIGN = _keys(
 _FLAT_SET = _keys("directions scale witness")
 _TRACE = _keys("estimates objectives gradient_norms")
 _TARGET = _keys(f"{_MASKS} constant at_witness jacobian label misjudged", in_frame="right")
-_COVARIANCE = _keys("meat problem notes", leverage_one="leverage_one")
+_COVARIANCE = _keys("meat problem notes leverage_one")
 _ESTIMATOR = _keys("corrected kernel bandwidth")
 _HAC = _keys("lag kernel adjust")
 _FORMS, _KNOWN = _keys("trace squares n_clusters"), _keys("contrasts df")

@@ -90,6 +90,11 @@ class Candidate:
         return self.derivatives.value >= self.derivatives.size * (1 - ROUNDING)
 
     @property
+    def needs_second_opinion(self) -> Array:
+        """For a loss: Newton's path over a sum of squares is erratic where that is not convex."""
+        return self.flags.met_concavity & self.is_sum_of_squares
+
+    @property
     def estimate(self) -> Array:
         """`theta` after the last, negligible, Newton step."""
         stepped = self.system.clip(self.theta + self.factors.move(self.gap.step))

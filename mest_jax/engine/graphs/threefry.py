@@ -22,7 +22,15 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def words(key: jax.Array, count: int) -> jax.Array:
     """`jax.random.bits(key, (count,), uint64)`."""
-    return _hashed(key, jnp.arange(count, dtype=np.uint32))
+    first, second = jax.random.key_data(key)
+    schedule = first, second, first ^ second ^ _PARITY
+    high, low = first, jnp.arange(count, dtype=np.uint32) + second
+    for k in range(1, 6):
+        for turn in _ROTATIONS[(k - 1) % 2]:
+            high += low
+            low = (low << turn | low >> (32 - turn)) ^ high
+        high, low = high + schedule[k % 3], low + schedule[(k + 1) % 3] + k
+    return high.astype(np.uint64) << 32 | low.astype(np.uint64)
 
 
 def once(key: jax.Array, drawn: jax.Array) -> jax.Array:
@@ -34,15 +42,3 @@ def once(key: jax.Array, drawn: jax.Array) -> jax.Array:
 def each(one: Callable[[jax.Array], PyTree], keys: jax.Array) -> PyTree:
     """`vmap(one)(keys)`. A CPU does best with one key's numbers in its cache at a time."""
     return jax.lax.platform_dependent(keys, cpu=partial(jax.lax.map, one), default=jax.vmap(one))
-
-
-def _hashed(key: jax.Array, counters: jax.Array) -> jax.Array:
-    first, second = jax.random.key_data(key)
-    schedule = first, second, first ^ second ^ _PARITY
-    high, low = first, counters + second
-    for k in range(1, 6):
-        for turn in _ROTATIONS[(k - 1) % 2]:
-            high += low
-            low = (low << turn | low >> (32 - turn)) ^ high
-        high, low = high + schedule[k % 3], low + schedule[(k + 1) % 3] + k
-    return high.astype(np.uint64) << 32 | low.astype(np.uint64)

@@ -80,8 +80,7 @@ class Searcher:
             found = self.descend(system, start)
         if found.stop == Stop.NOT_FINITE:
             found = self._finite_start(found, start)
-        if self.is_loss and found.flags.met_concavity and found.is_sum_of_squares:
-            # Newton's path through a non-convex region is erratic, so get a second opinion.
+        if self.is_loss and found.needs_second_opinion:
             return best_of([found, self._by_gauss_newton(found.system, start)], start)
         return found
 
